@@ -1,0 +1,1 @@
+"""Runnable model scripts: `python -m ppl.models.<name>`."""

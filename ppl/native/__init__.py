@@ -1,0 +1,1 @@
+"""What Python and machine code share: the Numba cache, records, addresses and random streams."""

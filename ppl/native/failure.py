@@ -1,0 +1,30 @@
+"""Carrying a Python exception out through compiled code, which would otherwise swallow it."""
+
+import ctypes
+import threading
+from collections.abc import Callable
+from typing import Any
+
+FATAL = -1
+_thread = threading.local()
+
+
+class Callback:
+    """A Python function of `arity` integers as a C function. If it raises, the caller sees FATAL."""
+
+    def __init__(self, function: Callable[..., int], arity: int) -> None:
+        def guarded(*words: int) -> int:
+            try:
+                return function(*words)
+            except BaseException as error:
+                vars(_thread).setdefault("error", error)
+                return FATAL
+
+        self._function: Any = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (arity + 1))(guarded)
+        self.address: int = ctypes.c_int64.from_buffer(self._function).value
+
+
+def raise_failure() -> None:
+    """Raise the first exception that a callback met on this thread, if any did."""
+    if (error := vars(_thread).pop("error", None)) is not None:
+        raise error
