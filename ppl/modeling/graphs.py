@@ -1,0 +1,230 @@
+"""The sites of a field and the edges between them: regular lattices and arbitrary graphs."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ppl.native.memory import Array
+
+__all__ = ["Graph", "Lattice"]
+
+MAX_SITES = 2**31 - 1  # Samplers number sites with 32 bits.
+KINDS = ("square", "triangular", "honeycomb")
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Lattice:
+    """A regular grid, with sites numbered in C order. `periodic` is a bool, or one for each axis.
+
+    "square" has any number of dimensions. "triangular" adds the diagonal (i, j)-(i + 1, j + 1) to a plane
+    grid. "honeycomb" is a brick wall: it keeps the edge (i, j)-(i + 1, j) only where i + j is even.
+    A periodic side of 2 joins its sites twice, as a torus does; a side of 1 has no edges along it.
+    """
+
+    shape: tuple[int, ...]
+    periodic: tuple[bool, ...]
+    kind: str
+
+    def __init__(
+        self, shape: int | Iterable[int], *, periodic: bool | Sequence[bool], kind: str = "square"
+    ) -> None:
+        given = shape if isinstance(shape, Iterable) else (shape,)
+        sides = tuple(_count(side, "Each side of a Lattice") for side in given)
+        if not sides:
+            raise ValueError("A Lattice needs at least one side, as in Lattice((32, 32), periodic=True).")
+        _count(math.prod(sides), "The number of sites of a Lattice")
+        wraps = np.asarray(periodic)
+        if wraps.dtype != bool or wraps.shape not in ((), (len(sides),)):
+            raise ValueError(
+                f"periodic must be True or False, or one for each of {len(sides)} axes: got {periodic!r}."
+            )
+        wraps = wraps & (np.array(sides) > 1)
+        if kind not in KINDS:
+            raise ValueError(f"A Lattice's kind is one of {KINDS}: got {kind!r}. A 3-D 'square' is cubic.")
+        if kind != "square" and len(sides) != 2:
+            raise ValueError(f"A {kind} Lattice has two sides: got shape {sides}.")
+        if kind == "honeycomb" and np.any(wraps & (np.array(sides) % 2 == 1)):
+            raise ValueError(f"The periodic sides of a honeycomb Lattice must be even: got shape {sides}.")
+        vars(self).update(shape=sides, periodic=tuple(wraps.tolist()), kind=kind)
+
+    def __repr__(self) -> str:
+        periodic = self.periodic[0] if len(set(self.periodic)) == 1 else self.periodic
+        kind = "" if self.kind == "square" else f", kind={self.kind!r}"
+        return f"Lattice({self.shape}, periodic={periodic}{kind})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"shape": self.shape, "periodic": self.periodic, "kind": self.kind}
+
+    @property
+    def n(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nodes(self) -> Sequence[Any]:
+        return range(self.n)
+
+    @property
+    def weights(self) -> Array:
+        return np.broadcast_to(1.0, self.n_edges)
+
+    @property
+    def steps(self) -> tuple[tuple[int, ...], ...]:
+        """The directions of the edges: one along each axis, then a triangular lattice's diagonal."""
+        axes = tuple(map(tuple, np.eye(len(self.shape), dtype=int).tolist()))
+        return (*axes, (1, 1)) if self.kind == "triangular" else axes
+
+    def origins(self, step: tuple[int, ...]) -> Array:
+        """Which sites have an edge in one of the `steps`, as booleans in the lattice's shape."""
+        mask = np.ones(self.shape, bool)
+        for axis, (move, wraps) in enumerate(zip(step, self.periodic)):
+            if move and not wraps:
+                np.moveaxis(mask, axis, 0)[-1] = False
+        if self.kind == "honeycomb" and step == (1, 0):
+            mask[::2, 1::2] = mask[1::2, ::2] = False
+        return mask
+
+    @cached_property
+    def n_edges(self) -> int:
+        counts = [
+            math.prod(side - move * (not wraps) for side, move, wraps in zip(self.shape, step, self.periodic))
+            for step in self.steps
+        ]
+        if self.kind == "honeycomb":
+            counts[0] = (counts[0] + 1) // 2
+        return sum(counts)
+
+    @cached_property
+    def edges(self) -> Array:
+        """Rows (site, site + step): by direction in the order of `steps`, then by site. Built on first use."""
+        sites, axes = np.arange(self.n).reshape(self.shape), tuple(range(len(self.shape)))
+        parts = []
+        for step in self.steps:
+            mask = self.origins(step)
+            parts.append(np.stack([sites[mask], np.roll(sites, np.negative(step), axes)[mask]], axis=1))
+        return _frozen(np.concatenate(parts))
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Graph:
+    """Sites 0, ..., n - 1 and a list of pairs, in the order given. A pair listed twice counts twice.
+
+    `weights` (a number for each edge) and `nodes` (a label for each site) are for the model to use.
+    """
+
+    n: int
+    edges: Array
+    weights: Array
+    nodes: Sequence[Any]
+
+    def __init__(
+        self, n: int, edges: Any = (), *, weights: ArrayLike | None = None, nodes: Iterable[Any] | None = None
+    ) -> None:
+        n = _count(n, "The number of sites of a Graph")
+        pairs = _checked_edges(n, edges)
+        numbers = np.broadcast_to(1.0, len(pairs)) if weights is None else np.array(weights, np.float64)
+        if numbers.shape != (len(pairs),):
+            raise ValueError(f"The Graph has {len(pairs)} edges, but weights of shape {numbers.shape}.")
+        for row in np.flatnonzero(~np.isfinite(numbers))[:1]:
+            raise ValueError(f"Edge {row} of the Graph has the weight {numbers[row]}, which is not finite.")
+        labels = range(n) if nodes is None else tuple(nodes)
+        if len(labels) != n:
+            raise ValueError(f"The Graph has {n} sites, but {len(labels)} nodes to label them.")
+        labels = range(n) if nodes is None or labels == tuple(range(n)) else labels
+        vars(self).update(n=n, edges=_frozen(pairs), weights=_frozen(numbers), nodes=labels)
+
+    @classmethod
+    def from_networkx(cls, graph: Any, weight: str = "weight") -> "Graph":
+        """Sites follow `graph.nodes` and edges `graph.edges`. An edge with no `weight` attribute weighs 1."""
+        if graph.is_directed():
+            raise ValueError("A field's edges have no direction: pass graph.to_undirected().")
+        sites = {node: site for site, node in enumerate(graph.nodes)}
+        edges = list(graph.edges(data=weight, default=1.0))
+        pairs = [(sites[u], sites[v]) for u, v, _ in edges]
+        return cls(len(sites), pairs, weights=[w for _, _, w in edges], nodes=sites)
+
+    @classmethod
+    def from_sparse(cls, matrix: Any) -> "Graph":
+        """One edge (i, j), i < j, for each pair that a symmetric or triangular matrix joins, row by row."""
+        from scipy import sparse
+
+        matrix = sparse.csr_array(matrix, dtype=np.float64)
+        if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+            raise ValueError(f"An adjacency matrix must be square: got shape {matrix.shape}.")
+        if not np.isfinite(matrix.data).all():
+            raise ValueError("The adjacency matrix has entries that are NaN or infinite.")
+        for site in np.flatnonzero(matrix.diagonal())[:1]:
+            raise ValueError(
+                f"The adjacency matrix has {matrix[site, site]} on its diagonal, at row {site}. Edges join "
+                "two different sites: clear the diagonal, and write it as a term in the sites' own values."
+            )
+        upper, lower = sparse.triu(matrix, format="csr"), sparse.triu(matrix.T, format="csr")
+        if upper.count_nonzero() and lower.count_nonzero():
+            for i, j in np.transpose((upper != lower).nonzero())[:1].tolist():
+                raise ValueError(
+                    f"The adjacency matrix has {matrix[i, j]} at {i, j} but {matrix[j, i]} at {j, i}. "
+                    "Pass a symmetric or triangular matrix, such as (A + A.T) / 2."
+                )
+        half = upper if upper.count_nonzero() else lower
+        half.sum_duplicates()
+        half.eliminate_zeros()
+        return cls(matrix.shape[0], np.stack(half.tocoo().coords, axis=1), weights=half.data)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.n,)
+
+    @property
+    def n_edges(self) -> int:
+        return len(self.edges)
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha1(self.edges.tobytes() + self.weights.tobytes()).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and (self._digest, self.nodes) == (other._digest, other.nodes)
+
+    def __hash__(self) -> int:
+        return hash((self.n, self._digest))
+
+    def __repr__(self) -> str:
+        return f"Graph({self.n} sites, {self.n_edges} edges, {self._digest[:8]})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, edges=_frozen(state["edges"]), weights=_frozen(state["weights"]))
+
+
+def _count(value: Any, what: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= MAX_SITES:
+        raise ValueError(f"{what} must be an integer from 1 to {MAX_SITES:,}: got {value!r}.")
+    return int(value)
+
+
+def _checked_edges(n: int, edges: Any) -> Array:
+    pairs = np.asarray(edges if hasattr(edges, "__array__") else list(edges))
+    if pairs.size == 0:
+        return np.zeros((0, 2), np.int64)
+    if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.dtype.kind not in "iuf":
+        raise ValueError(
+            f"A Graph's edges are pairs of site numbers, of shape (edges, 2): got {pairs.dtype} of shape "
+            f"{pairs.shape}. Pass weights apart, and use Graph.from_networkx for sites with names."
+        )
+    for row in np.flatnonzero(~((pairs >= 0) & (pairs < n) & (pairs == np.floor(pairs))).all(axis=1))[:1]:
+        raise ValueError(f"Edge {row} of the Graph is {pairs[row].tolist()}, but its sites are 0 to {n - 1}.")
+    for row in np.flatnonzero(pairs[:, 0] == pairs[:, 1])[:1]:
+        raise ValueError(
+            f"Edge {row} of the Graph joins site {pairs[row, 0]} to itself. Write it instead as a term "
+            "in the site's own value."
+        )
+    return np.array(pairs, np.int64, order="C")
+
+
+def _frozen(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
