@@ -1,0 +1,104 @@
+"""R-hat, effective sample size and Monte Carlo standard error of arrays (chain, draw, ...), as in ArviZ."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ppl.diagnostics.mixing import MIN_DRAWS, chunks, columns, measure, split
+from ppl.native.jit import entry
+from ppl.native.memory import Array
+
+
+def rhat(draws: ArrayLike) -> Any:
+    """The rank-normalised split R-hat of each element. NaN for a constant; defined for one chain too."""
+    return _each_column(_rhat, draws)
+
+
+def ess(draws: ArrayLike, method: Literal["bulk", "tail", "mean"] = "bulk") -> Any:
+    """The effective sample size of each element: of its ranks, its 5% and 95% quantiles, or its mean.
+
+    NaN for a constant, which may as well be a chain that never moved.
+    """
+    if method not in _ESS:
+        raise ValueError(f"The method of ess is 'bulk', 'tail' or 'mean', not {method!r}.")
+    return _each_column(_ESS[method], draws)
+
+
+def mcse(draws: ArrayLike) -> Any:
+    """The Monte Carlo standard error of each element's mean. Zero for a constant."""
+    return _each_column(_mcse, draws)
+
+
+def _each_column(function: Callable[[Array], Array], draws: ArrayLike) -> Any:
+    array = np.asarray(draws)
+    if array.ndim < 2 or array.dtype.kind not in "biuf":
+        raise ValueError(
+            f"Draws must be numbers of shape (chain, draw, ...), not {array.dtype} of shape {array.shape}. "
+            "For a single chain x, pass x[None]."
+        )
+    if array.shape[1] < MIN_DRAWS or array.size == 0:
+        return np.full(array.shape[2:], np.nan)[()]
+    with np.errstate(invalid="ignore", over="ignore"):
+        values = [
+            np.where(np.isnan(series).any(axis=(1, 2)), np.nan, function(series))
+            for series in chunks(columns(array))
+        ]
+    return np.concatenate(values).reshape(array.shape[2:])[()]
+
+
+def _rhat(series: Array) -> Array:
+    halves = split(series)
+    folded = np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True))
+    bulk, tail = (measure(_normal_scores(x), every_lag=False).rhat for x in (halves, folded))
+    return np.asarray(np.fmax(bulk, tail))
+
+
+def _tail_ess(series: Array) -> Array:
+    quantiles = np.quantile(series, (0.05, 0.95), axis=(1, 2), keepdims=True)
+    low, high = (measure(split(series <= quantile).astype(float)).ess for quantile in quantiles)
+    return np.asarray(np.fmin(low, high))
+
+
+def _mean_ess(series: Array) -> Array:
+    return measure(split(series)).ess
+
+
+def _mcse(series: Array) -> Array:
+    deviation = (series - series[:, :1, :1]).std(axis=(1, 2), ddof=1)
+    return np.where(deviation == 0, 0.0, deviation / np.sqrt(_mean_ess(series)))
+
+
+_ESS: dict[str, Callable[[Array], Array]] = {
+    "bulk": lambda series: measure(_normal_scores(split(series))).ess,
+    "tail": _tail_ess,
+    "mean": _mean_ess,
+}
+
+
+def _normal_scores(halves: Array) -> Array:
+    flat = halves.reshape(len(halves), -1)
+    scores = np.empty(flat.shape)
+    _score(flat, np.argsort(flat), _score_table(flat.shape[1]), scores)
+    return scores.reshape(halves.shape)
+
+
+@functools.lru_cache(maxsize=1)
+def _score_table(size: int) -> Array:
+    """Blom's normal score for each rank 1, 1.5, 2, ..., size. Ties share the mean of their ranks."""
+    from scipy.special import ndtri
+
+    return np.asarray(ndtri((np.arange(2, 2 * size + 1) / 2 - 3 / 8) / (size + 1 / 4)))
+
+
+@entry
+def _score(values: Array, order: Array, table: Array, out: Array) -> None:
+    for column in range(len(values)):
+        row, ranked, first = values[column], order[column], 0
+        for last in range(len(row)):
+            if last == len(row) - 1 or row[ranked[last + 1]] != row[ranked[last]]:
+                for tied in range(first, last + 1):
+                    out[column, ranked[tied]] = table[first + last]
+                first = last + 1

@@ -1,0 +1,158 @@
+"""Estimates from correlated draws, with Monte Carlo errors and intervals."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ppl.diagnostics.convergence import ess
+from ppl.diagnostics.mixing import MIN_DRAWS, chunks, columns
+from ppl.diagnostics.results import Quantity, dataset, draws_of, variables
+from ppl.native.memory import Array
+
+if TYPE_CHECKING:
+    import xarray
+
+_BLOCKS = 128
+_FEW_VISITS = 8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A Monte Carlo estimate. Each field is a float, or an array of the quantity's shape."""
+
+    mean: Any
+    mcse: Any
+    """The standard error of `mean`, allowing for autocorrelation."""
+    ess: Any
+    """How many independent draws, or blocks for `estimate`, would give that error."""
+    _degrees: Any = field(repr=False)
+    _slope: Any = field(repr=False)  # How fast a draw's variance grows with its mean.
+    _bounds: tuple[float, float] = field(default=(-np.inf, np.inf), repr=False)
+
+    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
+        """A confidence interval for the exact value: about the Monte Carlo error, not the posterior's spread.
+
+        A skewed quantity has its smallest error estimates just when its mean comes out too small. So, as in
+        Wilson's interval for a proportion, each end uses the variance that would hold if it were the truth.
+        """
+        from scipy.special import stdtrit
+
+        if not 0 < level < 1:
+            raise ValueError(f"The level of an interval lies between 0 and 1, such as 0.95; got {level}.")
+        quantile = stdtrit(self._degrees, (1 + level) / 2)
+        shift = np.nan_to_num(quantile**2 * self._slope / (2 * self.ess))
+        radius = np.hypot(shift, quantile * self.mcse)
+        low, high = (np.clip(self.mean + shift + side * radius, *self._bounds) for side in (-1, 1))
+        return low, high
+
+    def __str__(self) -> str:
+        if np.ndim(self.mean) or not 0 < self.mcse < np.inf:
+            return f"{self.mean} ± {self.mcse}"
+        places = max(0, 1 - int(np.floor(np.log10(self.mcse))))
+        return f"{self.mean:.{places}f} ± {self.mcse:.{places}f}"
+
+
+def expectation(idata: Any, g: Quantity, *, group: str = "posterior") -> Estimate:
+    """The estimate of E[g]. `g` is a variable's name, or a function of the group's Dataset.
+
+    For a probability, return booleans: `expectation(idata, lambda p: p["x"] > 2)`.
+    """
+    data = dataset(idata, group)
+    draws = draws_of(data, g)
+    result = _of_mean(draws)
+    return _as_probability(result, data, draws) if ((draws == 0) | (draws == 1)).all() else result
+
+
+def _as_probability(result: Estimate, data: "xarray.Dataset", draws: Array) -> Estimate:
+    """A few visits to a rare event, or none, cannot show how long visits last, and mostly understate it.
+
+    So the fewer there were, the more the effective sample size leans on the slowest variable's.
+    """
+    total = draws.shape[0] * draws.shape[1]
+    size, error = np.nan_to_num(result.ess, nan=total), result.mcse
+    visits = size * result.mean * (1 - result.mean)
+    if np.any(visits < _FEW_VISITS):
+        sizes = [ess(columns(array)[:, :, :64], "mean") for array in variables(data).values()]
+        slowest = np.fmin.reduce(np.concatenate([*sizes, [total]]))
+        shrink = np.minimum(slowest / size, 1) ** (np.maximum(0, 1 - visits / _FEW_VISITS) ** 2)
+        size, error = size * shrink, error / np.sqrt(shrink)
+    return Estimate(result.mean, error, size, _degrees(size, len(draws)), 1 - 2 * result.mean, (0.0, 1.0))
+
+
+def estimate(
+    idata: Any, statistic: Callable[["xarray.Dataset"], Any], *, group: str = "posterior"
+) -> Estimate:
+    """A smooth function of averages, such as a specific heat, with its block-jackknife error.
+
+    `statistic` gets the group's Dataset with the chains joined into one, and reduces over chain and draw:
+    `estimate(idata, lambda p: p["H"].var())`. Any correlation that is left between blocks is allowed for.
+    """
+    import xarray
+
+    data = dataset(idata, group)
+    chains, length = data.sizes["chain"], data.sizes["draw"]
+    _require_draws(length)
+    labels = {name: x for name, x in data.coords.items() if not {"chain", "draw"} & set(x.dims)}
+    joined = xarray.Dataset(
+        {
+            name: (
+                data[name].transpose("chain", "draw", ...).dims,
+                x.reshape(1, chains * length, *x.shape[2:]),
+            )
+            for name, x in variables(data).items()
+        },
+        labels,
+    )
+    try:
+        value = statistic(joined)
+    except (KeyError, AttributeError) as error:
+        error.add_note(f"A statistic sees the variables kept at every draw: {', '.join(map(str, joined))}.")
+        raise
+    if "draw" in getattr(value, "dims", ()) or np.shape(value)[:2] == (1, chains * length):
+        raise ValueError(
+            "The statistic must reduce over chain and draw, as p['H'].var() does. For the mean of a value "
+            "at each draw, use ppl.expectation."
+        )
+    whole, every = np.asarray(value, float), np.arange(chains * length)
+    blocks = min(length, max(MIN_DRAWS, _BLOCKS // chains))
+    pseudovalues = [
+        (len(every) / len(block) - 1)
+        * (whole - np.asarray(statistic(joined.isel(draw=np.delete(every, block)))))
+        for chain in every.reshape(chains, length)
+        for block in np.array_split(chain, blocks)
+    ]
+    result = _of_mean(np.reshape(pseudovalues, (chains, blocks, *whole.shape)), most=chains * blocks)
+    return replace(result, mean=whole[()])
+
+
+def _of_mean(draws: Array, most: float = np.inf) -> Estimate:
+    """The mean of (chain, draw, ...), with an effective sample size of at most `most`."""
+    size = np.minimum(ess(draws, "mean"), most)
+    _require_draws(draws.shape[1])
+    moments = np.hstack([_moments(series) for series in chunks(columns(draws))])
+    mean, variance, third = moments.reshape(3, *draws.shape[2:])
+    with np.errstate(invalid="ignore"):
+        error = np.where(variance == 0, 0.0, np.sqrt(variance / size))[()]
+        return Estimate(mean, error, size, _degrees(size, len(draws)), third / variance)
+
+
+def _moments(series: Array) -> Array:
+    first = np.nan_to_num(series[:, :1, :1], posinf=0, neginf=0)  # Shifted by this, a constant is exactly 0.
+    series -= first
+    mean = series.mean(axis=(1, 2), keepdims=True)
+    series -= mean
+    squares = series * series
+    variance = squares.sum(axis=(1, 2)) / (series.shape[1] * series.shape[2] - 1)
+    return np.array([(first + mean).ravel(), variance, (squares * series).mean(axis=(1, 2))])
+
+
+def _degrees(size: Any, chains: int) -> Any:
+    """Student's degrees of freedom: summing lags over a few autocorrelation times leaves this many."""
+    return np.fmax(size / 4, max(chains - 1, 1))
+
+
+def _require_draws(length: int) -> None:
+    if length < MIN_DRAWS:
+        raise ValueError(f"An error bar needs at least {MIN_DRAWS} draws a chain; there are {length}.")
