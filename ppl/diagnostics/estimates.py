@@ -60,7 +60,11 @@ def expectation(idata: Any, g: Quantity, *, group: str = "posterior") -> Estimat
     For a probability, return booleans: `expectation(idata, lambda p: p["x"] > 2)`.
     """
     data = dataset(idata, group)
-    draws = draws_of(data, g)
+    return estimate_mean(draws_of(data, g), data)
+
+
+def estimate_mean(draws: Array, data: "xarray.Dataset") -> Estimate:
+    """The mean of (chain, draw, ...), which is a function of the variables in `data`."""
     result = _of_mean(draws)
     return _as_probability(result, data, draws) if ((draws == 0) | (draws == 1)).all() else result
 

@@ -78,7 +78,7 @@ def _whereabouts(draws: Mapping[str, Array], flags: Array) -> str:
 def _leaning(values: Array, flagged: int) -> Array:
     """The mean quartile of each row's first values among the rest, less the rest's own, in deviations."""
     usual = np.sort(values[:, flagged:])
-    quarter = sum((values > usual[:, [usual.shape[1] * k // 4]]).astype(float) for k in (1, 2, 3))
+    quarter = np.sum([values > usual[:, [usual.shape[1] * k // 4]] for k in (1, 2, 3)], axis=0)
     return np.asarray(quarter[:, :flagged].mean(axis=1) - quarter[:, flagged:].mean(axis=1)) / math.sqrt(1.25)
 
 

@@ -1,6 +1,6 @@
 """Reading draws from a result, whichever generation of ArviZ wrapped it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -31,14 +31,18 @@ def variables(data: "xarray.Dataset") -> dict[str, Array]:
     }
 
 
+def draw_dimension(dims: Sequence[Hashable]) -> Hashable | None:
+    """A variable that was thinned further has a draw dimension of its own."""
+    return "draw" if "draw" in dims else next((dim for dim in dims if "draw" in str(dim).split("_")), None)
+
+
 def draws_of(data: "xarray.Dataset", quantity: Quantity) -> Array:
     """The values (chain, draw, ...) of a variable, or of a function of the group."""
     if isinstance(quantity, str) and quantity not in data.data_vars:
         raise ValueError(f"The result has no {quantity!r}. It has: {', '.join(map(str, data.data_vars))}.")
     value = data[quantity] if isinstance(quantity, str) else quantity(data)
     dims = getattr(value, "dims", ())
-    # A variable that was thinned further has a draw dimension of its own.
-    along = "draw" if "draw" in dims else next((dim for dim in dims if "draw" in str(dim).split("_")), None)
+    along = draw_dimension(dims)
     if "chain" in dims and along:
         return np.asarray(value.transpose("chain", along, ...))
     if dims or np.shape(value)[:2] != (data.sizes.get("chain"), data.sizes.get("draw")):

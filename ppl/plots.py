@@ -1,0 +1,114 @@
+"""Plots that ArviZ lacks, on matplotlib axes."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ppl.diagnostics.estimates import estimate_mean
+from ppl.diagnostics.mixing import MIN_DRAWS
+from ppl.diagnostics.results import Quantity, dataset, draw_dimension, draws_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["running_estimate", "snapshots"]
+
+_POINTS = 40
+_MAX_PANELS = 100
+
+
+def running_estimate(
+    idata: Any,
+    g: Quantity,
+    *,
+    exact: float | None = None,
+    level: float = 0.95,
+    group: str = "posterior",
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The estimate of E[g] from the first n draws of all chains, against n, in the band of its interval.
+
+    `g` is as for `ppl.expectation`, with one number a draw. `exact` adds a line to compare with.
+    """
+    import matplotlib.pyplot as plt
+
+    data = dataset(idata, group)
+    draws = draws_of(data, g)
+    if draws.ndim != 2:
+        raise ValueError(
+            f"A running estimate needs one number a draw, not shape {draws.shape[2:]}. "
+            "Pick an element, as in lambda p: p['x'][..., 0]."
+        )
+    length = draws.shape[1]
+    first = min(length, max(5 * MIN_DRAWS, length // 1000))
+    counts = np.unique(np.geomspace(first, length, _POINTS).round().astype(int))
+    found = [estimate_mean(draws[:, :count], data.isel(draw=slice(count))) for count in counts]
+    low, high = np.transpose([each.interval(level) for each in found])
+    ax = ax or plt.subplots(layout="constrained")[1]
+    (line,) = ax.plot(counts, [each.mean for each in found], label=f"estimate: {found[-1]}")
+    ax.fill_between(
+        counts, low, high, color=line.get_color(), alpha=0.25, lw=0, label=f"{100 * level:g}% interval"
+    )
+    if exact is not None:
+        ax.axhline(exact, color="black", linestyle="--", linewidth=1, label="exact")
+    ax.set(xscale="log", xlabel="draws in each chain")
+    ax.set_ylabel(f"mean of {g}" if isinstance(g, str) else "estimate", parse_math=False)
+    ax.legend()
+    return ax
+
+
+def snapshots(
+    source: Any,
+    name: str | None = None,
+    *,
+    chain: int = 0,
+    draws: Sequence[int] | None = None,
+    titles: Sequence[str] | None = None,
+    columns: int = 4,
+    cmap: str | None = None,
+    group: str = "posterior",
+    axes: ArrayLike | None = None,
+) -> Any:
+    """Pictures of a two-dimensional field on one colour scale. Returns the axes, one for each.
+
+    `source` is a result, with the field's `name`, or an array (picture, row, column). `draws` are positions
+    among the stored draws; by default all of them, or 12 evenly spaced if there are more.
+    """
+    import matplotlib.pyplot as plt
+
+    if name is None:
+        if not isinstance(source, np.ndarray | Sequence):
+            raise ValueError("Name the field to draw, as in snapshots(idata, 'x').")
+        pictures = np.asarray(source)
+        labels = np.arange(len(pictures))
+    else:
+        data = dataset(source, group)
+        pictures = draws_of(data, name)[chain]
+        labels = data[name][draw_dimension(data[name].dims)].values
+    if pictures.ndim != 3:
+        raise ValueError(f"A snapshot needs a field of two dimensions, not of shape {pictures.shape[1:]}.")
+    spread = np.linspace(0, len(pictures) - 1, min(12, len(pictures))).round().astype(int)
+    chosen = spread if draws is None else np.asarray(draws, int)
+    if not 0 < len(chosen) <= _MAX_PANELS:
+        raise ValueError(f"Choose from 1 to {_MAX_PANELS} draws to show, not {len(chosen)}.")
+    titles = [f"draw {label}" for label in labels[chosen]] if titles is None else titles
+    if axes is None:
+        columns = min(columns, len(chosen))
+        rows = math.ceil(len(chosen) / columns)
+        figure = plt.figure(figsize=(2.4 * columns, 2.6 * rows), layout="constrained")
+        axes = [figure.add_subplot(rows, columns, 1 + place) for place in range(len(chosen))]  # type: ignore[assignment]
+    panels = np.ravel(np.asarray(axes, object))
+    if len(panels) < len(chosen) or len(titles) != len(chosen):
+        raise ValueError(
+            f"{len(chosen)} pictures need as many axes and titles; got {len(panels)} and {len(titles)}."
+        )
+    shown = pictures[chosen]
+    cmap = cmap or ("gray" if len(np.unique(shown)) <= 2 else "viridis")
+    for ax, picture, title in zip(panels, shown, titles):
+        ax.imshow(picture, cmap=cmap, vmin=pictures.min(), vmax=pictures.max(), interpolation="nearest")
+        ax.set(xticks=[], yticks=[])
+        ax.set_title(title, fontsize="medium")
+    return panels[: len(chosen)]
