@@ -42,7 +42,8 @@ def _symmetric_extremes(matrix: Matrix, lowest: bool) -> Array:
 
     if matrix.shape[0] <= DENSE_STATES:
         return np.linalg.eigvalsh(matrix.toarray())
-    thin, ends = is_thin(matrix), []
+    thin = is_thin(matrix)
+    ends: list[Array] = []
     for count, sign, which in [(2, 1, "LA"), (1, -1, "SA")][: 1 + lowest]:
         # Gershgorin: an eigenvalue below -λ₂ needs a state that is held less often than (1 - λ₂) / 2.
         if ends and 1 - 2 * matrix.diagonal().min() <= ends[0].min():
@@ -65,7 +66,7 @@ def _general_extremes(chain: Matrix, absolute: bool) -> Array:
                 f"The spectral gap of a chain that is neither reversible nor fast to mix is limited to "
                 f"{_MAX_DENSE_STATES} states; this one has {chain.shape[0]}. Use finite.distance."
             ) from None
-        return np.linalg.eigvals(chain.toarray())
+        return np.asarray(np.linalg.eigvals(chain.toarray()))
 
 
 def _start(matrix: Matrix) -> Array:
@@ -83,7 +84,7 @@ def distance(
     chain, counts = transition_matrix(matrix), np.asarray(steps)
     size = chain.shape[0]
     if counts.dtype.kind not in "iu" or (counts < 0).any():
-        raise ValueError(f"The number of steps must be a whole number, 0 or more; got {steps}.")
+        raise ValueError(f"The number of steps must be a whole number, 0 or more; got {steps!r}.")
     laws = _first_laws(start, size)
     goal = stationary(chain) if target is None else law(target, size)
     stops, places = np.unique(counts, return_inverse=True)
