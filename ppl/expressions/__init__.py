@@ -1,0 +1,7 @@
+"""Expressions: the graph, NumPy's spelling of it, its derivatives and its value by plain NumPy."""
+
+from ppl.expressions.products import constant
+from ppl.expressions.reductions import logsumexp, softmax
+from ppl.expressions.tensor import Tensor
+
+__all__ = ["Tensor", "constant", "logsumexp", "softmax"]

@@ -1,0 +1,197 @@
+"""The expression graph: one interned node type, its leaves, and iterative walks over it."""
+
+import math
+import threading
+import weakref
+import zlib
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from ppl.native.memory import Array, aligned_copy
+
+Shape: TypeAlias = tuple[int, ...]
+DType: TypeAlias = Literal["float", "int", "bool"]
+"""What a node's values mean. All are held as float64, a condition as 0 or 1."""
+
+
+class Op:
+    """What a node computes. Subclasses are hashable, and equal when they compute the same."""
+
+    def evaluate(self, node: "Node", *values: Any) -> Array:
+        """The value by NumPy. Each array has a leading batch axis, of length 1 where it is shared."""
+        raise NotImplementedError
+
+    def adjoint(self, node: "Node", adjoint: "Node", index: int) -> "Node | None":
+        """What the node's adjoint contributes to that of `node.args[index]`, or None for nothing."""
+        raise NotImplementedError(f"{self} has no gradient.")
+
+    def rebuild(self, node: "Node", args: Sequence["Node"]) -> "Node":
+        """The same operation on other arguments of the same shapes, simplified."""
+        return folded(Node(self, args, node.shape, node.dtype))
+
+
+class Node:
+    """An operation on earlier nodes. Equal expressions are one object, so nodes compare by identity."""
+
+    __slots__ = ("__weakref__", "args", "constant", "dtype", "op", "shape", "size")
+    op: Op
+    args: tuple["Node", ...]
+    shape: Shape
+    size: int
+    dtype: DType
+    constant: bool  # Whether it depends on no Input.
+
+    def __new__(cls, op: Op, args: Sequence["Node"], shape: Shape, dtype: DType) -> "Node":
+        key = (op, tuple(args), shape, dtype)
+        with _interning:
+            node = _interned.get(key)
+            if node is None:
+                node = _interned[key] = super().__new__(cls)
+                node.op, node.args, node.shape, node.dtype = key
+                node.size = math.prod(shape)
+                node.constant = not isinstance(op, Input) and all(arg.constant for arg in args)
+        return node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle `walk(nodes)` ahead of the nodes themselves, and pickle's recursion stays shallow."""
+        return Node, (self.op, self.args, self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"Node({self.op}, {len(self.args)} args, {self.shape}, {self.dtype})"
+
+
+_interned: "weakref.WeakValueDictionary[Any, Node]" = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+@dataclass(frozen=True)
+class Input(Op):
+    """A value given from outside: a variable of the model, a temperature, a loop's carry."""
+
+    name: str
+    bounds: tuple[float, float] = (-math.inf, math.inf)
+    codes: bool = False  # Whether compiled code finds it as bytes, not as float64.
+
+
+class Const(Op):
+    """Data, compared by their bits. Holds its own read-only copy."""
+
+    def __init__(self, value: Array) -> None:
+        self.value = aligned_copy(value, np.float64) if value.size > 8 else np.array(value, float, order="C")
+        self.value.flags.writeable = False
+        self._hash = zlib.crc32(self.value.data)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Const) or self._hash != other._hash:
+            return False
+        if self.value.size <= 8:
+            return self.value.tobytes() == other.value.tobytes()
+        return bool(np.array_equal(self.value.view(np.int64), other.value.view(np.int64)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Const, (self.value,)
+
+    def __repr__(self) -> str:
+        return f"Const({self.value if self.value.size == 1 else self.value.shape})"
+
+    def evaluate(self, node: Node, *values: Any) -> Array:
+        return self.value[None]
+
+
+def const(value: Any, dtype: DType | None = None) -> Node:
+    """A node for numbers that are known to be clean; `tensor.as_node` takes the user's."""
+    array = np.asarray(value)
+    kinds: dict[str, DType] = {"b": "bool", "i": "int", "u": "int"}
+    return Node(Const(array), (), array.shape, dtype or kinds.get(array.dtype.kind, "float"))
+
+
+def placeholder(
+    name: str,
+    shape: Shape = (),
+    dtype: DType = "float",
+    bounds: tuple[float, float] = (-math.inf, math.inf),
+    codes: bool = False,
+) -> Node:
+    return Node(Input(name, bounds, codes), (), shape, dtype)
+
+
+def value_of(node: Node) -> Array:
+    """The value of a constant node."""
+    return node.op.value if isinstance(node.op, Const) else evaluate([node], {})[0]
+
+
+def is_number(node: Node, number: float) -> bool:
+    """Whether the node is this scalar constant."""
+    return isinstance(node.op, Const) and not node.shape and float(node.op.value) == number
+
+
+def folded(node: Node) -> Node:
+    """The node, or its value where that is known: whatever depends only on data is computed once."""
+    return const(value_of(node), node.dtype) if node.constant and node.args else node
+
+
+def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
+    """Every node that the roots depend on, arguments first. Nodes in `stop` are neither listed nor entered."""
+    order: list[Node] = []
+    seen: set[Node] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            order.append(node)
+        elif node not in seen and node not in stop:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend([(arg, False) for arg in reversed(node.args)])
+    return order
+
+
+def inputs_of(roots: Iterable[Node]) -> list[Node]:
+    return [node for node in walk(roots) if isinstance(node.op, Input)]
+
+
+def dependents(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """The sources, and those nodes of a walk that depend on them."""
+    found = set(sources)
+    for node in order:
+        if not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
+def substitute(
+    roots: Sequence[Node], replacements: Mapping[Node, Node], rule: Callable[[Node], Node] | None = None
+) -> list[Node]:
+    """The roots with some nodes replaced by others of the same shape, and `rule` applied to all the rest."""
+    new = dict(replacements)
+    for node in walk(roots, replacements):
+        args = tuple([new[arg] for arg in node.args])
+        rebuilt = node if args == node.args else node.op.rebuild(node, args)
+        new[node] = rule(rebuilt) if rule else rebuilt
+    return [new[root] for root in roots]
+
+
+def evaluate(roots: Sequence[Node], inputs: Mapping[Node, Any], batched: bool = False) -> list[Array]:
+    """The roots' values by plain NumPy: the oracle for compiled code.
+
+    If `batched`, each input and result has a leading axis, whose length is the batch's or 1.
+    """
+    order = walk(roots, inputs)
+    values = dict(inputs) if batched else {node: np.asarray(v, float)[None] for node, v in inputs.items()}
+    last_use: dict[Node, Node | None] = {arg: node for node in order for arg in node.args}
+    last_use.update(dict.fromkeys(roots))
+    with np.errstate(all="ignore"):
+        for node in order:
+            if isinstance(node.op, Input):
+                raise ValueError(f"No value was given for {node.op.name!r}.")
+            values[node] = node.op.evaluate(node, *[values[arg] for arg in node.args])
+            for arg in node.args:
+                if last_use[arg] is node:
+                    values.pop(arg, None)
+    return [values[root] if batched else values[root][0, ...] for root in roots]

@@ -1,0 +1,318 @@
+"""What a model function calls. Each declaration is checked as it is made."""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal, ParamSpec
+
+import numpy as np
+
+from ppl.distributions.base import Distribution
+from ppl.expressions import movement, ops
+from ppl.expressions.data import as_array, first
+from ppl.expressions.node import Const, DType, Input, Node, Shape, const, placeholder, walk
+from ppl.expressions.tensor import Operand, Tensor, as_node
+from ppl.modeling.dimensions import Dimensions, Dims, Named, as_shape, check_name
+from ppl.modeling.graphs import Graph, Lattice
+from ppl.modeling.joint import Model
+from ppl.modeling.variables import EdgeEnds, Kind, Variable
+from ppl.native.memory import Array
+
+P = ParamSpec("P")
+MAX_FIELD_VALUES = 256
+
+# An infinity means something as a bound or as a branch. Anywhere else it is bad data.
+_TAKES_INFINITY = (ops.where, ops.maximum, ops.minimum, ops.less, ops.less_equal, ops.equal, ops.not_equal)
+
+
+class _Draft:
+    """A model while its function runs."""
+
+    def __init__(self) -> None:
+        self.variables: dict[str, Variable] = {}
+        self.dimensions = Dimensions()
+        self.checked: set[Node] = set()
+
+    def check(self, roots: Iterable[Node]) -> None:
+        """Refuse data that are not finite, and variables of another model."""
+        for node in walk(roots, self.checked):
+            self.checked.add(node)
+            if isinstance(node.op, Input):
+                raise ValueError(f"It uses {node.op.name!r}, which is a variable of another model.")
+            for arg in node.args:
+                if isinstance(arg.op, Const) and not np.isfinite(data := arg.op.value).all():
+                    bad = np.isnan(data) if node.op in _TAKES_INFINITY else ~np.isfinite(data)
+                    if bad.any():
+                        raise ValueError(
+                            f"Its expression uses data with {first(bad, data)}. Drop or fill such rows."
+                        )
+
+    def shape(self, dims: Dims, shape: Any, default: Shape) -> tuple[Shape, list[str]]:
+        """The declared shape, and the names of its axes if it has any."""
+        names = self.dimensions.declare(dims)
+        found = default if shape is None else as_shape(shape)
+        if names and shape is None and all(name in self.dimensions.sizes for name in names):
+            return tuple(self.dimensions.sizes[name] for name in names), names
+        if names and len(names) != len(found):
+            raise ValueError(
+                f"dims names the axes {tuple(names)}, but the shape is {found}. "
+                "Name every axis, and give a new dimension its labels: dims={name: labels}."
+            )
+        for name, size in zip(names, found):
+            self.dimensions.resize(name, size)
+        return found, names
+
+    def add(self, name: str, kind: Kind, node: Node, dims: list[str], **details: Any) -> Variable:
+        axes = tuple(dims or (f"{name}_dim_{k}" for k in range(len(node.shape))))
+        for axis, size in zip(axes, node.shape):
+            self.dimensions.resize(axis, size)
+        for clash in (name, *axes):
+            if clash in self.dimensions.sizes and (clash == name or clash in self.variables):
+                raise ValueError(f"{clash!r} names both a variable and a dimension. Rename one.")
+        self.checked.add(node)
+        self.variables[name] = Variable(name, kind, node, axes, **details)
+        return self.variables[name]
+
+
+_current: contextvars.ContextVar[_Draft] = contextvars.ContextVar("model")
+
+
+@contextlib.contextmanager
+def _declaring(kind: str, name: str) -> Iterator[_Draft]:
+    """The current draft. An error raised inside is told as being about this variable."""
+    if (draft := _current.get(None)) is None:
+        raise RuntimeError(f"ppl.{kind} belongs inside a function that is decorated with @ppl.model.")
+    if check_name(name, "variable") in draft.variables:
+        raise ValueError(
+            f"The name {name!r} is declared twice. In a loop, write f'{name}{{i}}', or use shape=."
+        )
+    try:
+        yield draft
+    except (ValueError, TypeError, IndexError) as error:
+        error.args = (f"{kind} {name!r}: {error}",)
+        raise
+
+
+def model(function: Callable[P, object]) -> Callable[P, Model]:
+    """Make a function of data into one that returns a `Model`. Calling it runs it once and checks it."""
+
+    @functools.wraps(function)
+    def build(*args: P.args, **options: P.kwargs) -> Model:
+        draft = _Draft()
+        if _current.get(None) is not None:
+            raise RuntimeError(
+                f"{function.__name__} is a model, called inside another. To share declarations, "
+                "put them in a plain function, without @ppl.model."
+            )
+        token = _current.set(draft)
+        try:
+            function(*args, **options)
+        finally:
+            _current.reset(token)
+        return Model(function.__name__, draft.variables, draft.dimensions)
+
+    return build
+
+
+def _random(draft: _Draft, name: str, dist: Distribution, shape: Shape, whose: str) -> Node:
+    """The Input for a variable with this distribution, once that is checked."""
+    dist.check()
+    draft.check(p.value.node for member in dist.family() for p in member.parameters.values())
+    own, event = dist.shape, dist.event_shape
+    fits = len(own) <= len(shape) and all(m in (1, n) for m, n in zip(own[::-1], shape[::-1]))
+    if not fits or shape[len(shape) - len(event) :] != event:
+        column = (len(own) == 2 and own[1] == 1) or (len(shape) == 2 and shape[1] == 1) or own == shape * 2
+        hint = " A column of shape (N, 1) does not match a vector (N,): flatten it with .ravel()." * column
+        raise ValueError(f"{whose} shape is {shape}, but the distribution's is {own}.{hint}")
+    return placeholder(name, shape, "int" if dist.support.discrete else "float", dist.support.bounds())
+
+
+def _distribution(dist: object) -> Distribution:
+    if not isinstance(dist, Distribution):
+        raise TypeError(f"Expected a distribution such as ppl.Normal(0, 1), not {dist!r}.")
+    return dist
+
+
+def prior(
+    name: str, dist: Distribution, *, shape: Any = None, dims: Dims = None, noncentered: bool = False
+) -> Named:
+    """A latent variable. With `noncentered`, samplers move its standardised form; results keep the variable."""
+    with _declaring("prior", name) as draft:
+        full, names = draft.shape(dims, shape, _distribution(dist).shape)
+        if 0 in full:
+            raise ValueError(f"Its shape {full} has no elements.")
+        node = _random(draft, name, dist, full, "The declared")
+        if noncentered:
+            dist.standardized()
+        term = dist.log_prob(Tensor(node)).node
+        variable = draft.add(name, "prior", node, names, dist=dist, term=term, noncentered=noncentered)
+    return Named(node, variable.dims, draft.dimensions)
+
+
+def likelihood(
+    name: str,
+    dist: Distribution,
+    data: Any,
+    *,
+    shape: Any = None,
+    dims: Dims = None,
+    missing: Literal["error", "omit"] = "error",
+) -> Named:
+    """Observed data, or None to simulate or predict them.
+
+    Masked entries are left out, and so are NaN and null with `missing="omit"`. `predict` imputes them.
+    """
+    with _declaring("likelihood", name) as draft:
+        values, absent = (None, None) if data is None else _observations(data, missing)
+        own = _distribution(dist).shape
+        full, names = draft.shape(dims, shape, own if values is None else values.shape)
+        if values is not None and values.shape != full:
+            raise ValueError(f"The declared shape is {full}, but the data's is {values.shape}.")
+        node = _random(draft, name, dist, full, "The declared" if values is None else "The data's")
+        if values is None:
+            observed, term = None, dist.log_prob(Tensor(node)).node
+        else:
+            bad = dist.support.violations(values) & (True if absent is None else ~absent)
+            if bad.any():
+                raise ValueError(
+                    f"{type(dist).__name__} data must be {dist.support}, but have {first(bad, values)}."
+                )
+            observed = const(values, node.dtype)
+            term = (
+                dist.log_prob(Tensor(observed)).node if absent is None else _present(dist, observed, absent)
+            )
+        variable = draft.add(
+            name, "likelihood", node, names, dist=dist, term=term, data=observed, missing=absent
+        )
+    return Named(node, variable.dims, draft.dimensions)
+
+
+def _observations(data: Any, missing: str) -> tuple[Array, Array | None]:
+    """The data with NaN in what is missing, and where that is, if anywhere."""
+    if missing not in ("error", "omit"):
+        raise ValueError(f"missing must be 'error' or 'omit', not {missing!r}.")
+    if isinstance(data, Tensor) and not data.node.constant:
+        raise TypeError(
+            "Its data depend on a variable. Write ppl.factor(name, dist.logp(expression)) for that."
+        )
+    masked = isinstance(data, np.ma.MaskedArray)
+    values = as_array(data.data if masked else data).astype(float, copy=False)
+    absent = np.asarray(
+        (np.ma.getmaskarray(data) if masked else False) | (np.isnan(values) & (missing == "omit"))
+    )
+    if (bad := ~np.isfinite(values) & ~absent).any():
+        hint = " To leave missing values out, pass missing='omit' or a masked array." * bool(
+            np.isnan(values[bad]).any()
+        )
+        raise ValueError(f"The data have {first(bad, values)}.{hint}")
+    return (np.where(absent, np.nan, values), absent) if absent.any() else (values, None)
+
+
+def _present(dist: Distribution, data: Node, absent: Array) -> Node:
+    """Each event's log-density, and 0 for those that are missing. Those are never computed."""
+    event = tuple(range(absent.ndim - len(dist.event_shape), absent.ndim))
+    if (partly := absent.any(event) & ~absent.all(event)).any():
+        raise ValueError(
+            f"{type(dist).__name__} cannot leave out part of an event, as at row {np.argwhere(partly)[:1].tolist()}. "
+            "Leave out the whole event, or declare its missing elements as a prior."
+        )
+    rows = np.flatnonzero(~absent.all(event))
+    assert isinstance(data.op, Const)
+    events = data.op.value.reshape(-1, *dist.event_shape)
+    if not rows.size:
+        return const(np.zeros(absent.all(event).shape))
+    filled = const(np.where(absent, events[rows[0]], data.op.value), data.dtype)
+    term = dist.log_prob(Tensor(filled)).node
+    kept = ops.pushed(term, lambda node: movement.take(node, const(rows)))
+    return movement.accumulate(term.shape, [movement.Deposit(movement.Indexed(), kept, (const(rows),))])
+
+
+class Field(Named):
+    """One value on each site of a graph."""
+
+    __slots__ = ("graph",)
+    graph: Lattice | Graph
+
+    def pairs(self) -> tuple[Tensor, Tensor]:
+        """The values at the two ends of every edge, in the order of `graph.edges`."""
+        ends = (Node(EdgeEnds(self.graph, side), (), (self.graph.n_edges,), "int") for side in (0, 1))
+        u, v = (Tensor(movement.take(self.node, sites)) for sites in ends)
+        return u, v
+
+
+def field(
+    name: str, graph: Lattice | Graph | int, *, values: Any = (-1, 1), observed: Any = None, dims: Dims = None
+) -> Field:
+    """One of `values` on each site. Its law is uniform until an `energy` says otherwise."""
+    with _declaring("field", name) as draft:
+        if isinstance(graph, int | np.integer):
+            graph = Graph(int(graph), np.zeros((0, 2), int))
+        if not isinstance(graph, Lattice | Graph):
+            raise TypeError(f"Expected a ppl.Lattice, a ppl.Graph or a number of sites, not {graph!r}.")
+        levels = as_array(values, "values").astype(float)
+        distinct = levels.ndim == 1 and np.isfinite(levels).all() and len(set(levels)) == len(levels)
+        if not distinct or not 2 <= len(levels) <= MAX_FIELD_VALUES:
+            raise ValueError(
+                f"values must be 2 to {MAX_FIELD_VALUES} different finite numbers, not {values!r}."
+            )
+        dtype: DType = "int" if (levels == np.floor(levels)).all() and abs(levels).max() < 2**31 else "float"
+        shape, names = draft.shape(dims, graph.shape, ())
+        node = placeholder(name, shape, dtype, (float(levels.min()), float(levels.max())))
+        data = None if observed is None else const(field_values(observed, levels, shape), dtype)
+        variable = draft.add(
+            name, "field", node, names, graph=graph, values=tuple(levels.tolist()), data=data
+        )
+    result = Field(node, variable.dims, draft.dimensions)
+    result.graph = graph
+    return result
+
+
+def field_values(data: Any, levels: Array, shape: Shape) -> Array:
+    values = as_array(data, "observed field")
+    if values.shape != shape:
+        raise ValueError(f"The graph has shape {shape}, but the observed field has {values.shape}.")
+    if (bad := ~np.isin(values, levels)).any():
+        raise ValueError(f"The observed field has {first(bad, values)}, which is not in {levels.tolist()}.")
+    return values
+
+
+def _expression(draft: _Draft, expr: Operand) -> Node:
+    node = as_node(expr, "expression")
+    draft.check([node])
+    if isinstance(node.op, Const) and (bad := ~np.isfinite(node.op.value)).any():
+        raise ValueError(f"Its value is {first(bad, node.op.value)}.")
+    return node
+
+
+def energy(name: str, expr: Operand, *, beta: Operand = 1.0) -> Tensor:
+    """Weight the fields in `expr` by exp(-beta * expr), normalised. An array is summed."""
+    with _declaring("energy", name) as draft:
+        node, coldness = movement.sum_over(_expression(draft, expr)), _expression(draft, beta)
+        if coldness.shape:
+            raise ValueError(
+                f"beta must be one number, but has shape {coldness.shape}. Put weights in the energy."
+            )
+        used = [draft.variables[n.op.name] for n in walk([node]) if isinstance(n.op, Input)]
+        if not any(variable.kind == "field" for variable in used):
+            raise ValueError("It involves no field. To add a term in other variables, use ppl.factor.")
+        term = ops.multiply(ops.negative(coldness), node)
+        draft.add(name, "energy", node, [], term=term, beta=coldness)
+    return Tensor(node)
+
+
+def factor(name: str, expr: Operand) -> None:
+    """Add `expr` to the log-density as it is. An array is summed."""
+    with _declaring("factor", name) as draft:
+        node = _expression(draft, expr)
+        if node.dtype == "bool":
+            raise TypeError("It is a condition, not a log-density. Write np.where(condition, 0, -np.inf).")
+        draft.add(name, "factor", node, [], term=node)
+
+
+def derived(name: str, expr: Operand, *, dims: Dims = None) -> Named:
+    """Record a quantity with each draw."""
+    with _declaring("derived", name) as draft:
+        node = _expression(draft, expr)
+        variable = draft.add(name, "derived", node, draft.shape(dims, node.shape, ())[1])
+    return Named(node, variable.dims, draft.dimensions)
