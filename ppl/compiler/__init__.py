@@ -1,0 +1,1 @@
+"""The compiler: an expression graph to fused, vectorised machine code, through LLVM."""

@@ -20,7 +20,7 @@ class Routine(Op):
 
     The words are the addresses of the result and of each argument, all C-ordered float64, then
     `sizes(node)`, then, if `workspace(node)` is not zero, the address of that many float64 of scratch.
-    It returns 0; a positive number for a failure that rejects the point and is counted; or FATAL.
+    It returns 0; 1, with NaN in the result, for a failure that rejects the point and is counted; or FATAL.
     """
 
     fallible = False

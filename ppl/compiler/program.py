@@ -1,0 +1,122 @@
+"""A compiled function of a graph, and the contexts that hold what it reads and writes.
+
+Every program is `int64 f(uint64 dim, double *argument, double *vector, double *value, void *context)`.
+It returns 0; 1 if the value is not finite; or a negative number after a fatal error. It is
+reentrant: all that changes is in the context.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ppl.compiler.builder import Value
+from ppl.compiler.emitter import Emitter
+from ppl.compiler.frame import ARGUMENT, CODE, CONTROL, STATUS, VALUE, VECTOR, Buffer, Frame
+from ppl.compiler.machine import machine_code
+from ppl.expressions.node import Input, Node, const, inputs_of, walk
+from ppl.expressions.routines import Routine
+from ppl.native.failure import raise_failure
+from ppl.native.memory import Array, address_of, aligned, aligned_copy
+
+LONGEST_FUNCTION = 1500
+"""Instructions, after which a new function starts: compile time then grows as the model does."""
+
+
+class Program:
+    """Computes a scalar `value` (NaN comes out as -inf), writes `vector`, and leaves `outputs` in the context.
+
+    `argument` is the Input that each call passes. All other Inputs are bound to arrays, once for each context.
+    """
+
+    def __init__(
+        self,
+        *,
+        argument: Node | None = None,
+        value: Node | None = None,
+        vector: Node | None = None,
+        outputs: Sequence[Node] = (),
+    ) -> None:
+        frame = self._frame = Frame()
+        self.outputs = tuple(outputs)
+        self._outputs = [frame.scratch(node.size) for node in outputs]
+        result = frame.scalar()
+        results = [(value or const(0.0), result), *zip(outputs, self._outputs)]
+        results += [(vector, Buffer(VECTOR))] if vector else []
+        roots = [node for node, _ in results]
+        self.inputs = {node: Buffer(frame.reserve(0)) for node in inputs_of(roots) if node is not argument}
+        self.fallible = any(isinstance(node.op, Routine) and node.op.fallible for node in walk(roots))
+        self.ir = _write(
+            frame, {**self.inputs, **({argument: Buffer(ARGUMENT)} if argument else {})}, results
+        )
+        self.code = machine_code(self.ir)
+        frame.words[CODE] = self.code.address
+        self._words = np.array(frame.words, np.int64)
+        self._scratch_words = np.array(frame.scratch_words, np.intp)
+        del frame.builder, frame.context
+
+    def bind(self, inputs: Mapping[Node, Array], control: Array | None = None) -> "Context":
+        """A context that reads these arrays, by reference, at each call. Spare entries are ignored.
+
+        `control` is two int64: a flag that a fatal error raises, and a count of failed routines.
+        """
+        return Context(self, inputs, np.zeros(2, np.int64) if control is None else control)
+
+
+class Context:
+    """A program with its own memory, for one thread at a time. To a kernel's `evaluate` it is a handle."""
+
+    def __init__(self, program: Program, inputs: Mapping[Node, Array], control: Array) -> None:
+        self.program = program
+        self._scratch = aligned(program._frame.scratch_size, np.uint8)
+        self._words = words = aligned_copy(program._words)
+        words[program._scratch_words] += address_of(self._scratch)
+        words[CONTROL] = address_of(control)
+        self._owners: list[Any] = [control]
+        for node, buffer in program.inputs.items():
+            assert isinstance(node.op, Input)
+            array = inputs[node]
+            if array.nbytes != node.size * (1 if node.op.codes else 8) or not array.flags.c_contiguous:
+                raise ValueError(
+                    f"The array for {node.op.name!r} does not have its size, or is not contiguous."
+                )
+            words[buffer.word] = address_of(array)
+            self._owners.append(array)
+        self._value = words.view(np.float64)
+        self.address = address_of(words)
+        self.outputs: list[Array] = [
+            np.ndarray(node.shape, np.float64, self._scratch.data, program._frame.words[buffer.word])
+            for node, buffer in zip(program.outputs, program._outputs)
+        ]
+
+    def __call__(self, argument: int = 0, vector: int = 0) -> float:
+        """Run it, given the addresses of the argument and the vector if it has them. Returns the value."""
+        if self.program.code.call(0, argument, vector, self.address + 8 * VALUE, self.address) < 0:
+            raise_failure()
+        return float(self._value[VALUE])
+
+
+def _write(frame: Frame, given: Mapping[Node, Buffer], results: Sequence[tuple[Node, Buffer]]) -> str:
+    builder = frame.builder
+
+    def end_part(always: bool = False) -> None:
+        if always or builder.count > LONGEST_FUNCTION:
+            builder.finish(f"internal void @part{len(builder.functions)}(ptr %context)", "ret void")
+
+    Emitter(frame, given).run(results, end_part)
+    end_part(always=True)
+    argument, vector, out = (Value(builder, "ptr", 1, name) for name in ("%argument", "%vector", "%value"))
+    frame.word(ARGUMENT).store(argument)
+    frame.word(VECTOR).store(vector)
+    frame.word(STATUS).store(builder.constant(0, "i64"))
+    for part in range(len(builder.functions)):
+        builder.write(f"call void @part{part}(ptr %context)")
+    value, status = frame.pointer(results[0][1]).load(), frame.word(STATUS).load("i64")
+    value = (value.equals(value) & status.equals(0)).choose(value, -math.inf)
+    out.store(value)
+    status = (status < 0).choose(status, (abs(value) >= math.inf).cast("zext", "i64"))
+    builder.finish(
+        "i64 @entry(i64 %dim, ptr %argument, ptr %vector, ptr %value, ptr %context)", f"ret {status}"
+    )
+    return builder.text()
