@@ -101,7 +101,7 @@ class Lattice:
 
     @cached_property
     def edges(self) -> Array:
-        """Rows (site, site + step): by direction in the order of `steps`, then by site. Built on first use."""
+        """Rows (site, site + step): by direction in the order of `steps`, then by site. Built on demand."""
         sites, axes = np.arange(self.n).reshape(self.shape), tuple(range(len(self.shape)))
         parts = []
         for step in self.steps:
