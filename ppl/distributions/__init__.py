@@ -1,6 +1,80 @@
 """Distributions, with PyMC's class names, parameter names and order."""
 
+from ppl.distributions import supports
 from ppl.distributions.base import Distribution
-from ppl.distributions.continuous import HalfNormal, Normal, Uniform
+from ppl.distributions.bounded import (
+    Beta,
+    ChiSquared,
+    Gamma,
+    InverseGamma,
+    LogNormal,
+    Pareto,
+    VonMises,
+    Weibull,
+)
+from ppl.distributions.categorical import Categorical, Dirichlet, Multinomial, OrderedLogistic
+from ppl.distributions.continuous import (
+    Cauchy,
+    Exponential,
+    Flat,
+    Gumbel,
+    HalfCauchy,
+    HalfFlat,
+    HalfNormal,
+    HalfStudentT,
+    Laplace,
+    Logistic,
+    Normal,
+    SkewNormal,
+    StudentT,
+    Uniform,
+)
+from ppl.distributions.discrete import (
+    Bernoulli,
+    BetaBinomial,
+    Binomial,
+    DiscreteFlat,
+    DiscreteUniform,
+    Geometric,
+    NegativeBinomial,
+    Poisson,
+)
 
-__all__ = ["Distribution", "HalfNormal", "Normal", "Uniform"]
+__all__ = [
+    "Bernoulli",
+    "Beta",
+    "BetaBinomial",
+    "Binomial",
+    "Categorical",
+    "Cauchy",
+    "ChiSquared",
+    "Dirichlet",
+    "DiscreteFlat",
+    "DiscreteUniform",
+    "Distribution",
+    "Exponential",
+    "Flat",
+    "Gamma",
+    "Geometric",
+    "Gumbel",
+    "HalfCauchy",
+    "HalfFlat",
+    "HalfNormal",
+    "HalfStudentT",
+    "InverseGamma",
+    "Laplace",
+    "LogNormal",
+    "Logistic",
+    "Multinomial",
+    "NegativeBinomial",
+    "Normal",
+    "OrderedLogistic",
+    "Pareto",
+    "Poisson",
+    "SkewNormal",
+    "StudentT",
+    "Uniform",
+    "VonMises",
+    "Weibull",
+    "supports",
+]

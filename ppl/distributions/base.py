@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl.distributions.supports import Support, real
+from ppl.distributions.inversion import search
+from ppl.distributions.supports import Interval, Support, positive, real
 from ppl.expressions import functions as fn
 from ppl.expressions.data import first
 from ppl.expressions.node import Input, Shape, value_of
+from ppl.expressions.random import Random, evaluate_draws
 from ppl.expressions.shaping import broadcast_to
+from ppl.expressions.special_incomplete import Tails
 from ppl.expressions.tensor import Operand, Tensor, as_tensor
 
 
@@ -29,7 +32,10 @@ class Standardized(NamedTuple):
 
 
 class Distribution:
-    """Subclasses declare their parameters in `__init__`, set `support`, and write `density`."""
+    """Subclasses declare their parameters in `__init__`, set `support`, and write `density`.
+
+    `tails` adds the log-CDF, truncation and censoring. `draw`, `quantile` or `tails` adds forward draws.
+    """
 
     support: Support = real
     event_shape: Shape = ()
@@ -51,8 +57,27 @@ class Distribution:
     ) -> Tensor:
         """Declare a parameter. Data outside `domain` are an error; a latent value there has no density."""
         tensor = as_tensor(value, f"{name} of {type(self).__name__}")
-        self.parameters[name] = Parameter(tensor, domain, max(event_ndim, domain.event_ndim), infinite)
+        event_ndim = max(event_ndim, domain.event_ndim)
+        if tensor.ndim < event_ndim:
+            kind = "a vector" if event_ndim == 1 else f"an array of {event_ndim} axes"
+            raise ValueError(f"{type(self).__name__}'s {name} must be {kind}, but has shape {tensor.shape}.")
+        self.parameters[name] = Parameter(tensor, domain, event_ndim, infinite)
         return tensor
+
+    def given(self, *forms: str, **values: Operand) -> str:
+        """Which of some alternative sets of parameters, each written as "alpha beta", the user gave."""
+        names = [name for name, value in values.items() if value is not None]
+        for form in forms:
+            if set(form.split()) == set(names):
+                return form
+        wanted = ", or ".join(" and ".join(form.split()) for form in forms if form)
+        raise TypeError(f"{type(self).__name__} takes {wanted}, but got {' and '.join(names) or 'none'}.")
+
+    def spread(self, sigma: Operand, name: str, precision: Operand) -> Tensor:
+        """Declare a scale that is given as `sigma`, or as a precision, or is 1."""
+        if self.given("sigma", name, "", **{"sigma": sigma, name: precision}) == name:
+            return 1 / fn.sqrt(self.parameter(name, precision, positive))
+        return self.parameter("sigma", 1.0 if sigma is None else sigma, positive)
 
     def components(self) -> list["Distribution"]:
         """The distributions that this one wraps."""
@@ -80,9 +105,37 @@ class Distribution:
     def shape(self) -> Shape:
         return self.batch_shape + self.event_shape
 
+    @property
+    def event_ndim(self) -> int:
+        """How many last axes make one event. Their lengths may be left to the variable's shape."""
+        return max(len(self.event_shape), self.support.event_ndim)
+
     def density(self, x: Tensor) -> Tensor:
-        """The log-density of each event, constants included. It may assume the support and valid parameters."""
-        raise NotImplementedError
+        """Each event's log-density, constants included. It may assume the support and valid parameters."""
+        raise NotImplementedError(f"{type(self).__name__} must define `density(self, x)`.")
+
+    def tails(self, x: Tensor) -> Tails:
+        """log P(X <= x) and log P(X > x). It may assume an x in the support and below its upper end."""
+        raise ValueError(
+            f"{type(self).__name__} has no CDF, so it cannot be truncated or censored."
+            + " To give it one, define its method `tails`." * (self.proper and not self.event_ndim)
+        )
+
+    def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
+        """The least x whose tails reach these two logs, which belong to one probability."""
+        return search(self.log_tails, self.interval(), lower, upper)
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        """Independent draws, as an expression of this shape, which includes the event's axes."""
+        kind = type(self)
+        if not self.proper:
+            raise ValueError(f"{kind.__name__} is improper, so it has no draws. Use a proper distribution.")
+        if kind.tails is Distribution.tails and kind.quantile is Distribution.quantile:
+            raise ValueError(
+                f"{kind.__name__} has no draws. Define its method `draw`, `quantile` or `tails`."
+            )
+        u = rng.uniform(shape)
+        return self.quantile(fn.log(u), fn.log1p(-u))
 
     def standardized(self) -> Standardized:
         raise ValueError(
@@ -101,26 +154,102 @@ class Distribution:
                         kind = type(member).__name__
                         raise ValueError(f"{kind}'s {name} must be {rule}, but is {first(bad, data)}.")
 
-    def guarded(self, result: Tensor) -> Tensor:
-        """The result, and -inf where a latent parameter is invalid."""
+    def interval(self) -> Interval:
+        """The support, for an operation that needs a distribution of single numbers."""
+        if self.event_ndim or not isinstance(self.support, Interval):
+            raise ValueError(
+                f"{type(self).__name__} is not a distribution of single numbers, so it has no CDF."
+            )
+        return self.support
+
+    def conditions(self) -> Iterator[Tensor]:
+        """For each event, whether each parameter that involves a latent variable is valid."""
         for value, domain, event_ndim, _ in self.parameters.values():
-            if not value.node.constant:
-                valid = domain.contains(value)
-                if valid.ndim and (spare := event_ndim - domain.event_ndim):
-                    valid = valid.all(tuple(range(-spare, 0)))
-                result = fn.where(valid, result, -np.inf)
+            if not (valid := domain.contains(value)).node.constant:
+                spare = event_ndim - domain.event_ndim
+                yield valid.all(tuple(range(-spare, 0))) if valid.ndim and spare else valid
+
+    def guarded(self, result: Tensor, otherwise: float = -np.inf) -> Tensor:
+        """A result for each event, and `otherwise` where a latent parameter is invalid."""
+        for valid in self.conditions():
+            result = fn.where(valid, result, otherwise)
         return result
 
     def log_prob(self, x: Tensor) -> Tensor:
         """The log-density of each event as an expression, -inf outside the support."""
-        shape = np.broadcast_shapes(x.shape[: x.ndim - len(self.event_shape)], self.batch_shape)
-        inside = fn.where(self.support.contains(x), self.density(x), -np.inf)
-        return broadcast_to(self.guarded(inside), shape)
+        shape = np.broadcast_shapes(x.shape[: x.ndim - self.event_ndim], self.batch_shape)
+        return broadcast_to(self.guarded(self.supported(x)), shape)
+
+    def supported(self, x: Tensor) -> Tensor:
+        """`density`, and -inf outside the support."""
+        return fn.where(self.support.contains(x), self.density(x), -np.inf)
+
+    def log_tails(self, x: Tensor) -> Tails:
+        """`tails` at any x."""
+        support = self.interval()
+        x = fn.floor(x) if support.discrete and x.node.dtype == "float" else x
+        lower, upper = support.limits()
+        below, above = (x == -np.inf, x == np.inf) if x.node.constant else (False, False)
+        if lower is not None:  # Only a continuous density has no mass at its lower end.
+            below = x <= lower if type(support) is Interval else x < lower
+        if upper is not None:
+            above = x >= upper
+        cdf, sf = self.tails(x)
+        return fn.where(below, -np.inf, fn.where(above, 0.0, cdf)), fn.where(
+            below, 0.0, fn.where(above, -np.inf, sf)
+        )
 
     def logp(self, x: Operand) -> Any:
         """The log-density at x: numbers for numbers, an expression inside a model."""
+        point = self._point(x)
+        result = self.log_prob(point)
+        if point.node.constant:
+            result = fn.where(fn.isinf(point).any(tuple(range(-self.event_ndim, 0))), -np.inf, result)
+        return numbers_if_known(result)
+
+    def logcdf(self, x: Operand) -> Any:
+        """log P(X <= x)."""
+        return self._tail(x, 0)
+
+    def logsf(self, x: Operand) -> Any:
+        """log P(X > x)."""
+        return self._tail(x, 1)
+
+    def _tail(self, x: Operand, side: int) -> Any:
+        point = self._point(x)
+        shape = np.broadcast_shapes(point.shape, self.batch_shape)
+        return numbers_if_known(broadcast_to(self.guarded(self.log_tails(point)[side]), shape))
+
+    def _point(self, x: Operand) -> Tensor:
         self.check()
-        return numbers_if_known(self.log_prob(as_tensor(x)))
+        point = as_tensor(x, "value")
+        if point.node.constant and (bad := np.isnan(data := value_of(point.node))).any():
+            raise ValueError(f"The value for {type(self).__name__} has {first(bad, data)}.")
+        if (
+            point.ndim < self.event_ndim
+            or point.shape[point.ndim - len(self.event_shape) :] != self.event_shape
+        ):
+            raise ValueError(
+                f"The value has shape {point.shape}, but {type(self).__name__} has {self.shape}."
+            )
+        return point
+
+    def sample(self, rng: np.random.Generator | int | None = None, size: int | Shape | None = None) -> Any:
+        """Draws as numbers. As in NumPy, `size` counts events, and the parameters must broadcast to it."""
+        self.check()
+        if not all(p.value.node.constant for member in self.family() for p in member.parameters.values()):
+            raise ValueError(f"{self!r} depends on a model's variables. Use ppl.simulate to draw from it.")
+        shape = self.shape if size is None else (*np.broadcast_shapes(size), *self.event_shape)
+        if len(self.shape) > len(shape) or any(
+            m not in (1, n) for m, n in zip(self.shape[::-1], shape[::-1])
+        ):
+            raise ValueError(f"size is {size}, but must end with the parameters' shape {self.batch_shape}.")
+        # A first axis that no parameter has is the evaluator's batch, and the graph stays small.
+        batched = len(shape) > max(len(self.shape), self.event_ndim)
+        node = self.draw(Random(), shape[batched:]).node
+        values = evaluate_draws([node], {}, np.random.default_rng(rng), shape[0] if batched else 1)[0]
+        whole = self.support.discrete and (abs(values) < 2.0**63).all()
+        return values.reshape(shape).astype(np.int64 if whole else float)[()]
 
     def __repr__(self) -> str:
         shown = [

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppl.expressions import functions as fn
+from ppl.expressions import ops, reductions
 from ppl.expressions.bounds import bounds
 from ppl.expressions.node import Shape, value_of
+from ppl.expressions.random import Random
+from ppl.expressions.shaping import broadcast_to, concatenate, diff, stack
 from ppl.expressions.tensor import Operand, Tensor, as_tensor
 from ppl.native.memory import Array
 
@@ -44,6 +47,10 @@ class Support:
     def unconstrain(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def unconstrain_draw(self, x: Tensor, rng: Random) -> Tensor:
+        """An exact draw on the unconstrained scale, from one on the user's. It differs only for angles."""
+        return self.unconstrain(x)
+
 
 @dataclass(frozen=True, eq=False)
 class Interval(Support):
@@ -51,9 +58,12 @@ class Interval(Support):
 
     lower: Operand = None
     upper: Operand = None
-    closed: bool = True
+    closed: bool | tuple[bool, bool] = True  # Whether the bounds belong to it, or each of them.
 
-    def _sides(self) -> list[tuple[int, Tensor]]:
+    def _closed(self, side: int) -> bool:
+        return self.closed[side] if isinstance(self.closed, tuple) else self.closed
+
+    def sides(self) -> list[tuple[int, Tensor]]:
         """Each bound that binds anywhere, with 0 for the lower and 1 for the upper."""
         given = [
             (k, as_tensor(bound)) for k, bound in enumerate((self.lower, self.upper)) if bound is not None
@@ -62,30 +72,35 @@ class Interval(Support):
 
     def _inside(self, side: int, bound: Operand, x: Operand) -> Operand:
         small, large = (x, bound) if side else (bound, x)
-        return small <= large if self.closed else small < large
+        return small <= large if self._closed(side) else small < large
 
     def contains(self, x: Tensor) -> Tensor:
-        conditions = [self._inside(side, bound, x) for side, bound in self._sides()]
+        conditions = [self._inside(side, bound, x) for side, bound in self.sides()]
         if self.discrete and x.node.dtype == "float":
             conditions.append(fn.floor(x) == x)
         return functools.reduce(Tensor.__and__, conditions) if conditions else as_tensor(True)
 
     def violations(self, data: Array) -> Array:
         outside = np.floor(data) != data if self.discrete else np.zeros(data.shape, bool)
-        for side, bound in self._sides():
+        for side, bound in self.sides():
             limit = value_of(bound.node) if bound.node.constant else bounds(bound.node)[side]
             outside = outside | ~self._inside(side, limit, data)
         return np.asarray(outside)
 
     def bounds(self) -> tuple[float, float]:
         limits = [-math.inf, math.inf]
-        for side, bound in self._sides():
+        for side, bound in self.sides():
             limits[side] = bounds(bound.node)[side]
         return limits[0], limits[1]
 
+    def limits(self) -> tuple[Tensor | None, Tensor | None]:
+        """The lower and the upper bound, or None for one that binds nowhere."""
+        sides = dict(self.sides())
+        return sides.get(0), sides.get(1)
+
     def _cases(self) -> list[tuple[Operand, Operand, Operand]]:
         """(where, lower, upper) for each combination of finite bounds that occurs."""
-        sides = dict(self._sides())
+        sides = dict(self.sides())
         finite = [
             np.isfinite(value_of(sides[k].node))
             if k in sides and sides[k].node.constant
@@ -117,18 +132,19 @@ class Interval(Support):
     def unconstrain(self, x: Tensor) -> Tensor:
         free = x
         for mask, lower, upper in self._cases():
-            logs = [fn.log(abs(x - bound)) for bound in (lower, upper) if bound is not None]
+            gaps = ((x, lower), (upper, x))
+            logs = [fn.log(large - small) for large, small in gaps if large is not None and small is not None]
             if logs:
                 free = fn.where(mask, logs[0] - logs[1] if len(logs) == 2 else logs[0], free)
         return free
 
     def __str__(self) -> str:
-        words = ("at least", "at most") if self.closed else ("above", "below")
+        words = ("at least" if self._closed(0) else "above", "at most" if self._closed(1) else "below")
         limits = [
             f"{words[side]} {float(bound):g}"
             if bound.node.constant and not bound.shape
             else f"{words[side]} its {('lower', 'upper')[side]} bound"
-            for side, bound in self._sides()
+            for side, bound in self.sides()
         ]
         noun = "a whole number" if self.discrete else "" if limits else "a finite number"
         return ", ".join(filter(None, (noun, " and ".join(limits))))
@@ -146,8 +162,191 @@ class Integers(Interval):
         return x
 
 
+class WithAtoms(Interval):
+    """An interval with point masses, as censoring gives. It can hold data, but no latent variable."""
+
+    def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        raise ValueError(
+            "A censored or hurdle distribution has both point masses and a density, so no sampler can move a "
+            "prior that has it. Make the underlying variable the prior, and apply np.clip or np.where."
+        )
+
+
+def wrapped(angle: Tensor) -> Tensor:
+    """The same angle, from -pi to pi."""
+    return fn.clip(angle - math.tau * fn.stop_gradient(fn.rint(angle / math.tau)), -math.pi, math.pi)
+
+
+class Circle(Interval):
+    """Angles from -pi to pi. The real line winds round them, so a sampler crosses the seam freely.
+
+    Every turn would have the same density, which is improper. So the point u gets the weight
+    expit(u + pi) - expit(u - pi), which sums to 1 over the turns and leaves the angle's law as it is.
+    """
+
+    def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        weight = math.log1p(-math.exp(-math.tau)) - fn.softplus(free - math.pi) - fn.softplus(-free - math.pi)
+        return wrapped(free), weight
+
+    def unconstrain(self, x: Tensor) -> Tensor:
+        return x
+
+    def unconstrain_draw(self, x: Tensor, rng: Random) -> Tensor:
+        u = rng.uniform(x.shape)
+        return x + math.tau * fn.rint((fn.log(u / (1 - u)) - x) / math.tau)
+
+
+def _sums_from_right(x: Tensor) -> Tensor:
+    return reductions.cumsum(x[..., ::-1], -1)[..., ::-1]
+
+
+def logits_of(p: Tensor) -> Tensor | None:
+    """What p is the softmax of, along its last axis, if the graph shows that it is one."""
+    if p.ndim and p.node.op is ops.exp and p.node.args[0].op is ops.subtract:
+        logits = Tensor(p.node.args[0].args[0])
+        if logits.shape == p.shape and reductions.softmax(logits).node is p.node:
+            return logits
+    return None
+
+
+class Simplex(Support):
+    """Probabilities along the last axis. Stick-breaking makes a Dirichlet's free coordinates independent."""
+
+    event_ndim = 1
+    tolerance = 1e-6  # Wide enough for data that were once float32.
+
+    def contains(self, x: Tensor) -> Tensor:
+        if logits_of(x) is not None:
+            return as_tensor(True)
+        return reductions.all(x >= 0, -1) & (abs(reductions.sum(x, -1) - 1) <= self.tolerance)
+
+    def bounds(self) -> tuple[float, float]:
+        return 0.0, 1.0
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-1], shape[-1] - 1)
+
+    def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        zero = np.zeros((*free.shape[:-1], 1))
+        logits = free - np.log(np.arange(free.shape[-1], 0, -1))  # Zero maps to the centre.
+        left_over = concatenate([zero, reductions.cumsum(-fn.softplus(logits), -1)], -1)
+        logs = left_over + concatenate([-fn.softplus(-logits), zero], -1)
+        return fn.exp(logs), logs
+
+    def unconstrain(self, x: Tensor) -> Tensor:
+        logits = fn.log(x)[..., :-1] - fn.log(_sums_from_right(x[..., 1:]))
+        return logits + np.log(np.arange(x.shape[-1] - 1, 0, -1))
+
+    def __str__(self) -> str:
+        return "at least 0, with a sum of 1 along the last axis"
+
+
+@dataclass(frozen=True, eq=False)
+class Compositions(Support):
+    """Counts along the last axis that sum to `total`. No move of one element alone stays inside."""
+
+    total: Tensor
+    discrete = True
+    event_ndim = 1
+
+    def contains(self, x: Tensor) -> Tensor:
+        each = broadcast_to(counts.contains(x), x.shape)
+        return reductions.all(each, -1) & (reductions.sum(x, -1) == self.total)
+
+    def violations(self, data: Array) -> Array:
+        each = counts.violations(data)
+        return each if each.any() else super().violations(data)
+
+    def bounds(self) -> tuple[float, float]:
+        return 0.0, bounds(self.total.node)[1]
+
+    def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        return counts.constrain(free)
+
+    def unconstrain(self, x: Tensor) -> Tensor:
+        return x
+
+    def __str__(self) -> str:
+        return "whole numbers, at least 0, that sum to n along the last axis"
+
+
+@dataclass(frozen=True, eq=False)
+class Increasing(Support):
+    """Values that increase along the last axis, each within an interval."""
+
+    within: Interval = Interval()
+    event_ndim = 1
+
+    def contains(self, x: Tensor) -> Tensor:
+        inside = self.within.contains(x)
+        rising = reductions.all(x[..., :-1] <= x[..., 1:], -1)
+        return rising & (reductions.all(inside, -1) if inside.ndim else inside)
+
+    def violations(self, data: Array) -> Array:
+        return np.asarray(self.within.violations(data) | (np.diff(data, prepend=-np.inf) < 0))
+
+    def bounds(self) -> tuple[float, float]:
+        return self.within.bounds()
+
+    def _shared(self) -> bool:
+        """Whether all elements of an event have the same bounds, finite or absent."""
+        return all(
+            bound.shape[-1:] in ((), (1,))
+            and not (bound.node.constant and np.isinf(value_of(bound.node)).any())
+            for _, bound in self.within.sides()
+        )
+
+    def _next(self, shape: Shape, before: list[Tensor]) -> Interval:
+        """Where the next element may lie: above the last, and leaving room for those to come."""
+        lower, upper = (None if b is None else broadcast_to(b, shape) for b in self.within.limits())
+        floors = before[-1:] + ([] if lower is None else [lower[..., len(before)]])
+        return Interval(
+            functools.reduce(fn.maximum, floors) if floors else None,
+            None if upper is None else reductions.min(upper[..., len(before) :], -1),
+        )
+
+    def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        lower, upper = self.within.limits()
+        if not self._shared():
+            values: list[Tensor] = []
+            slopes = []
+            for part in reductions.unstack(free):
+                value, slope = self._next(free.shape, values).constrain(part)
+                values.append(value)
+                slopes.append(broadcast_to(slope, part.shape))
+            return stack(values, -1), stack(slopes, -1)
+        if lower is not None and upper is not None:
+            gaps, logs = simplex.constrain(free)
+            value = lower + (upper - lower) * reductions.cumsum(gaps[..., :-1], -1)
+            return fn.minimum(value, upper), logs + fn.log(upper - lower) * (1 - 1 / gaps.shape[-1])
+        if upper is not None:
+            return upper - _sums_from_right(fn.exp(free)), free
+        if lower is not None:
+            return lower + reductions.cumsum(fn.exp(free), -1), free
+        first = np.arange(free.shape[-1]) == 0
+        return reductions.cumsum(fn.where(first, free, fn.exp(free)), -1), fn.where(first, 0.0, free)
+
+    def unconstrain(self, x: Tensor) -> Tensor:
+        if not self._shared():
+            parts = reductions.unstack(x)
+            return stack([self._next(x.shape, parts[:k]).unconstrain(p) for k, p in enumerate(parts)], -1)
+        end = (*x.shape[:-1], 1)
+        lower, upper = ([] if b is None else [broadcast_to(b, end)] for b in self.within.limits())
+        gaps = diff(concatenate([*lower, x, *upper], -1))
+        if lower and upper:
+            return simplex.unconstrain(gaps)
+        return fn.log(gaps) if lower or upper else concatenate([x[..., :1], fn.log(gaps)], -1)
+
+    def __str__(self) -> str:
+        return "increasing along the last axis" + (f", and {self.within}" if self.within.sides() else "")
+
+
 real = Interval()
 positive = Interval(0, closed=False)
 nonnegative = Interval(0)
 unit_interval = Interval(0, 1)
+circle = Circle(-math.pi, math.pi)
+integers = Integers()
 counts = Integers(0)
+simplex = Simplex()
+increasing = Increasing()
