@@ -1,8 +1,10 @@
 """Probabilistic programming: declare a model, compile it to machine code, sample it."""
 
+from ppl import finite, plots, plugin, samplers, testing
 from ppl.diagnostics import *
 from ppl.distributions import *
 from ppl.expressions import *
 from ppl.modeling import *
+from ppl.plugin import Sampler, Target, list_samplers, register
 from ppl.runner import *
 from ppl.workflow import *

@@ -15,8 +15,7 @@ from ppl.compiler.builder import Value
 from ppl.compiler.emitter import Emitter
 from ppl.compiler.frame import ARGUMENT, CODE, CONTROL, STATUS, VALUE, VECTOR, Buffer, Frame
 from ppl.compiler.machine import machine_code
-from ppl.expressions.node import Input, Node, const, inputs_of, walk
-from ppl.expressions.routines import Routine
+from ppl.expressions.node import Input, Node, const, inputs_of
 from ppl.native.failure import raise_failure
 from ppl.native.memory import Array, address_of, aligned, aligned_copy
 
@@ -46,7 +45,6 @@ class Program:
         results += [(vector, Buffer(VECTOR))] if vector else []
         roots = [node for node, _ in results]
         self.inputs = {node: Buffer(frame.reserve(0)) for node in inputs_of(roots) if node is not argument}
-        self.fallible = any(isinstance(node.op, Routine) and node.op.fallible for node in walk(roots))
         self.ir = _write(
             frame, {**self.inputs, **({argument: Buffer(ARGUMENT)} if argument else {})}, results
         )

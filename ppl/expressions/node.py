@@ -20,6 +20,8 @@ DType: TypeAlias = Literal["float", "int", "bool"]
 class Op:
     """What a node computes. Subclasses are hashable, and equal when they compute the same."""
 
+    differentiable = True
+
     def evaluate(self, node: "Node", *values: Any) -> Array:
         """The value by NumPy. Each array has a leading batch axis, of length 1 where it is shared."""
         raise NotImplementedError
@@ -74,6 +76,7 @@ class Input(Op):
     name: str
     bounds: tuple[float, float] = (-math.inf, math.inf)
     codes: bool = False  # Whether compiled code finds it as bytes, not as float64.
+    raw: bool = False  # Whether it is a variable as samplers hold it, not as the user declared it.
 
 
 class Const(Op):
@@ -116,9 +119,8 @@ def placeholder(
     shape: Shape = (),
     dtype: DType = "float",
     bounds: tuple[float, float] = (-math.inf, math.inf),
-    codes: bool = False,
 ) -> Node:
-    return Node(Input(name, bounds, codes), (), shape, dtype)
+    return Node(Input(name, bounds), (), shape, dtype)
 
 
 def value_of(node: Node) -> Array:
@@ -169,12 +171,12 @@ def substitute(
     roots: Sequence[Node], replacements: Mapping[Node, Node], rule: Callable[[Node], Node] | None = None
 ) -> list[Node]:
     """The roots with some nodes replaced by others of the same shape, and `rule` applied to all the rest."""
-    new = dict(replacements)
+    new: dict[Node, Node] = {}
     for node in walk(roots, replacements):
-        args = tuple([new[arg] for arg in node.args])
+        args = tuple([new.get(arg) or replacements[arg] for arg in node.args])
         rebuilt = node if args == node.args else node.op.rebuild(node, args)
         new[node] = rule(rebuilt) if rule else rebuilt
-    return [new[root] for root in roots]
+    return [new.get(root) or replacements[root] for root in roots]
 
 
 def evaluate(roots: Sequence[Node], inputs: Mapping[Node, Any], batched: bool = False) -> list[Array]:
@@ -183,7 +185,10 @@ def evaluate(roots: Sequence[Node], inputs: Mapping[Node, Any], batched: bool = 
     If `batched`, each input and result has a leading axis, whose length is the batch's or 1.
     """
     order = walk(roots, inputs)
-    values = dict(inputs) if batched else {node: np.asarray(v, float)[None] for node, v in inputs.items()}
+    used = {*roots, *(arg for node in order for arg in node.args)}
+    values = {node: inputs[node] for node in used if node in inputs}
+    if not batched:
+        values = {node: np.asarray(value, float)[None] for node, value in values.items()}
     last_use: dict[Node, Node | None] = {arg: node for node in order for arg in node.args}
     last_use.update(dict.fromkeys(roots))
     with np.errstate(all="ignore"):

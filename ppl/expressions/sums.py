@@ -154,5 +154,5 @@ def _hoisted(terms: Iterable[Piece]) -> Iterator[Piece]:
 
 
 def defined(value: Node) -> Node:
-    """-inf for NaN: a point where the density is undefined has none."""
-    return ops.where(ops.equal(value, value), value, -np.inf)
+    """-inf for NaN and +inf: a sampler rejects a point where the density is undefined or has overflowed."""
+    return ops.where(ops.less(value, np.inf), value, -np.inf)

@@ -14,7 +14,8 @@ State: TypeAlias = MutableMapping[str, Any]
 Kernel: TypeAlias = Callable[[Any, Any, Any], int]
 SamplerSpec: TypeAlias = "str | Sampler | Mapping[Any, str | Sampler] | None"
 
-KINDS = frozenset({"continuous", "finite", "integer", "field"})
+KINDS = frozenset({"continuous", "finite", "integer", "composition", "field"})
+"""A discrete prior is "finite" with few values, "integer" with more, and a "composition" with a fixed sum."""
 NEEDS = frozenset({"log_density", "gradient", "user_scale", "normaliser"})
 
 

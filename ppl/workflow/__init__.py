@@ -1,0 +1,3 @@
+"""The verbs around a fit: simulating, predicting, scoring and optimising."""
+
+__all__: list[str] = []

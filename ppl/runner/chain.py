@@ -1,0 +1,54 @@
+"""One chain: its sweep, its random numbers, and its place in the run."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ppl.native.failure import raise_failure
+from ppl.native.memory import Array, address_of, aligned
+from ppl.native.random import new_stream
+from ppl.plugin.assignment import Assigned
+from ppl.plugin.density import Density
+from ppl.plugin.sweep import Sweep
+from ppl.runner.driver import drive
+from ppl.runner.start import find_start
+
+NO_PLAN = np.zeros((0, 6), np.int64)
+
+
+class Chain:
+    def __init__(
+        self,
+        density: Density,
+        assigned: Sequence[Assigned],
+        seed: np.random.SeedSequence,
+        init: Mapping[str, Array],
+        threads: int = 1,
+    ) -> None:
+        for_python, for_kernels = seed.spawn(2)
+        self.rng, self.stream = np.random.default_rng(for_python), new_stream(for_kernels)
+        self.control = aligned(3, np.int64)
+        self.sweep = Sweep(density, assigned, self.control)
+        self.replica = self.sweep.replica
+        find_start(self.replica, init, self.rng, self._log_density)
+        for target in self.sweep.targets:
+            target.threads = threads
+        self.sweep.start(self.rng)
+
+    def _log_density(self) -> float:
+        """By the sampler's own function if that is the whole density, so that nothing more is compiled."""
+        target, *others = self.sweep.targets
+        needs = target.sampler.needs
+        if others or self.replica.codes.size or needs.isdisjoint({"log_density", "gradient"}):
+            return self.replica.bind(self.replica.density.total())()
+        if "gradient" not in needs:
+            return target.function()(address_of(target.position))
+        value, gradient = target.log_density_and_gradient(target.position)
+        return value if np.isfinite(gradient).all() else -np.inf
+
+    def advance(self, count: int, tune: bool, plan: Array = NO_PLAN) -> None:
+        completed = drive(self.sweep.address, self.stream, self.control, count, tune, plan)
+        raise_failure()
+        if not completed:
+            names = ", ".join(dict.fromkeys(block.name for block in self.sweep.blocks))
+            raise RuntimeError(f"A compiled step ({names}) raised the exception above, or did not return OK.")
