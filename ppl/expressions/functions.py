@@ -119,8 +119,8 @@ def _odd(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
 _COMPOSED: dict[str, Callable[..., Tensor]] = {
     "positive": lambda x: x,
     "copy": lambda x: x,
-    "greater": lambda a, b: b < a,
-    "greater_equal": lambda a, b: b <= a,
+    "greater": lambda a, b: SPELLINGS["less"](b, a),
+    "greater_equal": lambda a, b: SPELLINGS["less_equal"](b, a),
     "logical_xor": lambda a, b: astype(a, bool) != astype(b, bool),
     "isnan": lambda x: x != x,
     "isfinite": lambda x: abs(x) < np.inf,

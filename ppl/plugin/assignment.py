@@ -32,7 +32,9 @@ def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) 
     if isinstance(spec, Mapping):
         for key, choice in spec.items():
             block = tuple(key) if isinstance(key, tuple) and key else (key,)
-            blocks += _blocks([model.lookup(name, names, "sampler").name for name in block], find_sampler(choice))
+            blocks += _blocks(
+                [model.lookup(name, names, "sampler").name for name in block], find_sampler(choice)
+            )
     elif spec is not None:
         sampler = find_sampler(spec)
         blocks += _blocks([name for name in names if kinds[name] in sampler.handles] or list(names), sampler)
@@ -43,7 +45,9 @@ def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) 
             if rest.pop(name, None) is None:
                 raise ValueError(f"sampler names {name!r} twice. A variable belongs to one block.")
             if kinds[name] not in sampler.handles:
-                raise ValueError(f"{type(sampler).__name__} cannot move {name!r}, which is {_NOUNS[kinds[name]]}.")
+                raise ValueError(
+                    f"{type(sampler).__name__} cannot move {name!r}, which is {_NOUNS[kinds[name]]}."
+                )
     blocks += _defaults(space_of(model), rest)
     space = space_for(model, blocks)
     for block, sampler in blocks if any(group.latents for group in model.normalisers) else ():
@@ -63,7 +67,9 @@ def _blocks(names: Sequence[str], sampler: Sampler) -> list[Assigned]:
 def _check_declarations(sampler: Sampler) -> None:
     for attribute, known in (("handles", KINDS), ("needs", NEEDS)):
         if unknown := set(getattr(sampler, attribute)) - known:
-            raise ValueError(f"{type(sampler).__name__}.{attribute} has {sorted(unknown)}; it takes {sorted(known)}.")
+            raise ValueError(
+                f"{type(sampler).__name__}.{attribute} has {sorted(unknown)}; it takes {sorted(known)}."
+            )
 
 
 def _defaults(space: Space, kinds: Mapping[str, str]) -> list[Assigned]:

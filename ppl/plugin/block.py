@@ -39,7 +39,9 @@ class Block:
             typed = {name: type(zero)(self.state.get(name, zero)) for name, zero in blank.items()}
             self.state = self.stats = Record({**self.state, **typed, "position": target.position})
             for need, field in (("log_density", "density"), ("gradient", "gradient")):
-                if need in self.sampler.needs and target.dim == sum(target.replica[n].size for n in target.names):
+                if need in self.sampler.needs and target.dim == sum(
+                    target.replica[n].size for n in target.names
+                ):
                     target.record[field] = target.function(need == "gradient").address
             code = _compile(kernel, self.state.layout, target.record.layout)
         self.words = (code, self.stats.address, target.record.address)
@@ -48,12 +50,18 @@ class Block:
         """Check a state that Python code returned, and make its position the block's value."""
         current, where = self.target.position, f"{self.name}.{method}"
         if not isinstance(state, dict) or "position" not in state:
-            raise TypeError(f"{where} must give its state as a dict with a 'position', not {type(state).__name__}.")
+            raise TypeError(
+                f"{where} must give its state as a dict with a 'position', not {type(state).__name__}."
+            )
         position = np.asarray(state["position"])
         if position.shape != current.shape:
-            raise ValueError(f"{where} gave a position of shape {position.shape}, but the block's is {current.shape}.")
+            raise ValueError(
+                f"{where} gave a position of shape {position.shape}, but the block's is {current.shape}."
+            )
         if not np.isfinite(position).all():
-            raise ValueError(f"{where} gave a position that is not finite, for {', '.join(self.target.names[:5])}.")
+            raise ValueError(
+                f"{where} gave a position that is not finite, for {', '.join(self.target.names[:5])}."
+            )
         current[:] = position
         return state
 
@@ -63,10 +71,14 @@ class Block:
             self.state["position"] = target.position.copy()
         result = self.sampler.step(target, self.state, self.rng, target.record["tune"])
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            raise TypeError(f"{self.name}.step must return its state and a dict of statistics, which may be empty.")
+            raise TypeError(
+                f"{self.name}.step must return its state and a dict of statistics, which may be empty."
+            )
         self.state, stats = self._accept(result[0], "step"), result[1]
         if stats.keys() != self.sampler.stats.keys():
-            raise ValueError(f"{self.name}.step reported {sorted(stats)}, but declares {sorted(self.sampler.stats)}.")
+            raise ValueError(
+                f"{self.name}.step reported {sorted(stats)}, but declares {sorted(self.sampler.stats)}."
+            )
         for name, value in stats.items():
             self.stats[name] = value
         return OK

@@ -31,7 +31,9 @@ class Density:
     They may also use `parameters`, further Inputs such as a temperature, given here with their first values.
     """
 
-    def __init__(self, space: Space, terms: Sequence[Node], parameters: Mapping[Node, Any] | None = None) -> None:
+    def __init__(
+        self, space: Space, terms: Sequence[Node], parameters: Mapping[Node, Any] | None = None
+    ) -> None:
         self.space, self.terms = space, terms
         self.parameters = dict(parameters or {})
 
@@ -61,13 +63,17 @@ class Density:
 
     def differentiable(self, names: Sequence[str]) -> bool:
         fixed = [node for node in self._graph if not node.op.differentiable]
-        return not fixed or dependents(self._graph, [self.space.raw[name] for name in names]).isdisjoint(fixed)
+        return not fixed or dependents(self._graph, [self.space.raw[name] for name in names]).isdisjoint(
+            fixed
+        )
 
     def flattened(self, names: Sequence[str], nodes: Sequence[Node]) -> tuple[Node, list[Node]]:
         """One flat Input for a block's position, and the expressions in terms of it."""
         raws = [self.space.raw[name] for name in names]
         codes = all(isinstance(raw.op, Input) and raw.op.codes for raw in raws)
-        position = Node(Input("position", codes=codes, raw=True), (), (sum(raw.size for raw in raws),), "float")
+        position = Node(
+            Input("position", codes=codes, raw=True), (), (sum(raw.size for raw in raws),), "float"
+        )
         parts, start = {}, 0
         for raw in raws:
             parts[raw] = movement.read(position, movement.contiguous(raw.shape, start), raw.shape)
@@ -106,7 +112,9 @@ class Replica:
         is_field = {name: self.space.model.variables[name].kind == "field" for name in raws}
         self.reals = aligned(sum(raw.size for name, raw in raws.items() if not is_field[name]))
         self.codes = aligned(sum(raw.size for name, raw in raws.items() if is_field[name]), np.uint8)
-        self.arrays = {node: aligned_copy(np.asarray(value, float)) for node, value in density.parameters.items()}
+        self.arrays = {
+            node: aligned_copy(np.asarray(value, float)) for node, value in density.parameters.items()
+        }
         self._starts: dict[str, int] = {}
         ends = [0, 0]
         for name, raw in raws.items():

@@ -31,7 +31,9 @@ def list_samplers() -> list[str]:
 def register(name: str, sampler: Sampler | Callable[[], Sampler]) -> None:
     """Give a sampler, or its class, a name for this process. Registering a name again replaces it."""
     if not isinstance(name, str) or not (isinstance(sampler, Sampler) or callable(sampler)):
-        raise TypeError(f"register takes a name and a ppl.Sampler or its class, not {name!r} and {sampler!r}.")
+        raise TypeError(
+            f"register takes a name and a ppl.Sampler or its class, not {name!r} and {sampler!r}."
+        )
     if name in _installed():
         owner = _owner(_installed()[name][0])
         raise ValueError(f"The name {name!r} is claimed by both {sampler!r} and the distribution {owner}.")
@@ -72,7 +74,9 @@ def _load(name: str, point: metadata.EntryPoint) -> Sampler:
     try:
         return _checked(_factory(point)(), point.value)
     except Exception as error:
-        raise ImportError(f"The sampler {name!r} of the distribution {_owner(point)} is broken: {error!r}") from error
+        raise ImportError(
+            f"The sampler {name!r} of the distribution {_owner(point)} is broken: {error!r}"
+        ) from error
 
 
 @functools.cache

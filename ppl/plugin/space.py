@@ -62,13 +62,19 @@ class Space:
             self.raw[name] = Node(codes, (), variable.shape, "int")
             return _decoded(self.raw[name], variable)
         if dist.support.discrete or name in self.untransformed:
-            self.raw[name] = Node(Input(name, variable.node.op.bounds, raw=True), (), variable.shape, variable.node.dtype)
+            self.raw[name] = Node(
+                Input(name, variable.node.op.bounds, raw=True), (), variable.shape, variable.node.dtype
+            )
             return self.raw[name]
         scaled = dist.standardized() if variable.noncentered else None
         support = (scaled.standard if scaled else dist).support
         self.raw[name] = Node(Input(name, raw=True), (), support.free_shape(variable.shape), "float")
         value, jacobian = support.constrain(Tensor(self.raw[name]))
-        results = [scaled.to_value(value), jacobian, scaled.standard.log_prob(value)] if scaled else [value, jacobian]
+        results = (
+            [scaled.to_value(value), jacobian, scaled.standard.log_prob(value)]
+            if scaled
+            else [value, jacobian]
+        )
         result, self._jacobians[name], *standard = self.express([tensor.node for tensor in results])
         self._standard_terms.update({name: term for term in standard})
         return result

@@ -53,7 +53,9 @@ class Target:
         """How many cores one step may use. The draws must not depend on it."""
         self._functions: dict[bool, Context] = {}
         control = address_of(replica.control)
-        self.record = Record(dict(tune=True, changed=True, dim=self.dim, control=control, density=0, gradient=0))
+        self.record = Record(
+            dict(tune=True, changed=True, dim=self.dim, control=control, density=0, gradient=0)
+        )
 
     @functools.cached_property
     def parts(self) -> tuple[Part, ...]:
@@ -85,7 +87,9 @@ class Target:
 
     def _bind(self, gradient: bool) -> Context:
         if gradient and (discrete := [part.name for part in self.parts if part.kind != "continuous"]):
-            raise ValueError(f"{type(self.sampler).__name__} needs a gradient, but {discrete[0]!r} is discrete.")
+            raise ValueError(
+                f"{type(self.sampler).__name__} needs a gradient, but {discrete[0]!r} is discrete."
+            )
         return self.replica.bind(self.replica.density.program(self.names, gradient))
 
     def pointer(self) -> Pointer:

@@ -58,7 +58,10 @@ def _names(names: Any) -> Iterable[str]:
 def per_block(assigned: Sequence[Assigned], keys: Sequence[Iterable[str]]) -> list[dict[str, str]]:
     """A unique name for each block's keys: prefixed by its first variable where two blocks share one."""
     times = Counter([*(key for own in keys for key in own), "lp"])
-    return [{key: f"{names[0]}_{key}" if times[key] > 1 else key for key in own} for (names, _), own in zip(assigned, keys)]
+    return [
+        {key: f"{names[0]}_{key}" if times[key] > 1 else key for key in own}
+        for (names, _), own in zip(assigned, keys)
+    ]
 
 
 def require_memory(model: Model, selection: Selection, chains: int, draws: int, stats: int) -> None:
@@ -69,8 +72,12 @@ def require_memory(model: Model, selection: Selection, chains: int, draws: int, 
         width = variable.dtype.itemsize
         held = 1 if variable.kind == "field" else 8  # As the driver writes it, before it gets its type.
         in_place = width == held
-        sizes[repr(name)] = chains * (draws // every) * variable.node.size * (held if in_place else held + width)
-    if (needed := sum(sizes.values())) > (available := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) * 0.8:
+        sizes[repr(name)] = (
+            chains * (draws // every) * variable.node.size * (held if in_place else held + width)
+        )
+    if (needed := sum(sizes.values())) > (
+        available := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    ) * 0.8:
         raise MemoryError(
             f"The draws would take {needed / 1e9:,.1f} GB, mostly for {max(sizes, key=sizes.__getitem__)}, and this "
             f"machine has {available / 1e9:,.1f} GB. Take fewer draws with a larger thin=, store less with "
@@ -82,7 +89,12 @@ class Recording:
     """Room for `draws` draws of each chain, `thin` iterations apart. Each chain's `plans` entry fills it."""
 
     def __init__(
-        self, chains: Sequence[Chain], assigned: Sequence[Assigned], selection: Selection, draws: int, thin: int
+        self,
+        chains: Sequence[Chain],
+        assigned: Sequence[Assigned],
+        selection: Selection,
+        draws: int,
+        thin: int,
     ) -> None:
         self.chains, self.selection, self.draws, self.thin = chains, selection, draws, thin
         self.density = chains[0].replica.density
@@ -108,11 +120,22 @@ class Recording:
         self._add_stats(assigned)
         self.plans = [np.array(rows, np.int64).reshape(-1, 6) for rows in self._rows]
 
-    def _add(self, action: int, every: int, sources: Sequence[int], size: int, dtype: Any, room: int = 0) -> Array:
+    def _add(
+        self, action: int, every: int, sources: Sequence[int], size: int, dtype: Any, room: int = 0
+    ) -> Array:
         shape = (room,) if action in (ADD, COUNT) else (self.draws // every, size)
         store = np.zeros((len(self.chains), *shape), dtype)
         for k, (rows, source) in enumerate(zip(self._rows, sources)):
-            rows.append((action, every * self.thin, source, size, address_of(store) + k * store.strides[0], every * self.thin))
+            rows.append(
+                (
+                    action,
+                    every * self.thin,
+                    source,
+                    size,
+                    address_of(store) + k * store.strides[0],
+                    every * self.thin,
+                )
+            )
         return store
 
     def _contexts(self, names: Sequence[str]) -> list[int]:
@@ -145,17 +168,23 @@ class Recording:
 
     def _add_stats(self, assigned: Sequence[Assigned]) -> None:
         names = per_block(assigned, [sampler.stats for _, sampler in assigned])
-        self._stat_types = {own[key]: kind for own, (_, s) in zip(names, assigned) for key, kind in s.stats.items()}
+        self._stat_types = {
+            own[key]: kind for own, (_, s) in zip(names, assigned) for key, kind in s.stats.items()
+        }
         cells = [
             [address_of(block.stats.cell(key)) for block in chain.sweep.blocks for key in block.sampler.stats]
             for chain in self.chains
         ]
         if self.density.fallible:
             self._stat_types["failed_solves"] = int
-            cells = [[*own, address_of(chain.control) + 8 * FAILURES] for own, chain in zip(cells, self.chains)]
+            cells = [
+                [*own, address_of(chain.control) + 8 * FAILURES] for own, chain in zip(cells, self.chains)
+            ]
         tables = [np.array(own, np.int64) for own in cells]
         self._owners += tables
-        self._stats = self._add(GATHER, self.selection.base, [*map(address_of, tables)], len(cells[0]), np.int64)
+        self._stats = self._add(
+            GATHER, self.selection.base, [*map(address_of, tables)], len(cells[0]), np.int64
+        )
 
     def values(self, draws: int) -> dict[str, Array]:
         """The kept variables over the first `draws` draws, each as (chain, draw, ...). Call it once."""
@@ -164,7 +193,11 @@ class Recording:
             variable, stored = self.model.variables[name], self._values[name][:, : draws // every]
             if variable.kind == "field":
                 levels = np.array(variable.values, variable.dtype)
-                typed = stored.view(variable.dtype) if levels.itemsize == 1 else np.empty(stored.shape, levels.dtype)
+                typed = (
+                    stored.view(variable.dtype)
+                    if levels.itemsize == 1
+                    else np.empty(stored.shape, levels.dtype)
+                )
                 step = max(1, 2**20 // variable.node.size)
                 for chain, start in np.ndindex(len(stored), math.ceil(stored.shape[1] / step)):
                     part = (chain, slice(start * step, (start + 1) * step))
@@ -178,7 +211,9 @@ class Recording:
         words = self._stats[:, : draws // self.selection.base]
         results = {"lp": self._values[LP][:, : words.shape[1], 0]} if LP in self._values else {}
         for k, (name, kind) in enumerate(self._stat_types.items()):
-            results[name] = words[..., k].view(float) if kind is float else words[..., k].astype(kind, copy=False)
+            results[name] = (
+                words[..., k].view(float) if kind is float else words[..., k].astype(kind, copy=False)
+            )
         return results
 
     def means(self, draws: Sequence[int]) -> dict[str, Array]:

@@ -30,7 +30,9 @@ class Rounds:
 
     def run(self, count: int, tune: bool, plans: Sequence[Array] | None = None) -> None:
         plans = plans or [NO_PLAN] * len(self.chains)
-        pending = {self._pool.submit(chain.advance, count, tune, plan) for chain, plan in zip(self.chains, plans)}
+        pending = {
+            self._pool.submit(chain.advance, count, tune, plan) for chain, plan in zip(self.chains, plans)
+        }
         while pending:
             done, pending = futures.wait(pending, 0.2, futures.FIRST_EXCEPTION)
             for future in done:

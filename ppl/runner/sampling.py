@@ -54,7 +54,9 @@ def sample(
     ]
     sweeps = [chain.sweep for chain in running]
     length = sweeps[0].warmup() if warmup is None else warmup
-    early = Recording(running, assigned, Selection(selection.keep), length // thin, thin) if save_warmup else None
+    early = (
+        Recording(running, assigned, Selection(selection.keep), length // thin, thin) if save_warmup else None
+    )
     kept = Recording(running, assigned, selection, draws, thin)
     with Rounds(running, min(cores, chains), length + draws * thin, progress) as rounds:
         done = 0
@@ -88,13 +90,17 @@ def sample(
                 if not suffix:
                     groups[f"{prefix}sample_stats"] = results.dataset(model, stats, leading, dims={})
                 if not suffix and not prefix:
-                    moving = [n for n in own if n in model.latents and kind_of(model.variables[n]) == "continuous"]
+                    moving = [
+                        n for n in own if n in model.latents and kind_of(model.variables[n]) == "continuous"
+                    ]
                     judged = {name: x for name, x in own.items() if model.variables[name].kind != "field"}
                     for message in check_health(judged, stats, continuous=moving):
                         warnings.warn(message, SamplingWarning, stacklevel=2)
     means = kept.means([draws] * chains)
     axes = {n: (*model.variables[n].dims, *[f"{n}_value"] * bool(model.variables[n].values)) for n in means}
-    groups["posterior_mean"] = results.dataset(model, means, {"chain": np.arange(chains)}, dims=axes).assign_coords(
+    groups["posterior_mean"] = results.dataset(
+        model, means, {"chain": np.arange(chains)}, dims=axes
+    ).assign_coords(
         {f"{n}_value": np.array(v.values, v.dtype) for n in means if (v := model.variables[n]).values}
     )
     groups["observed_data"] = results.observed_data(model)

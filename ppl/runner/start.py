@@ -36,7 +36,9 @@ def find_start(
             break
     tries = f"in {ATTEMPTS} tries" if redraw else "with this init" if given else "at any value"
     advice = "Check its parameters and data, or give init= values where it is finite."
-    raise ValueError(f"No starting point of finite log-density was found {tries}. {_blame(replica, faults)} {advice}")
+    raise ValueError(
+        f"No starting point of finite log-density was found {tries}. {_blame(replica, faults)} {advice}"
+    )
 
 
 def _random(replica: Replica, name: str, rng: np.random.Generator, attempt: int) -> Array:
@@ -75,7 +77,9 @@ def _set_given(replica: Replica, name: str, value: Array) -> None:
     raw, allowed = replica.evaluate([space.unconstrain(name, const(value)), *space.express([inside])])
     if inside.constant and not np.isfinite(raw).all():
         edge = first(~np.isfinite(raw), value) if raw.shape == value.shape else "given"
-        raise ValueError(f"init gives {name!r} the value {edge}, on the edge of its support. Start it inside.")
+        raise ValueError(
+            f"init gives {name!r} the value {edge}, on the edge of its support. Start it inside."
+        )
     replica[name][...] = raw if allowed.all() or name in space.untransformed or support.discrete else np.nan
 
 
@@ -86,7 +90,9 @@ def _faults(replica: Replica) -> dict[str, Array]:
     return {name: value for name, value in values.items() if not np.isfinite(value.sum())}
 
 
-def _suspects(replica: Replica, faults: Mapping[str, Array], given: Mapping[str, Array]) -> dict[str, Array | bool]:
+def _suspects(
+    replica: Replica, faults: Mapping[str, Array], given: Mapping[str, Array]
+) -> dict[str, Array | bool]:
     """What to draw again: of a variable with a faulty term's shape, only the elements at fault."""
     space = replica.space
     suspects: dict[str, Array | bool] = {}
