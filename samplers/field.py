@@ -16,7 +16,7 @@ from ppl.samplers.lattice.neighbours import edge_runs, is_flat, penalty, row, sc
 from ppl.samplers.swap import Swap
 from ppl.samplers.swendsen_wang import cluster_move
 
-CHEAP_SWEEPS = 4
+CHEAP_SWEEPS = 12
 
 
 @dataclass(frozen=True)
