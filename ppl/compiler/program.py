@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ppl.compiler.builder import Value
+from ppl.compiler.cost import operation_count
 from ppl.compiler.emitter import Emitter
 from ppl.compiler.frame import ARGUMENT, CODE, CONTROL, STATUS, VALUE, VECTOR, Buffer, Frame
 from ppl.compiler.machine import machine_code
@@ -44,6 +45,7 @@ class Program:
         results = [(value or const(0.0), result), *zip(outputs, self._outputs)]
         results += [(vector, Buffer(VECTOR))] if vector else []
         roots = [node for node, _ in results]
+        self.cost = operation_count(roots)
         self.inputs = {node: Buffer(frame.reserve(0)) for node in inputs_of(roots) if node is not argument}
         self.ir = _write(
             frame, {**self.inputs, **({argument: Buffer(ARGUMENT)} if argument else {})}, results

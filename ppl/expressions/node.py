@@ -30,6 +30,10 @@ class Op:
         """What the node's adjoint contributes to that of `node.args[index]`, or None for nothing."""
         raise NotImplementedError(f"{self} has no gradient.")
 
+    def cost(self, node: "Node") -> float:
+        """Roughly how many multiply-adds of one vector lane it takes. A scalar one counts as 8."""
+        return 16.0 * (node.size + sum(arg.size for arg in node.args))
+
     def rebuild(self, node: "Node", args: Sequence["Node"]) -> "Node":
         """The same operation on other arguments of the same shapes, simplified."""
         return folded(Node(self, args, node.shape, node.dtype))
