@@ -144,15 +144,17 @@ class Distribution:
 
     def check(self) -> None:
         """Refuse parameters that are data and invalid."""
-        for member in self.family():
-            for name, (value, domain, _, infinite) in member.parameters.items():
-                if value.node.constant:
-                    data = value_of(value.node)
-                    bad = np.isnan(data) if infinite else ~np.isfinite(data)
-                    rule = "finite" if bad.any() else domain
-                    if bad.any() or (bad := domain.violations(data)).any():
-                        kind = type(member).__name__
-                        raise ValueError(f"{kind}'s {name} must be {rule}, but is {first(bad, data)}.")
+        for component in self.components():
+            component.check()
+        for name, (value, domain, _, infinite) in self.parameters.items():
+            if value.node.constant:
+                data = value_of(value.node)
+                bad = np.isnan(data) if infinite else ~np.isfinite(data)
+                rule = "finite" if bad.any() else domain
+                if bad.any() or (bad := domain.violations(data)).any():
+                    raise ValueError(
+                        f"{type(self).__name__}'s {name} must be {rule}, but {domain.fault(bad, data)}."
+                    )
 
     def interval(self) -> Interval:
         """The support, for an operation that needs a distribution of single numbers."""

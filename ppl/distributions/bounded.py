@@ -11,7 +11,7 @@ from ppl.expressions import functions as fn
 from ppl.expressions import reductions, special
 from ppl.expressions.node import Shape, value_of
 from ppl.expressions.random import Random
-from ppl.expressions.special_incomplete import Tails, beta_tails, both_tails, gamma_tails
+from ppl.expressions.special_incomplete import Tails, beta_tails, both_tails, from_smaller, gamma_tails
 from ppl.expressions.tensor import Operand, Tensor, as_tensor
 
 
@@ -204,7 +204,7 @@ class VonMises(Distribution):
     def tails(self, x: Tensor) -> Tails:
         mu = wrapped(self.mu)
         lower, upper = self._arc(-math.pi - mu, x - mu), self._arc(x - mu, math.pi - mu)
-        return both_tails(lower < upper, fn.minimum(lower, upper))
+        return from_smaller(lower, upper)
 
     def _arc(self, start: Tensor, end: Tensor) -> Tensor:
         """The log of the mass between two angles from the mode, by quadrature on each monotone half turn."""

@@ -20,7 +20,7 @@ from ppl.expressions.movement import take
 from ppl.expressions.node import Shape
 from ppl.expressions.random import Random
 from ppl.expressions.shaping import broadcast_to, concatenate, diff, stack
-from ppl.expressions.special_incomplete import Tails, both_tails
+from ppl.expressions.special_incomplete import Tails, from_smaller
 from ppl.expressions.tensor import Operand, Tensor
 
 
@@ -82,7 +82,7 @@ class Categorical(Classes):
     def tails(self, x: Tensor) -> Tails:
         lower = pick(reductions.cumsum(self.p, -1), x)
         upper = pick(reductions.cumsum(self.p[..., ::-1], -1), self.p.shape[-1] - 2 - x)
-        return both_tails(lower < upper, fn.log(fn.minimum(lower, upper)))
+        return from_smaller(fn.log(lower), fn.log(upper))
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
         return choose(self.p, rng.uniform(shape))

@@ -19,7 +19,7 @@ from ppl.expressions import ops, reductions, special
 from ppl.expressions.bounds import bounds
 from ppl.expressions.node import Shape, value_of
 from ppl.expressions.random import Random
-from ppl.expressions.special_incomplete import Tails, beta_tails, both_tails, gamma_tails
+from ppl.expressions.special_incomplete import Tails, beta_tails, both_tails, from_smaller, gamma_tails
 from ppl.expressions.tensor import Operand, Tensor, as_tensor
 
 LARGE_COUNT = 1e5
@@ -56,7 +56,7 @@ class Trials(Distribution):
         return -fn.softplus(-self.logit), -fn.softplus(self.logit)
 
     def failure(self) -> Tensor:
-        return 1 - self.p if self.logit is None else fn.expit(-self.logit)
+        return special.complement(self.p) if self.logit is None else fn.expit(-self.logit)
 
 
 class Bernoulli(Trials):
@@ -137,7 +137,7 @@ class BetaBinomial(Distribution):
         each = BetaBinomial(self.alpha[..., None], self.beta[..., None], self.n[..., None]).supported(k)
         below = k <= x[..., None]
         lower, upper = (reductions.logsumexp(fn.where(side, each, -np.inf), -1) for side in (below, ~below))
-        return both_tails(lower < upper, fn.minimum(lower, upper))
+        return from_smaller(lower, upper)
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
         p = fn.expit(rng.log_gamma(self.alpha, shape) - rng.log_gamma(self.beta, shape))

@@ -9,6 +9,7 @@ import numpy as np
 from ppl.expressions import functions as fn
 from ppl.expressions import ops, reductions
 from ppl.expressions.bounds import bounds
+from ppl.expressions.data import first
 from ppl.expressions.node import Shape, value_of
 from ppl.expressions.random import Random
 from ppl.expressions.shaping import broadcast_to, concatenate, diff, stack
@@ -31,6 +32,10 @@ class Support:
         inside = self.contains(as_tensor(data)).node
         outside = value_of(inside) == 0 if inside.constant else np.zeros((), bool)
         return np.broadcast_to(outside.reshape(outside.shape + (1,) * self.event_ndim), data.shape)
+
+    def fault(self, bad: Array, data: Array) -> str:
+        """What is wrong with the data, to follow "but"."""
+        return f"is {first(bad, data)}"
 
     def bounds(self) -> tuple[float, float]:
         """Numbers between which every element lies, whatever the latent variables are."""
@@ -97,6 +102,18 @@ class Interval(Support):
         """The lower and the upper bound, or None for one that binds nowhere."""
         sides = dict(self.sides())
         return sides.get(0), sides.get(1)
+
+    def narrowed(self, lower: Tensor | None, upper: Tensor | None) -> "Interval":
+        """The part from `lower` to `upper`, both included."""
+        ends, closed = list(self.limits()), [self._closed(0), self._closed(1)]
+        for side, (new, inner) in enumerate(((lower, fn.maximum), (upper, fn.minimum))):
+            if new is not None and (own := ends[side]) is not None:
+                small, large = (new, own) if side else (own, new)
+                binds = bounds(small.node)[1] < bounds(large.node)[0]
+                ends[side], closed[side] = (new, True) if binds else (inner(own, new), closed[side])
+            elif new is not None:
+                ends[side], closed[side] = new, True
+        return (Integers if self.discrete else Interval)(ends[0], ends[1], (closed[0], closed[1]))
 
     def _cases(self) -> list[tuple[Operand, Operand, Operand]]:
         """(where, lower, upper) for each combination of finite bounds that occurs."""
@@ -219,6 +236,14 @@ class Simplex(Support):
         if logits_of(x) is not None:
             return as_tensor(True)
         return reductions.all(x >= 0, -1) & (abs(reductions.sum(x, -1) - 1) <= self.tolerance)
+
+    def violations(self, data: Array) -> Array:
+        return data < 0 if (data < 0).any() else super().violations(data)
+
+    def fault(self, bad: Array, data: Array) -> str:
+        if (data[bad] >= 0).all():
+            return f"sums to {first(bad.any(-1), data.sum(-1))}"
+        return super().fault(bad, data)
 
     def bounds(self) -> tuple[float, float]:
         return 0.0, 1.0

@@ -80,6 +80,13 @@ def log_chances(p: Tensor) -> tuple[Tensor, Tensor]:
     return fn.log(p), fn.log1p(-p)
 
 
+def complement(p: Tensor) -> Tensor:
+    """1 - p, taken from the predictor where p is a symmetric link function of one."""
+    if p.node.op in (ops.expit, ops.TABLE["ndtr"]):
+        return Tensor(p.node.op.rebuild(p.node, [ops.negative(p.node.args[0])]))
+    return 1 - p
+
+
 def magnitude(x: Tensor) -> Tensor:
     """abs(x) with slope 1 at zero, for a smooth function that is written by cases on x < 0."""
     return fn.where(x < 0, -x, x)

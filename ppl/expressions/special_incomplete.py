@@ -107,6 +107,11 @@ def both_tails(lower: Operand, tail: Tensor) -> Tails:
     return fn.where(lower, tail, other), fn.where(lower, other, tail)
 
 
+def from_smaller(lower: Tensor, upper: Tensor) -> Tails:
+    """Both tails from whichever is the smaller, since a log near zero has lost its digits."""
+    return both_tails(lower < upper, fn.where(lower < upper, lower, upper))
+
+
 def beta_tails(a: Operand, b: Operand, x: Tensor, y: Tensor) -> Tails:
     """The tails of Beta(a, b) at x, given y = 1 - x too: the caller often knows it to more digits."""
     lower = x * (b + 1) < y * (a + 1)  # The side on which the fraction converges quickly.

@@ -1,0 +1,231 @@
+"""Finite mixtures, and those with a point mass at zero."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from ppl.distributions.base import Distribution
+from ppl.distributions.bounded import Gamma, LogNormal
+from ppl.distributions.categorical import choose, pick
+from ppl.distributions.continuous import Normal
+from ppl.distributions.discrete import Binomial, NegativeBinomial, Poisson
+from ppl.distributions.restricted import Truncated, Wrapper
+from ppl.distributions.supports import Integers, Interval, Support, WithAtoms, real, simplex, unit_interval
+from ppl.expressions import functions as fn
+from ppl.expressions import reductions, special
+from ppl.expressions.node import Shape
+from ppl.expressions.random import Random
+from ppl.expressions.shaping import broadcast_to, moveaxis
+from ppl.expressions.special_incomplete import Tails, from_smaller
+from ppl.expressions.tensor import Operand, Tensor, as_tensor
+
+
+def _log_weighted_sum(weights: Sequence[Tensor], logs: Sequence[Tensor], last_axis: bool = False) -> Tensor:
+    """log(sum(w * exp(l))), over the lists and perhaps their last axis.
+
+    It takes no log of a weight, so that a weight of zero has a gradient.
+    """
+    top = functools.reduce(fn.maximum, [fn.where(w > 0, log, -np.inf) for w, log in zip(weights, logs)])
+    top = reductions.max(top, -1, keepdims=True) if last_axis else top
+    top = fn.stop_gradient(fn.where(fn.isinf(top), 0.0, top))
+    total = functools.reduce(
+        fn.add, [fn.strong_multiply(w, fn.exp(log - top)) for w, log in zip(weights, logs)]
+    )
+    return top[..., 0] + fn.log(reductions.sum(total, -1)) if last_axis else top + fn.log(total)
+
+
+class Mixture(Distribution):
+    """Component k with probability `w[k]`.
+
+    `comp_dists` is a list of distributions, or one whose parameters run over the components along their
+    last axis (the last before an event's axes).
+    """
+
+    def __init__(self, w: Operand, comp_dists: Distribution | Sequence[Distribution]) -> None:
+        self.w = self.parameter("w", w, simplex)
+        self.parts = list(comp_dists) if isinstance(comp_dists, list | tuple) else [comp_dists]
+        if not self.parts or not all(isinstance(part, Distribution) and part.proper for part in self.parts):
+            raise TypeError(f"Mixture's comp_dists must be proper distributions, not {comp_dists!r}.")
+        first = self.parts[0]
+        self.stacked = len(self.parts) == 1 and (first is comp_dists or self.w.shape[-1] > 1)
+        count = (first.batch_shape or (1,))[-1] if self.stacked else len(self.parts)
+        if count != self.w.shape[-1]:
+            raise ValueError(f"Mixture has {self.w.shape[-1]} weights, but {count} components.")
+        kinds = {(p.support.discrete, isinstance(p.support, WithAtoms), p.event_shape) for p in self.parts}
+        if len(kinds) > 1:
+            raise ValueError(
+                "Mixture's components must be all discrete or all continuous, with events of one shape. "
+                "For a point mass at zero, use ppl.Hurdle."
+            )
+        self.event_shape = first.event_shape
+        self.support = self._hull()
+
+    def _hull(self) -> Support:
+        supports = [part.support for part in self.parts]
+        first = supports[0]
+        intervals = [support for support in supports if isinstance(support, Interval)]
+        if len(intervals) < len(supports):
+            if first.discrete:
+                return Integers(*first.bounds())
+            return first if all(support is first for support in supports) else real
+        ends = [
+            None
+            if any(end is None for end in side)
+            else functools.reduce(either, map(self._over(reduce), side))
+            for side, either, reduce in zip(
+                zip(*(interval.limits() for interval in intervals)),
+                (fn.minimum, fn.maximum),
+                (reductions.min, reductions.max),
+            )
+        ]
+        kind = type(intervals[0]) if len(set(map(type, intervals))) == 1 else Interval
+        return kind(ends[0], ends[1], any(interval.closed for interval in intervals))
+
+    def _over(self, reduce: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
+        """A reduction over the components' axis, for a value that has one."""
+        return lambda value: reduce(value, -1) if self.stacked and value.ndim else value
+
+    def components(self) -> list[Distribution]:
+        return self.parts
+
+    @property
+    def event_ndim(self) -> int:
+        return self.parts[0].event_ndim
+
+    @property
+    def batch_shape(self) -> Shape:
+        if self.stacked:
+            return np.broadcast_shapes(self.w.shape, self.parts[0].batch_shape)[:-1]
+        return super().batch_shape
+
+    def conditions(self) -> Iterator[Tensor]:
+        yield from super().conditions()
+        for part in self.parts:
+            yield from map(self._over(reductions.all), part.conditions())
+
+    def _mixed(self, log_of: Callable[[Distribution, Tensor], Tensor], x: Tensor) -> Tensor:
+        if not self.stacked:
+            return _log_weighted_sum(reductions.unstack(self.w), [log_of(part, x) for part in self.parts])
+        logs = log_of(self.parts[0], x[(..., None, *[slice(None)] * self.event_ndim)])
+        logs = broadcast_to(logs, np.broadcast_shapes(logs.shape, self.w.shape[-1:]))
+        if self.w.shape[-1] > reductions.SHORT_AXIS:
+            return _log_weighted_sum([self.w], [logs], last_axis=True)
+        return _log_weighted_sum(reductions.unstack(self.w), reductions.unstack(logs))
+
+    def density(self, x: Tensor) -> Tensor:
+        return self._mixed(lambda part, at: part.supported(at), x)
+
+    def tails(self, x: Tensor) -> Tails:
+        lower = self._mixed(lambda part, at: part.log_tails(at)[0], x)
+        return from_smaller(lower, self._mixed(lambda part, at: part.log_tails(at)[1], x))
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        axis = len(shape) - self.event_ndim
+        k = choose(self.w, rng.uniform(shape[:axis]))[(..., *[None] * self.event_ndim)]
+        if self.stacked:
+            each = self.parts[0].draw(rng, (*shape[:axis], self.w.shape[-1], *shape[axis:]))
+            return pick(moveaxis(each, axis, -1), k)
+        result, *others = (part.draw(rng, shape) for part in self.parts)
+        for index, other in enumerate(others, 1):
+            result = fn.where(k == index, other, result)
+        return result
+
+
+class NormalMixture(Mixture):
+    """`Mixture(w, Normal(mu, sigma))`."""
+
+    def __init__(self, w: Operand, mu: Operand, sigma: Operand = None, tau: Operand = None) -> None:
+        super().__init__(w, Normal(mu, sigma, tau))
+
+
+class ZeroInflated(Wrapper):
+    """A draw from the counts `dist` with probability `psi`, and otherwise 0."""
+
+    def __init__(self, psi: Operand, dist: Distribution) -> None:
+        if not self.wrap(dist).discrete:
+            raise ValueError(f"ZeroInflated needs a distribution of counts, not {dist!r}. Use ppl.Hurdle.")
+        self._inflate(psi, dist)
+
+    def _inflate(self, psi: Operand, dist: Distribution) -> None:
+        inner = self.wrap(dist)
+        if inner.bounds()[0] < 0 or not dist.proper:
+            raise ValueError(
+                f"{type(self).__name__} needs a proper distribution on 0 and above, not {dist!r}."
+            )
+        self.psi = self.parameter("psi", psi, unit_interval)
+        self.support = (Integers if inner.discrete else WithAtoms)(0, inner.upper)
+
+    def density(self, x: Tensor) -> Tensor:
+        inner = self.dist.supported(x)
+        at_zero = _log_weighted_sum([special.complement(self.psi), self.psi], [as_tensor(0.0), inner])
+        return fn.where(x == 0, at_zero, special.log_chances(self.psi)[0] + inner)
+
+    def tails(self, x: Tensor) -> Tails:
+        lower, upper = self.dist.log_tails(x)
+        lower = _log_weighted_sum([special.complement(self.psi), self.psi], [as_tensor(0.0), lower])
+        return from_smaller(lower, fn.log(self.psi) + upper)
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        return fn.where(rng.uniform(shape) < self.psi, self.dist.draw(rng, shape), 0)
+
+
+class Hurdle(ZeroInflated):
+    """A draw from `dist`, given that it is above 0, with probability `psi`; and otherwise 0."""
+
+    def __init__(self, psi: Operand, dist: Distribution) -> None:
+        inner = self.wrap(dist)
+        if inner.discrete or inner.bounds()[0] < 0:
+            dist = Truncated(dist, int(inner.discrete))
+        self._inflate(psi, dist)
+
+    def density(self, x: Tensor) -> Tensor:
+        above, zero = special.log_chances(self.psi)
+        # The zeros are replaced, so that data make no infinite constants in the branch that they do not take.
+        return fn.where(x == 0, zero, above + self.dist.supported(fn.where(x == 0, 1, x)))
+
+
+class ZeroInflatedPoisson(ZeroInflated):
+    def __init__(self, psi: Operand, mu: Operand) -> None:
+        super().__init__(psi, Poisson(mu))
+
+
+class ZeroInflatedBinomial(ZeroInflated):
+    def __init__(self, psi: Operand, n: Operand, p: Operand) -> None:
+        super().__init__(psi, Binomial(n, p))
+
+
+class ZeroInflatedNegativeBinomial(ZeroInflated):
+    def __init__(
+        self, psi: Operand, mu: Operand = None, alpha: Operand = None, p: Operand = None, n: Operand = None
+    ) -> None:
+        super().__init__(psi, NegativeBinomial(mu, alpha, p, n))
+
+
+class HurdlePoisson(Hurdle):
+    def __init__(self, psi: Operand, mu: Operand) -> None:
+        super().__init__(psi, Poisson(mu))
+
+
+class HurdleNegativeBinomial(Hurdle):
+    def __init__(
+        self, psi: Operand, mu: Operand = None, alpha: Operand = None, p: Operand = None, n: Operand = None
+    ) -> None:
+        super().__init__(psi, NegativeBinomial(mu, alpha, p, n))
+
+
+class HurdleGamma(Hurdle):
+    def __init__(
+        self,
+        psi: Operand,
+        alpha: Operand = None,
+        beta: Operand = None,
+        mu: Operand = None,
+        sigma: Operand = None,
+    ) -> None:
+        super().__init__(psi, Gamma(alpha, beta, mu, sigma))
+
+
+class HurdleLogNormal(Hurdle):
+    def __init__(self, psi: Operand, mu: Operand = 0.0, sigma: Operand = None, tau: Operand = None) -> None:
+        super().__init__(psi, LogNormal(mu, sigma, tau))

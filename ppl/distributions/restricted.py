@@ -1,0 +1,226 @@
+"""Wrappers that restrict another distribution: to an interval, by censoring, or to increasing values."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ppl.distributions.base import Distribution
+from ppl.distributions.continuous import Normal
+from ppl.distributions.supports import Increasing, Integers, Interval, WithAtoms
+from ppl.expressions import functions as fn
+from ppl.expressions import movement, ops, reductions
+from ppl.expressions.node import Shape, const, value_of, walk
+from ppl.expressions.random import Random
+from ppl.expressions.special import logdiffexp
+from ppl.expressions.special_incomplete import Tails, from_smaller
+from ppl.expressions.tensor import Operand, Tensor, as_tensor
+
+
+class Wrapper(Distribution):
+    """A distribution that is built on another of single numbers."""
+
+    def wrap(self, dist: Distribution) -> Interval:
+        """Take the inner distribution, and return its support."""
+        if not isinstance(dist, Distribution):
+            raise TypeError(
+                f"{type(self).__name__} wraps a distribution such as ppl.Normal(0, 1), not {dist!r}."
+            )
+        if dist.event_ndim or not isinstance(dist.support, Interval):
+            raise ValueError(f"{type(self).__name__} needs a distribution of single numbers, not {dist!r}.")
+        self.dist, self.proper = dist, dist.proper
+        return dist.support
+
+    def components(self) -> list[Distribution]:
+        return [self.dist]
+
+    def conditions(self) -> Iterator[Tensor]:
+        yield from super().conditions()
+        yield from self.dist.conditions()
+
+
+class Bounded(Wrapper):
+    """A wrapper with bounds. One that is None, or infinite in places, does not bind there."""
+
+    def bound(self, lower: Operand, upper: Operand) -> None:
+        kind = Integers if self.dist.support.discrete else Interval
+        if lower is not None:
+            lower = self.parameter("lower", lower, kind(), infinite=True)
+        if upper is not None:
+            upper = self.parameter("upper", upper, kind(lower, closed=kind.discrete), infinite=True)
+        self.lower, self.upper = kind(lower, upper).limits()
+
+    def before(self, x: Tensor) -> Tails:
+        """log P(X < x) and log P(X >= x)."""
+        return self.dist.log_tails(x - 1 if self.dist.support.discrete else x)
+
+
+class Truncated(Bounded):
+    """`dist`, given that it lies from `lower` to `upper`, both included."""
+
+    def __init__(self, dist: Distribution, lower: Operand = None, upper: Operand = None) -> None:
+        inner = self.wrap(dist)
+        if isinstance(inner, WithAtoms):
+            raise ValueError("Truncate a distribution first, and then censor it or give it a hurdle.")
+        self.bound(lower, upper)
+        self.support = inner.narrowed(self.lower, self.upper)
+
+    def _ends(self) -> tuple[Tails, Tails]:
+        never, always = as_tensor(-np.inf), as_tensor(0.0)
+        start = (never, always) if self.lower is None else self.before(self.lower)
+        return start, (always, never) if self.upper is None else self.dist.log_tails(self.upper)
+
+    def _log_mass(self) -> Tensor:
+        if not self.proper:
+            return as_tensor(0.0)
+        start, end = self._ends()
+        return end[0] if self.lower is None else start[1] if self.upper is None else _between(start, end)
+
+    def check(self) -> None:
+        super().check()
+        if (mass := self._log_mass().node).constant and (value_of(mass) == -np.inf).any():
+            raise ValueError(f"{self!r} has no mass between its bounds.")
+
+    def density(self, x: Tensor) -> Tensor:
+        return self.dist.density(x) - self._log_mass()
+
+    def tails(self, x: Tensor) -> Tails:
+        (start, end), here = self._ends(), self.dist.log_tails(x)
+        return from_smaller(_between(start, here) - self._log_mass(), _between(here, end) - self._log_mass())
+
+    def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
+        # Each tail is a sum, so neither loses digits however far out the interval is.
+        (start, end), mass = self._ends(), self._log_mass()
+        inner = from_smaller(fn.logaddexp(start[0], lower + mass), fn.logaddexp(end[1], upper + mass))
+        return _clipped(self, self.dist.quantile(*inner))
+
+
+def _between(start: Tails, end: Tails) -> Tensor:
+    """The log of the mass between two points, from the tails on whichever side they are small."""
+    right = start[1] < end[0]
+    return logdiffexp(fn.where(right, start[1], end[0]), fn.where(right, end[1], start[0]))
+
+
+def _clipped(dist: Bounded, x: Tensor) -> Tensor:
+    return fn.astype(fn.clip(x, dist.lower, dist.upper), int if dist.support.discrete else float)
+
+
+class TruncatedNormal(Truncated):
+    """`Truncated(Normal(mu, sigma), lower, upper)`."""
+
+    def __init__(
+        self,
+        mu: Operand = 0.0,
+        sigma: Operand = None,
+        *,
+        tau: Operand = None,
+        lower: Operand = None,
+        upper: Operand = None,
+    ) -> None:
+        super().__init__(Normal(mu, sigma, tau), lower, upper)
+
+
+class Censored(Bounded):
+    """`dist`, with what falls below `lower` or above `upper` recorded as that bound."""
+
+    def __init__(self, dist: Distribution, lower: Operand = None, upper: Operand = None) -> None:
+        inner = self.wrap(dist)
+        self.bound(lower, upper)
+        ends = [
+            given if own is None else fn.clip(own, self.lower, self.upper)
+            for own, given in zip(inner.limits(), (self.lower, self.upper))
+        ]
+        self.support = (Integers if inner.discrete else WithAtoms)(ends[0], ends[1])
+
+    def density(self, x: Tensor) -> Tensor:
+        result = self.dist.supported(x)
+        if self.upper is not None:
+            result = _where_needed(x == self.upper, self.before(self.upper)[1], result)
+        if self.lower is not None:
+            result = _where_needed(x == self.lower, self.dist.log_tails(self.lower)[0], result)
+        if self.lower is not None and self.upper is not None and self.support.discrete:
+            result = fn.where(self.lower == self.upper, 0.0, result)
+        return result
+
+    def tails(self, x: Tensor) -> Tails:
+        return self.dist.log_tails(x)
+
+    def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
+        return _clipped(self, self.dist.quantile(lower, upper))
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        return _clipped(self, self.dist.draw(rng, shape))
+
+
+def _where_needed(condition: Tensor, tail: Tensor, otherwise: Tensor) -> Tensor:
+    """`where`, but a tail that needs an iteration is computed only in the rows that use it."""
+    if condition.node.constant and condition.shape and tail.shape == condition.shape:
+        rows = const(np.flatnonzero(value_of(condition.node)))
+        if rows.size and any(node.op is ops.TABLE["beta_fraction"] for node in walk([tail.node])):
+            picked = ops.pushed(tail.node, lambda node: movement.take(node, rows))
+            tail = Tensor(
+                movement.accumulate(tail.shape, [movement.Deposit(movement.Indexed(), picked, (rows,))])
+            )
+    return fn.where(condition, tail, otherwise)
+
+
+class Ordered(Wrapper):
+    """The product of `dist`'s densities along the last axis, restricted to increasing values.
+
+    With identical components that is the law of their sorted draws, and it is normalised. Otherwise the
+    chance of their being in order is unknown: it is left out, and there are no forward draws.
+    """
+
+    def __init__(self, dist: Distribution) -> None:
+        inner = self.wrap(dist)
+        if inner.discrete or isinstance(inner, WithAtoms):
+            raise ValueError(f"Ordered needs a continuous distribution, not {dist!r}.")
+        self.support = Increasing(Interval(inner.lower, inner.upper, inner.closed))
+        self.event_shape = () if dist.shape[-1:] == (1,) else dist.shape[-1:]
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.dist.shape[:-1]
+
+    @property
+    def shape(self) -> Shape:
+        return self.dist.shape
+
+    def conditions(self) -> Iterator[Tensor]:
+        return (valid.all(-1) if valid.ndim else valid for valid in self.dist.conditions())
+
+    def _identical(self) -> bool:
+        values = [p.value for member in self.dist.family() for p in member.parameters.values()]
+        return not self.event_shape or all(_same_along_last_axis(value) for value in values)
+
+    def _length(self, shape: Shape) -> int:
+        if not shape:
+            raise ValueError("Ordered needs a vector. Give its length as shape=, or in the parameters.")
+        return shape[-1]
+
+    def supported(self, x: Tensor) -> Tensor:
+        self._length(x.shape)
+        return super().supported(x)
+
+    def density(self, x: Tensor) -> Tensor:
+        each = self.dist.density(x) + np.zeros(x.shape[-1])
+        orders = math.lgamma(x.shape[-1] + 1) if self.proper and self._identical() else 0.0
+        return reductions.sum(each, -1) + orders
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        self._length(shape)
+        if not self._identical():
+            raise ValueError(
+                "Ordered has forward draws only if its components are identical: sorting draws of different "
+                "ones gives another law. Give them the same parameters, or draw from it with ppl.sample."
+            )
+        return reductions.sort(self.dist.draw(rng, shape))
+
+
+def _same_along_last_axis(value: Tensor) -> bool:
+    if value.shape[-1:] in ((), (1,)):
+        return True
+    if value.node.constant:
+        return bool((value_of(value.node) == value_of(value.node)[..., :1]).all())
+    first, *others = reductions.unstack(value)
+    return all(other.node is first.node for other in others)
