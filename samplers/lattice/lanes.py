@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from ppl.plugin import Stream, address, inline, intrinsic, pointer, random_bits
+from ppl.plugin import inline, intrinsic
 
 LANES = 32
 _INDEX = ir.IntType(32)
@@ -234,13 +234,17 @@ def exp_of_negative(x: Any) -> Any:
 _TAYLOR = 1 / np.cumprod([1.0, *range(1, 13)])
 
 
-@inline
-def seed_lanes(scratch: Any, rng: Stream, count: int) -> int:
-    """Fill four words for each of `count` streams, and return their address."""
-    words = pointer(address(scratch), np.uint64)
-    for word in range(4 * count):
-        words[word] = random_bits(rng)
-    return address(scratch)  # type: ignore[no-any-return]
+@intrinsic
+def load_streams(_: Any, source: Any, count: Any) -> Any:
+    """`count` streams, a constant, from four times as many random words."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    streams = types.UniTuple(Lanes(types.uint64, count.literal_value), 4)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.load(builder.inttoptr(args[0], context.get_value_type(streams).as_pointer()), align=8)
+
+    return streams(types.int64, count), emit
 
 
 @inline

@@ -25,6 +25,7 @@ from ppl.plugin import (
 
 CHAIN = {
     "tune": False,
+    "threads": 1,
     "control": 0,  # The target's, for `stopped`.
     "gain": 0.0,  # What the moves of this step have added to the log-density.
     "tuned": 0,  # Cluster sweeps made in warm-up, and what they learnt:
@@ -72,14 +73,14 @@ class PairwiseSampler(Sampler):
         """The sampler to use when there is no pairwise form. None refuses."""
         return None
 
-    def start(self, form: Pairwise, position: Array, rng: np.random.Generator) -> State:
+    def start(self, form: Pairwise, position: Array, rng: np.random.Generator, threads: int = 1) -> State:
         """The first state, from a form and the flat array of codes to update in place."""
         moves = self.moves(form)
         return {
             "position": position,
             "moves": moves,
             "form": {name: form.state()[name] for name in ("refresh", "out")},
-            "chain": dict(CHAIN),
+            "chain": CHAIN | {"threads": threads},
             "counts_gain": all(move.counts_gain for move in moves),
             "gain": math.nan,
         }
@@ -91,7 +92,7 @@ class PairwiseSampler(Sampler):
         try:
             if form is None:
                 raise ValueError("its log-density is not a sum over sites and pairs. Use 'gibbs'.")
-            return self.start(form, position, rng)
+            return self.start(form, position, rng, target.threads)
         except ValueError as error:
             names = ", ".join(map(repr, target.names))
             raise ValueError(f"{type(self).__name__} cannot move {names}: {error}") from None

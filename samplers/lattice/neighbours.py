@@ -25,7 +25,7 @@ def adjacency(form: Pairwise) -> dict[str, Any]:
     return {
         "form": form.state(),
         "n": graph.n,
-        "first": np.cumsum([0, *np.bincount(ends.ravel(), minlength=graph.n)], dtype=np.uint64),
+        "first": np.append(0, np.cumsum(np.bincount(ends.ravel(), minlength=graph.n))).astype(np.uint64),
         "others": ends.ravel()[order ^ 1].astype(np.uint32),
         "weights": form.weights[layers, edges % max(form.weights.shape[1], 1)][order // 2],
         "sides": (2 * layers[order // 2] + order % 2).astype(np.uint32),

@@ -8,18 +8,36 @@ import math
 from typing import Any
 
 import numpy as np
+from numba import types
 
-from ppl.plugin import OK, Array, Pairwise, Stream, address, aligned, inline, jit, pointer, uniform
+from ppl.plugin import (
+    OK,
+    Array,
+    Pairwise,
+    Record,
+    RecordType,
+    Stream,
+    address,
+    aligned,
+    c_function,
+    in_parallel,
+    inline,
+    jit,
+    new_team,
+    pointer,
+    random_bits,
+    uniform,
+)
 from ppl.samplers.lattice.chances import chance
 from ppl.samplers.lattice.lanes import (
     LANES,
     bits,
     load,
     load_pairs,
+    load_streams,
     look_up,
     next_bits,
     reinterpret,
-    seed_lanes,
     store,
     store_pairs,
     where,
@@ -29,6 +47,7 @@ from ppl.samplers.lattice.stencil import Stencil
 LEVELS = 15  # The table has 16 entries for each value. The last never flips: it is for idle lanes.
 BATCH = 64  # Adjacent visits decided before any is stored, since a load that straddles a fresh store stalls.
 HEADER, UNROLLED = 3, 3
+LARGE, PARTS = 2**22, 24  # From this many sites, threads repay the cost of starting them.
 
 
 def threshold_work(form: Pairwise, stencil: Stencil, rule: int) -> dict[str, Any] | None:
@@ -48,23 +67,51 @@ def threshold_work(form: Pairwise, stencil: Stencil, rule: int) -> dict[str, Any
             break
     else:
         return None
-    breaks = np.append(np.diff(stencil.starts, prepend=0) != 2 * LANES, True)
-    breaks[::BATCH] = breaks[stencil.colours] = True
-    firsts = np.flatnonzero(breaks)
-    return _rows(stencil, bases.round(), weights.round(), form.graph.n) | {
-        "n": form.graph.n,
+    n, batches, colours = form.graph.n, *_batches(stencil)
+    # The parts of a stage may run at once. They depend on the size alone, and so do the draws.
+    stages = (
+        np.linspace(colours[:-1], colours[1:], PARTS + 1, axis=1) if n >= LARGE else colours[None, [0, -1]]
+    )
+    parts = stages.shape[1] - 1
+    plan = Record(
+        _rows(stencil, bases.round(), weights.round(), n)
+        | {
+            "n": n,
+            "batches": batches,
+            "stages": np.ascontiguousarray(stages, np.int64),
+            "thresholds": aligned(LANES, np.uint16),
+            "remainders": np.zeros(LANES),
+            "seeds": aligned((parts, 40), np.uint64),
+            "codes": 0,
+            "stage": 0,
+            "threads": 1,
+        }
+    )
+    jobs = [
+        Record({"plan": plan, "index": k, "results": aligned((BATCH, LANES), np.uint16)})
+        for k in range(parts)
+    ]
+    return {
+        "plan": plan,
+        "jobs": jobs,
+        "worker": c_function(_sweep_parts, types.int64(RecordType(jobs[0].layout))).address,
+        "team": new_team(parts),
         "site": form.site,
         "strengths": form.strengths,
         "rule": rule,
         "fields": lowest + step * np.arange(round(top) + 1),
-        "batches": np.stack([firsts[:-1], np.diff(firsts), stencil.starts[firsts[:-1]]], axis=1),
         "strength": math.nan,
         "bias": math.nan,
-        "thresholds": aligned(LANES, np.uint16),
-        "remainders": np.zeros(LANES),
-        "results": aligned((BATCH, LANES), np.uint16),
-        "scratch": aligned(32, np.uint64),
     }
+
+
+def _batches(stencil: Stencil) -> tuple[Array, Array]:
+    """Rows (first visit, visits, first site), and the row at which each colour begins."""
+    breaks = np.append(np.diff(stencil.starts, prepend=0) != 2 * LANES, True)
+    breaks[::BATCH] = breaks[stencil.colours] = True
+    firsts = np.flatnonzero(breaks)
+    rows = np.stack([firsts[:-1], np.diff(firsts), stencil.starts[firsts[:-1]]], axis=1)
+    return rows, np.searchsorted(firsts, stencil.colours)
 
 
 def _rows(stencil: Stencil, bases: Array, weights: Array, n: int) -> dict[str, Array]:
@@ -100,8 +147,8 @@ def _tabulate(work: Any) -> None:
         for value in range(2):
             scaled = 65536 * chance(work.rule, (1 - 2 * value) * (bias + strength * work.fields[level]))
             whole = int(min(scaled, 65535.0)) if scaled > 0 else 0
-            work.thresholds[16 * value + level] = whole
-            work.remainders[16 * value + level] = scaled - whole
+            work.plan.thresholds[16 * value + level] = whole
+            work.plan.remainders[16 * value + level] = scaled - whole
 
 
 @inline
@@ -124,27 +171,22 @@ def _factors(rows: int, row: int) -> Any:
 
 
 @jit
-def _settle_ties(work: Any, ties: int, units: int, result: int, rng: Stream) -> None:
-    places = pointer(address(work.scratch), np.uint16)
+def _settle_ties(plan: Any, ties: int, seeds: int, units: int, result: int) -> None:
+    """The lanes' places are at `seeds`, in front of the stream for ties."""
+    places, rng = pointer(seeds, np.uint16), pointer(seeds + 256, np.uint64)
     for lane in range(LANES):
-        if ties >> lane & 1 and uniform(rng) < work.remainders[places[lane]]:
+        if ties >> lane & 1 and uniform(rng) < plan.remainders[places[lane]]:
             pointer(result, np.uint16)[lane] ^= pointer(units, np.uint16)[lane]
 
 
-def sweep_by_thresholds(work: Any, x: Any, chain: Any, rng: Stream) -> int:
-    _tabulate(work)
-    n, codes, all_rows, all_offsets = work.n, address(x), address(work.rows), address(work.offsets)
-    table, scratch = load(address(work.thresholds), np.uint16, LANES), seed_lanes(work.scratch, rng, 8)
-    streams = (
-        load(scratch, np.uint64, 8),
-        load(scratch + 64, np.uint64, 8),
-        load(scratch + 128, np.uint64, 8),
-        load(scratch + 192, np.uint64, 8),
-    )
-    batches, results = pointer(address(work.batches), np.int64), address(work.results)
-    for batch in range(len(work.batches)):
+@inline
+def _sweep_part(plan: Any, part: int, results: int) -> None:
+    n, codes, all_rows, all_offsets = plan.n, plan.codes, address(plan.rows), address(plan.offsets)
+    table, seeds = load(address(plan.thresholds), np.uint16, LANES), address(plan.seeds) + 320 * part
+    streams, batches = load_streams(seeds, 8), pointer(address(plan.batches), np.int64)
+    for batch in range(plan.stages[plan.stage, part], plan.stages[plan.stage, part + 1]):
         first, count, begin = batches[3 * batch], batches[3 * batch + 1], batches[3 * batch + 2]
-        visits = pointer(address(work.visits) + 4 * first, np.uint32)
+        visits = pointer(address(plan.visits) + 4 * first, np.uint32)
         for visit in range(count):
             start, head = begin + 64 * visit, np.int64(visits[visit]) >> 1
             rows, offsets = all_rows + 64 * head, pointer(all_offsets + 8 * head, np.int64)
@@ -157,8 +199,28 @@ def sweep_by_thresholds(work: Any, x: Any, chain: Any, rng: Stream) -> int:
             store(results + 64 * visit, where(noise < threshold, own ^ _factors(rows, 0), own))
             ties = bits(noise == threshold)
             if ties:
-                store(scratch, place)
-                _settle_ties(work, ties, rows, results + 64 * visit, rng)
+                store(seeds, place)
+                _settle_ties(plan, ties, seeds, rows, results + 64 * visit)
         for visit in range(count):
             store_pairs(codes, begin + 64 * visit, n, load(results + 64 * visit, np.uint16, LANES))
+
+
+def _sweep_parts(job: Any) -> int:
+    """One thread's share of a stage. What it reads of another's bytes either stays the same or is not used."""
+    plan, parts = job.plan, len(job.plan.seeds)
+    for part in range(parts * job.index // plan.threads, parts * (job.index + 1) // plan.threads):
+        _sweep_part(plan, part, address(job.results))
+    return OK
+
+
+def sweep_by_thresholds(work: Any, x: Any, chain: Any, rng: Stream) -> int:
+    _tabulate(work)
+    plan = work.plan
+    plan.codes, plan.threads = address(x), min(chain.threads, len(plan.seeds))
+    for stage in range(len(plan.stages)):
+        plan.stage = stage
+        for part in range(len(plan.seeds)):
+            for word in range(36):
+                plan.seeds[part, word] = random_bits(rng)
+        in_parallel(work.team, work.worker, work.jobs, plan.threads)
     return OK

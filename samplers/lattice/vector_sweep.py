@@ -5,15 +5,16 @@ from typing import Any
 import numpy as np
 
 from ppl.plugin import OK, Pairwise, Stream, address, aligned, aligned_copy, inline, pointer
+from ppl.samplers.lattice.chances import random_bytes
 from ppl.samplers.lattice.lanes import (
     LANES,
     exp_of_negative,
     load,
     load_pairs,
+    load_streams,
     next_bits,
     ones,
     reinterpret,
-    seed_lanes,
     store,
     store_pairs,
     where,
@@ -99,13 +100,8 @@ def _draw(odds: int, q: int, words: Any, zeros: int) -> Any:
 
 
 def sweep_by_vectors(work: Any, x: Any, chain: Any, rng: Stream) -> int:
-    n, codes, seeds = work.n, address(x), seed_lanes(work.scratch, rng, LANES)
-    streams = (
-        load(seeds, np.uint64, LANES),
-        load(seeds + ROW, np.uint64, LANES),
-        load(seeds + 2 * ROW, np.uint64, LANES),
-        load(seeds + 3 * ROW, np.uint64, LANES),
-    )
+    random_bytes(work.scratch, rng)
+    n, codes, streams = work.n, address(x), load_streams(address(work.scratch), LANES)
     for visit in range(work.starts.size):
         start, pattern = np.int64(work.starts[visit]), np.int64(work.patterns[visit])
         units = load(address(work.units) + 64 * pattern, np.uint16, LANES)

@@ -23,9 +23,9 @@ ISING = np.array([[[1.0, -1], [-1, 1]]])
 class Chain:
     """A sampler's kernel, stepped by hand."""
 
-    def __init__(self, sampler, form, start, seed=0):
+    def __init__(self, sampler, form, start, seed=0, threads=1):
         self.x = aligned_copy(start, np.uint8)
-        self.state = Record(sampler.start(form, self.x, None))
+        self.state = Record(sampler.start(form, self.x, None, threads))
         self.path = sampler.report([], [self.state])["path"]
         self.flag, self.rng = np.zeros(1, np.int64), np.random.SeedSequence(seed).generate_state(4, np.uint64)
         self.target = Record({"tune": False, "changed": True, "control": self.flag.ctypes.data})
@@ -98,6 +98,39 @@ def test_random_graphs(sampler, q, layers):
     assert worst_error(sampler, random_form(10 * q + layers, q, layers)) < LIMIT
 
 
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=repr)
+@pytest.mark.parametrize(
+    ("graph", "q", "layers"),
+    [
+        (Graph(1), 2, 0),
+        (Graph(3), 3, 1),
+        (Lattice(1, periodic=True), 2, 1),
+        (Lattice(3, periodic=True), 2, 0),
+        (Lattice(3, periodic=True), 1, 1),
+    ],
+    ids=repr,
+)
+def test_degenerate_forms(sampler, graph, q, layers):
+    form = Pairwise(
+        graph,
+        np.arange(q)[None] / 2,
+        np.ones(layers),
+        np.ones((layers, 1)),
+        np.eye(q) * np.ones((layers, 1, 1)),
+    )
+    assert worst_error(sampler, form, 3000) < LIMIT
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=repr)
+def test_256_values(sampler):
+    angles = 2 * np.pi * np.arange(256) / 256
+    tables = np.cos(angles[:, None] - angles)[None]
+    form = Pairwise(Lattice(2, periodic=False), np.sin(angles)[None], np.ones(1), np.ones((1, 1)), tables)
+    states, logs = enumerate_form(form)
+    batches = Chain(sampler, form, [0, 255]).run(2000).reshape(100, -1).mean(axis=1)
+    assert abs(batches.mean() - special.softmax(logs) @ states[:, 0]) < 4 * stats.sem(batches) < 15
+
+
 def test_a_wrong_temperature_is_noticed():
     class Hot(Gibbs):
         def moves(self, form):
@@ -166,6 +199,16 @@ def test_each_site_of_a_large_lattice_sees_its_own_neighbours(shape, q):
         for own, other in (lattice.edges.T, lattice.edges.T[::-1]):
             np.add.at(odds, (own, x[other]), 1e3 * weights[0])
         np.testing.assert_array_equal(x, odds.argmax(axis=1))
+
+
+def test_threads_share_a_large_lattice_and_change_nothing():
+    lattice = Lattice((2049, 2049), periodic=True)
+    form = Pairwise(lattice, np.zeros((1, 2)), np.array([0.2]), np.ones((1, 1)), ISING)
+    one, five = (Chain(Gibbs(), form, np.zeros(lattice.n), threads=threads).run(30)[-1] for threads in (1, 5))
+    np.testing.assert_array_equal(one, five)
+    picture = 2 * one.reshape(lattice.shape).astype(np.int8) - 1
+    onsager = 0.2141144  # The correlation of neighbours.
+    assert abs((picture * np.roll(picture, 1, 0)).mean() - onsager) < 5 / np.sqrt(lattice.n)
 
 
 def test_probabilities_below_sixteen_bits_are_not_rounded():
