@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from ppl.diagnostics.estimates import estimate_mean
 from ppl.diagnostics.mixing import MIN_DRAWS
-from ppl.diagnostics.results import Quantity, dataset, draw_dimension, draws_of
+from ppl.diagnostics.results import Quantity, dataset, draws_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,7 +35,7 @@ def running_estimate(
     """
     import matplotlib.pyplot as plt
 
-    data = dataset(idata, group)
+    data = dataset(idata, group, g)
     draws = draws_of(data, g)
     if draws.ndim != 2:
         raise ValueError(
@@ -85,9 +85,9 @@ def snapshots(
         pictures = np.asarray(source)
         labels = np.arange(len(pictures))
     else:
-        data = dataset(source, group)
+        data = dataset(source, group, name)
         pictures = draws_of(data, name)[chain]
-        labels = data[name][draw_dimension(data[name].dims)].values
+        labels = data["draw"].values
     if pictures.ndim != 3:
         raise ValueError(f"A snapshot needs a field of two dimensions, not of shape {pictures.shape[1:]}.")
     spread = np.linspace(0, len(pictures) - 1, min(12, len(pictures))).round().astype(int)

@@ -59,7 +59,7 @@ def expectation(idata: Any, g: Quantity, *, group: str = "posterior") -> Estimat
 
     For a probability, return booleans: `expectation(idata, lambda p: p["x"] > 2)`.
     """
-    data = dataset(idata, group)
+    data = dataset(idata, group, g)
     return estimate_mean(draws_of(data, g), data)
 
 

@@ -1,6 +1,6 @@
 """Reading draws from a result, whichever generation of ArviZ wrapped it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -13,12 +13,15 @@ if TYPE_CHECKING:
 Quantity: TypeAlias = "str | Callable[[xarray.Dataset], Any]"
 
 
-def dataset(idata: Any, group: str) -> "xarray.Dataset":
-    """One group of an InferenceData or a DataTree."""
+def dataset(idata: Any, group: str, quantity: object = None) -> "xarray.Dataset":
+    """One group of an InferenceData or a DataTree; or, for a name that `keep` thinned further, its own."""
     try:
         node = idata[group]
     except (KeyError, TypeError, IndexError):
         raise ValueError(f"Expected a result with the group {group!r}, such as ppl.sample returns.") from None
+    if isinstance(quantity, str) and quantity not in node:
+        thinned = (idata[name] for name in idata if name.startswith(f"{group}_every_"))
+        node = next((other for other in thinned if quantity in other), node)
     return node.to_dataset() if hasattr(node, "to_dataset") else node  # type: ignore[no-any-return]
 
 
@@ -31,20 +34,14 @@ def variables(data: "xarray.Dataset") -> dict[str, Array]:
     }
 
 
-def draw_dimension(dims: Sequence[Hashable]) -> Hashable | None:
-    """A variable that was thinned further has a draw dimension of its own."""
-    return "draw" if "draw" in dims else next((dim for dim in dims if "draw" in str(dim).split("_")), None)
-
-
 def draws_of(data: "xarray.Dataset", quantity: Quantity) -> Array:
     """The values (chain, draw, ...) of a variable, or of a function of the group."""
     if isinstance(quantity, str) and quantity not in data.data_vars:
         raise ValueError(f"The result has no {quantity!r}. It has: {', '.join(map(str, data.data_vars))}.")
     value = data[quantity] if isinstance(quantity, str) else quantity(data)
     dims = getattr(value, "dims", ())
-    along = draw_dimension(dims)
-    if "chain" in dims and along:
-        return np.asarray(value.transpose("chain", along, ...))
+    if {"chain", "draw"} <= set(dims):
+        return np.asarray(value.transpose("chain", "draw", ...))
     if dims or np.shape(value)[:2] != (data.sizes.get("chain"), data.sizes.get("draw")):
         raise ValueError(
             f"Expected a value for each chain and draw, but got shape {np.shape(value)}. "
