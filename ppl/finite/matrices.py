@@ -43,31 +43,35 @@ def metropolis_matrix(weights: ArrayLike, proposal: Matrix, *, log: bool = False
     chain cannot reach every state of positive weight from every other.
     """
     from scipy import sparse
-    from scipy.sparse import csgraph
 
     proposal = transition_matrix(proposal)
     logs = log_weights(weights, proposal.shape[0], log=log)
+    require_connected(proposal, logs > -np.inf)
     rows, columns, forward = entries(proposal)
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = logs[columns] - logs[rows] + np.log(reverse_entries(proposal) / forward)
     ratio[np.isneginf(logs[rows])] = 0.0
-
-    # Judged by the logarithms: a move whose chance underflows is still possible.
-    possible = (ratio > -np.inf) & (logs[rows] > -np.inf)
-    links = sparse.coo_array((forward[possible], (rows[possible], columns[possible])), proposal.shape)
-    _, labels = csgraph.connected_components(links, directed=False)
-    start = int(np.argmax(logs > -np.inf))
-    if len(cut_off := np.flatnonzero((labels != labels[start]) & (logs > -np.inf))):
-        raise ValueError(
-            f"The chain is reducible: from state {start} it cannot reach {name_states(cut_off)}, of positive "
-            "weight. A move is accepted only if the proposal can also make the reverse move, and never "
-            "passes through a state of weight zero. Add such moves to the proposal."
-        )
     ratio = np.minimum(ratio, 0.0)
     chances = np.concatenate([forward * np.exp(ratio), -forward * np.expm1(ratio)])  # Accepted, rejected.
     result = sparse.csr_array((chances, (np.tile(rows, 2), np.concatenate([columns, rows]))), proposal.shape)
     result.eliminate_zeros()
     return result
+
+
+def require_connected(proposal: Matrix, positive: Array, first: int = 0) -> None:
+    """Refuse a proposal whose two-way moves do not join all positive states. Row 0 is state `first`."""
+    from scipy.sparse import csgraph
+
+    states = np.flatnonzero(positive)
+    moves = (proposal > 0)[states][:, states]
+    _, labels = csgraph.connected_components(moves.multiply(moves.T), directed=False)
+    if labels.any():
+        raise ValueError(
+            f"The chain is reducible: from state {first + states[0]} it cannot reach "
+            f"{name_states(first + states[labels != labels[0]])}, of positive weight. A move is accepted "
+            "only if the proposal can also reverse it, and never into a state of weight zero. Add moves in "
+            "both directions that join these states to the rest."
+        )
 
 
 def transition_counts(draws: ArrayLike, states: int) -> Matrix:

@@ -1,1 +1,222 @@
-__all__: list[str] = []
+"""A user's Metropolis-Hastings proposal, checked against its block and made ready for a kernel.
+
+The block is on the user's scale. The Hastings ratio always comes from the proposal's own density.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ppl.compiler.program import Context, Program
+from ppl.distributions.base import Distribution
+from ppl.distributions.supports import Compositions, Support, WithAtoms
+from ppl.expressions import functions as fn
+from ppl.expressions import sums
+from ppl.expressions.node import Node, Shape, evaluate, inputs_of, placeholder, substitute
+from ppl.expressions.random import STREAM, Random
+from ppl.expressions.shaping import concatenate
+from ppl.expressions.tensor import Tensor
+from ppl.finite.matrices import entries, require_connected, reverse_entries, transition_matrix
+from ppl.native.jit import inline
+from ppl.native.memory import Array, address, call, pointer
+from ppl.native.random import Stream
+from ppl.plugin.target import Target
+
+__all__ = ["Proposal", "checked_proposal", "compile_proposal", "proposal_kinds", "proposal_table", "propose"]
+
+Proposal: TypeAlias = Distribution | Callable[[Any], Distribution] | Any
+"""A displacement's distribution, a function from the current value to a distribution, or a matrix."""
+
+_DISCRETE = frozenset({"finite", "integer"})
+_MAX_TABULATED = 1000  # States over which a distribution's moves are listed, to see that they connect.
+
+
+def checked_proposal(proposal: Proposal) -> Proposal:
+    """A distribution or a function as it is; a matrix as a sparse copy."""
+    if isinstance(proposal, Distribution):
+        proposal.check()
+        low, high = proposal.support.bounds()
+        if low >= 0 or high <= 0:
+            raise ValueError(
+                f"A displacement from {proposal!r} has only one sign, so no move could be reversed and all "
+                "would be rejected. To draw the new value itself from it, pass `lambda x: distribution`."
+            )
+        return proposal
+    if callable(proposal) and not isinstance(proposal, type):
+        return proposal
+    if np.ndim(proposal) != 2:
+        raise TypeError(
+            "A proposal is a distribution of displacements, such as ppl.Normal(0, 1); a function from the "
+            f"current value to a distribution; or a transition matrix. Got {proposal!r}."
+        )
+    return transition_matrix(proposal)
+
+
+def proposal_kinds(proposal: Proposal) -> frozenset[str]:
+    """The kinds of variable that it may be able to move."""
+    if isinstance(proposal, Distribution):
+        return _DISCRETE if proposal.support.discrete else frozenset({"continuous"})
+    return _DISCRETE | {"continuous", "composition"} if callable(proposal) else _DISCRETE
+
+
+@inline
+def propose(function: int, rng: Stream, out: Array) -> float:
+    """Draw a move from the block's current value into `out`, by the handle from `compile_proposal`.
+
+    Returns log q(current | new) - log q(new | current), or -inf for a move to reject.
+    """
+    call(pointer(function, np.int64)[0], (0, address(rng), out, function + 8, function))
+    ratio = pointer(function, np.float64)[1]
+    return ratio if ratio < np.inf else -np.inf  # type: ignore[no-any-return]
+
+
+def compile_proposal(target: Target, proposal: Proposal) -> Context:
+    """A handle for `propose`. A block of several variables is, to the proposal, one flat vector."""
+    raws = [Tensor(target.replica.space.raw[name]) for name in target.names]
+    current = raws[0] if len(raws) == 1 else concatenate([raw.ravel() for raw in raws])
+    low, high = _bounds(target, current.shape)
+    origin = Tensor(
+        placeholder("the current value", current.shape, current.node.dtype, (low.min(), high.max()))
+    )
+    displacing = isinstance(proposal, Distribution)
+    dist = proposal if displacing else proposal(origin)
+    _check(target, dist, current.shape, displacing)
+
+    end = Tensor(placeholder("the proposed value", current.shape, current.node.dtype))
+    density = dist.log_prob(end - origin if displacing else end).sum().node
+    draw = dist.draw(Random("proposal"), current.shape)
+    new = Tensor(substitute([(origin + draw if displacing else draw).node], {origin.node: current.node})[0])
+    # The model's code may index by the block, and trusts its bounds.
+    inside = (new >= low) & (new <= high) & (abs(new) < np.inf)
+    new = fn.where(inside, new, current)
+    forward, back = (
+        Tensor(substitute([density], {origin.node: a.node, end.node: b.node})[0])
+        for a, b in ((current, new), (new, current))
+    )
+    ratio = fn.where(inside.all(), back - forward, -np.inf)
+
+    def build() -> Program:
+        if current.size == 1 and target.parts[0].kind == "finite" and high.max() - low.min() < _MAX_TABULATED:
+            _require_reach(target, _possible_moves(target, density, origin.node, end.node))
+        return Program(argument=STREAM, value=ratio.node, vector=new.ravel().node)
+
+    return target.replica.bind(target.replica.density.cached(("proposal", new.node, ratio.node), build))
+
+
+def proposal_table(target: Target, matrix: Any) -> Mapping[str, Any]:
+    """A checked matrix as rows to draw from. Row i stands for the variable's value `lowest + i`.
+
+    Entries `starts[i]` to `starts[i + 1]` are the moves from it: their `ends`, `cumulative` chances and
+    log Hastings `ratios`.
+    """
+    part = target.parts[0]
+    if target.dim != 1:
+        raise ValueError(
+            f"A proposal matrix moves one number, but the block {_name(target)} has {target.dim}. Give each "
+            "scalar its own sampler, or use a function: lambda x: ppl.Categorical(ppl.constant(Q)[x])."
+        )
+    if part.bounds[1] - part.bounds[0] + 1 != matrix.shape[0]:
+        raise ValueError(
+            f"The proposal matrix has {matrix.shape[0]} states, but {part.name!r} takes the values from "
+            f"{part.bounds[0]:g} to {part.bounds[1]:g}."
+        )
+
+    def build() -> Mapping[str, Any]:
+        _require_reach(target, matrix)
+        _, ends, chances = entries(matrix)
+        steps = chances.copy()
+        steps[matrix.indptr[1:-1]] -= 1  # Each row sums to 1, so the running sum starts again from 0.
+        with np.errstate(divide="ignore"):
+            ratios = np.log(reverse_entries(matrix)) - np.log(chances)
+        return {
+            "lowest": float(part.bounds[0]),
+            "starts": matrix.indptr.astype(np.int64),
+            "ends": ends.astype(np.int64),
+            "cumulative": np.cumsum(steps),
+            "ratios": ratios,
+        }
+
+    return target.replica.density.cached(("proposal", target.names, target.sampler), build)
+
+
+def _name(target: Target) -> str:
+    return ", ".join(map(repr, target.names[:6])) + ", ..." * (len(target.names) > 6)
+
+
+def _bounds(target: Target, shape: Shape) -> Array:
+    sizes = [part.slice.stop - part.slice.start for part in target.parts]
+    return np.repeat([part.bounds for part in target.parts], sizes, axis=0).T.reshape(2, *shape)
+
+
+def _surface(support: Support, shape: Shape) -> type | None:
+    """The kind of support, if it has fewer dimensions than its values have elements."""
+    return type(support) if isinstance(support, Compositions) or support.free_shape(shape) != shape else None
+
+
+def _check(target: Target, dist: Any, shape: Shape, displacing: bool) -> None:
+    if not isinstance(dist, Distribution):
+        raise TypeError(
+            f"The proposal function must return a distribution, such as ppl.Normal(x, 1), not {dist!r}."
+        )
+    dist.check()
+    fits = len(dist.shape) <= len(shape) and all(n in (1, m) for n, m in zip(dist.shape[::-1], shape[::-1]))
+    if (
+        not fits
+        or dist.event_ndim > len(shape)
+        or dist.event_shape != shape[len(shape) - len(dist.event_shape) :]
+    ):
+        raise ValueError(f"The proposal has shape {dist.shape}, but the block {_name(target)} has {shape}.")
+    if isinstance(dist.support, WithAtoms):
+        raise ValueError(f"The proposal {dist!r} has point masses as well as a density. Use ppl.Truncated.")
+    reach = dist.support.bounds()
+    for part in target.parts:
+        prior = target.replica.space.model.variables[part.name].dist
+        assert prior is not None
+        if prior.support.discrete != dist.support.discrete:
+            kinds = ("continuous", "discrete")
+            raise ValueError(
+                f"The proposal {dist!r} is {kinds[dist.support.discrete]}, but {part.name!r} is "
+                f"{kinds[prior.support.discrete]}. Name the variables to move: {{'x': Metropolis(...)}}."
+            )
+        surface = _surface(prior.support, part.shape)
+        if surface != _surface(dist.support, shape) or (surface and (displacing or part.shape != shape)):
+            raise ValueError(
+                f"{part.name!r} must be {prior.support}, and a draw of {dist!r} is {dist.support}. If one "
+                "is confined to a surface the other must be too: give the variable a block of its own, and a "
+                "function that returns a distribution with its support."
+            )
+        if (
+            not displacing
+            and part.kind != "finite"
+            and (reach[0] > part.bounds[0] or reach[1] < part.bounds[1])
+        ):
+            raise ValueError(
+                f"The proposal {dist!r} only reaches from {reach[0]:g} to {reach[1]:g}, but {part.name!r} "
+                f"runs from {part.bounds[0]:g} to {part.bounds[1]:g}. Widen the proposal, or bound the prior."
+            )
+
+
+def _states(target: Target) -> Array:
+    """Each value of a block of one number, along a batch axis."""
+    part = target.parts[0]
+    return np.arange(part.bounds[0], part.bounds[1] + 1, dtype=float).reshape(-1, *part.shape)
+
+
+def _possible_moves(target: Target, density: Node, origin: Node, end: Node) -> Any:
+    from scipy import sparse
+
+    states = _states(target)
+    rows = [evaluate([density], {origin: state[None], end: states}, batched=True)[0] for state in states]
+    return sparse.csr_array([np.broadcast_to(row, len(states)) > -np.inf for row in rows], dtype=float)
+
+
+def _require_reach(target: Target, moves: Any) -> None:
+    """Refuse moves that do not connect the states. Terms that involve other variables may allow any state."""
+    raw, states = target.replica.space.raw[target.names[0]], _states(target)
+    own = [piece for piece in target.replica.density.conditional(target.names) if inputs_of(piece) == [raw]]
+    (logs,) = evaluate([sums.total(own)], {raw: states}, batched=True)
+    try:
+        require_connected(moves, np.broadcast_to(logs > -np.inf, len(states)), int(states.min()))
+    except ValueError as error:
+        raise ValueError(f"The proposal cannot sample {_name(target)}. {error}") from None
