@@ -24,7 +24,7 @@ class Chain:
     """A sampler's kernel, stepped by hand."""
 
     def __init__(self, sampler, form, start, seed=0, threads=1):
-        self.x = aligned_copy(start, np.uint8)
+        self.x = aligned_copy(np.array(start), np.uint8)
         self.state = Record(sampler.start(form, self.x, None, threads))
         self.path = sampler.report([], [self.state])["path"]
         self.flag, self.rng = np.zeros(1, np.int64), np.random.SeedSequence(seed).generate_state(4, np.uint64)
