@@ -1,6 +1,6 @@
 """A program's operation count, for choices that must not depend on the clock."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from ppl.expressions import ops
 from ppl.expressions.movement import Accumulate, Matrix, Placement, Read, Strided, deposits_of
@@ -12,9 +12,9 @@ _WEIGHTS.update(dict.fromkeys((ops.exp, ops.expm1, ops.expit, ops.log, ops.log1p
 _WEIGHTS[ops.softplus] = 45
 
 
-def operation_count(roots: Sequence[Node]) -> float:
+def operation_count(roots: Sequence[Node], stop: Container[Node] = ()) -> float:
     """In multiply-adds of one vector lane: a product with a dense n by n matrix is n * n."""
-    return float(sum(_count(node) for node in walk(roots) if node.args))
+    return float(sum(_count(node) for node in walk(roots, stop) if node.args))
 
 
 def _count(node: Node) -> float:

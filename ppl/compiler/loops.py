@@ -94,7 +94,7 @@ class PassWriter:
             return make()
 
     def _value(self, node: Node) -> Value:
-        if node.shape != self.work.shape or (node.constant and not node.shape):
+        if node.shape != self.work.shape or (node.constant and not node.args and not node.shape):
             # Each use of a constant has a word of its own, so that which ones are equal does not shape the code.
             return self._hoisted(lambda: self.emitter.address(node).load().splat(self.lanes))
         if node not in self.values:

@@ -264,7 +264,7 @@ def pushed(root: Node, move: Callable[[Node], Node], limit: int | None = None) -
 
     Only what is picked is then computed, in the loop that uses it. Past `limit` operations, it is applied on top.
     """
-    order = walk([root], _Boundary())
+    order = walk([root], BOUNDARY)
     if not order or (limit is not None and len(order) > limit):
         return move(root)
     moved: dict[Node, Node] = {}
@@ -281,3 +281,6 @@ class _Boundary:
 
     def __contains__(self, node: Any) -> bool:
         return not (node.shape and isinstance(node.op, Elementwise))
+
+
+BOUNDARY = _Boundary()

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl.expressions import movement, ops
 from ppl.expressions.gradient import add_all
-from ppl.expressions.movement import Accumulate, Indexed, Matrix, Read, Strided, uniform_value
+from ppl.expressions.movement import Accumulate, Matrix, Read, Strided, uniform_value
 from ppl.expressions.node import Node, const, is_number, value_of, walk
 
 
@@ -77,8 +77,8 @@ def _parts(node: Node) -> list[tuple[Node | float, Node]] | None:
         return [term(1, args[1]), (1, ops.where(args[0], 0.0, -np.inf))]
     if isinstance(op, Accumulate) and not any(isinstance(p, Matrix) for p in op.placements):
         return [(1, part.values) for part in movement.deposits_of(node)]
-    if isinstance(op, Read):
-        return _read_parts(node, op)
+    if isinstance(op, Read) and isinstance(op.placement, Strided):
+        return _repeated(node, op.placement)
     return None
 
 
@@ -106,18 +106,13 @@ def _holds_sum(node: Node) -> bool:
     return False
 
 
-def _read_parts(node: Node, op: Read) -> list[tuple[Node | float, Node]] | None:
-    source, placement = node.args[0], op.placement
-    if isinstance(placement, Strided):
-        shape = tuple(n if stride else 1 for n, stride in zip(node.shape, placement.strides))
-        once = movement.read(source, placement, shape)
-        once = source if once.size == source.size else once
-        return None if once is node else [(node.size // once.size, once)]
-    key = node.args[1]
-    if isinstance(placement, Indexed) and key.constant and source.op is ops.log and source.size < node.size:
-        times = np.bincount(value_of(key).astype(np.intp).ravel() + placement.offset, minlength=source.size)
-        return [(1, ops.strong_multiply(const(times.reshape(source.shape)), source))]
-    return None
+def _repeated(node: Node, placement: Strided) -> list[tuple[Node | float, Node]] | None:
+    """A broadcast or rearranged array sums as its source does."""
+    source = node.args[0]
+    shape = tuple(n if stride else 1 for n, stride in zip(node.shape, placement.strides))
+    once = movement.read(source, placement, shape)
+    once = source if once.size == source.size else once
+    return None if once is node else [(node.size // once.size, once)]
 
 
 def total(terms: Iterable[Piece]) -> Node:

@@ -117,7 +117,9 @@ def test_accuracy_to_the_last_places(function):
 def test_accuracy_of_gamma_functions(function):
     x = np.concatenate([np.logspace(-300, 300, 300), np.linspace(-30.03, 30, 500)])
     node, inputs = traced(function, x)
-    assert_compiles_faithfully([node], inputs, rtol=1e-13, atol=2e-14)
+    with mpmath.workdps(40):
+        exact = [mpmath.re(mpmath.loggamma(v)) if function is sp.gammaln else mpmath.digamma(v) for v in x]
+    np.testing.assert_allclose(compiled([node], inputs)[0], np.array(exact, float), rtol=1e-13, atol=2e-14)
 
 
 @pytest.mark.parametrize("function", [*EXACT, np.sqrt, np.sign, lambda x: np.maximum(x, 0), lambda x: np.minimum(0, x)])
