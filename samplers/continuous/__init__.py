@@ -1,0 +1,1 @@
+"""What the samplers of continuous variables share: warm-up history, learnt directions, checks of settings."""

@@ -1,0 +1,13 @@
+"""Checks of a sampler's settings, made when it is constructed."""
+
+import math
+from numbers import Real
+from typing import Any
+
+
+def require_between(sampler: object, name: str, low: float, high: float = math.inf) -> None:
+    """The setting must be a number strictly between the limits."""
+    value: Any = getattr(sampler, name)
+    if isinstance(value, bool) or not isinstance(value, Real) or not low < float(value) < high:
+        limits = f"above {low}" if high == math.inf else f"between {low} and {high}, exclusive"
+        raise ValueError(f"{type(sampler).__name__}'s {name} must be a number {limits}, not {value!r}.")

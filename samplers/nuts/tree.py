@@ -1,0 +1,146 @@
+"""One transition of multinomial NUTS (Hoffman and Gelman, 2014; Betancourt, 2017), without recursion.
+
+The trajectory doubles until it turns. The leaves of each new half are numbered from 0, and a leaf whose
+number ends in k binary ones completes k subtrees, which are then checked. Each momentum is written
+straight to a row that is not reused until the last check that needs it.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from ppl import plugin
+from ppl.plugin import VECTOR_WIDTH, Stream, address, copy_bytes, inline, jit, sum_vector, zero_vector
+from ppl.plugin import load_vector as load
+from ppl.plugin import store_vector as store
+from ppl.samplers.nuts import integrator
+from ppl.samplers.nuts.integrator import GRADIENT, copy_row, row
+
+DIVERGENCE = 1000.0
+"""An energy error above this is a divergence."""
+GROWING, TURNING, DIVERGING = range(3)
+
+# Each end of the trajectory has a position, a momentum, and the momentum half a step further on.
+POSITIONS, MOMENTA, AHEAD = (integrator.FIRST_FREE + 2 * k for k in range(3))
+TOTAL, SLOPE, CANDIDATE, CANDIDATE_SLOPE, LEVELS = range(AHEAD + 2, AHEAD + 7)
+# Each level of the waiting subtrees has a first momentum, a last one, and their sum over all leaves.
+FIRST, LAST, SUM = range(3)
+
+
+def rows_needed(max_treedepth: int) -> int:
+    return LEVELS + 3 * max_treedepth
+
+
+@inline
+def _level_row(state: Any, level: int, which: int) -> int:
+    return row(state, LEVELS + 3 * level + which)
+
+
+@inline
+def _momentum_row(state: Any, leaf: int, depth: int) -> int:
+    """An even leaf begins subtrees, and an odd one ends them. Its level is that of the largest."""
+    odd = leaf & 1
+    return _level_row(state, trailing_zeros((leaf + odd) | (1 << depth)), odd)
+
+
+@jit
+def _join(width: int, older: tuple[int, int, int], newer: tuple[int, int, int], out: int) -> bool:
+    """Sum the momenta of two adjacent subtrees. Whether they turn: together, or either with one leaf more."""
+    a = b = c = d = e = f = zero_vector()
+    for i in range(0, width, VECTOR_WIDTH):
+        start, before, old = load(older[FIRST], i), load(older[LAST], i), load(older[SUM], i)
+        after, end, new = load(newer[FIRST], i), load(newer[LAST], i), load(newer[SUM], i)
+        whole, left, right = old + new, old + after, before + new
+        store(out, i, whole)
+        a, b = a + whole * start, b + whole * end
+        c, d = c + left * start, d + left * after
+        e, f = e + right * before, f + right * end
+    if sum_vector(a) <= 0 or sum_vector(b) <= 0:
+        return True
+    if older[FIRST] == older[LAST]:  # Between single leaves, the three checks are one.
+        return False
+    return bool(min(min(sum_vector(c), sum_vector(d)), min(sum_vector(e), sum_vector(f))) <= 0)
+
+
+@inline
+def _begin(state: Any, target: Any, rng: Stream) -> float:
+    """Make the trajectory of one point. Returns its energy."""
+    total = row(state, TOTAL)
+    energy = integrator.draw_momentum(state, target, rng, total) - state.log_density
+    force = integrator.whitened_force(state, row(state, GRADIENT))
+    for side in range(2):
+        copy_bytes(row(state, POSITIONS + side), address(state.position), 8 * target.dim)
+        momentum, ahead, kick = row(state, MOMENTA + side), row(state, AHEAD + side), (2 * side - 1) * state.kick
+        for i in range(0, state.width, VECTOR_WIDTH):
+            store(momentum, i, load(total, i))
+            store(ahead, i, load(total, i) + kick * load(force, i))
+    return energy  # type: ignore[no-any-return]
+
+
+@inline
+def _close_subtrees(state: Any, leaf: int, depth: int) -> bool:
+    """Check the subtrees that this leaf completes. Whether one of them turns."""
+    levels = trailing_zeros(leaf + 1)
+    first = last = total = _momentum_row(state, leaf, depth)
+    for level in range(levels):
+        size = 1 << level
+        start = _momentum_row(state, leaf + 1 - 2 * size, depth)
+        waiting = (start, _momentum_row(state, leaf - size, depth), _level_row(state, level, SUM) if level else start)
+        out = _level_row(state, levels, SUM)
+        if _join(state.width, waiting, (first, last, total), out):
+            return True
+        first, total = start, out
+    return False
+
+
+@jit
+def transition(state: Any, target: Any, rng: Stream) -> None:
+    """Move the position, with its log-density and gradient, and set the statistics."""
+    state.energy = initial = _begin(state, target, rng)
+    slope, candidate, candidate_slope = row(state, SLOPE), row(state, CANDIDATE), row(state, CANDIDATE_SLOPE)
+    limit = state.tuning_depth if target.tune else state.max_treedepth
+    sides = np.int64(plugin.random_bits(rng))
+    weight, acceptance, worst, steps, depth, outcome = 1.0, 0.0, 0.0, 0, 0, GROWING
+    while outcome == GROWING and depth < limit:
+        side = int(sides >> depth) & 1
+        position, ahead = row(state, POSITIONS + side), row(state, AHEAD + side)
+        new_weight = candidate_density = candidate_energy = 0.0
+        momentum = 0
+        for leaf in range(1 << depth):
+            momentum = _momentum_row(state, leaf, depth)
+            density, energy = integrator.leapfrog(state, target, 2.0 * side - 1, position, ahead, slope, momentum)
+            error = energy - initial
+            steps += 1
+            if not abs(error) <= abs(worst):
+                worst = error if error == error else math.inf
+            if not -math.inf < error < DIVERGENCE or plugin.stopped(target):
+                outcome = DIVERGING
+                break
+            own = math.exp(min(-error, 600.0))
+            acceptance += min(own, 1.0)
+            new_weight += own
+            if plugin.uniform(rng) * new_weight <= own:
+                copy_row(state, candidate, position)
+                copy_row(state, candidate_slope, slope)
+                candidate_density, candidate_energy = density, energy
+            if leaf & 1 and _close_subtrees(state, leaf, depth):
+                outcome = TURNING
+                break
+        if outcome != GROWING:
+            break
+        if plugin.uniform(rng) * weight < new_weight:  # This favours the new half, and so a longer move.
+            copy_bytes(address(state.position), candidate, 8 * target.dim)
+            copy_row(state, row(state, GRADIENT), candidate_slope)
+            state.log_density, state.energy = candidate_density, candidate_energy
+        weight += new_weight
+        near, total = row(state, MOMENTA + side), row(state, TOTAL)
+        half = (_level_row(state, depth, FIRST), momentum, _level_row(state, depth, SUM) if depth else momentum)
+        if _join(state.width, (row(state, MOMENTA + 1 - side), near, total), half, total):
+            outcome = TURNING
+        copy_row(state, near, momentum)
+        depth += 1
+    state.diverging, state.reached_max_treedepth = outcome == DIVERGING, outcome == GROWING
+    state.tree_depth, state.n_steps, state.acceptance_rate = depth, steps, acceptance / steps
+    state.energy_error, state.max_energy_error = state.energy - initial, worst
