@@ -142,7 +142,9 @@ def random_walk(state: Any, target: Any, rng: Stream) -> int:
     for direction in range(target.dim):
         distance = state.step * state.spreads[direction] * plugin.normal(rng)
         from_position = direction == 0 or state.directions.size == 0
-        displace(state, state.position if from_position else state.proposal, direction, distance, state.proposal)
+        displace(
+            state, state.position if from_position else state.proposal, direction, distance, state.proposal
+        )
     _decide(state, target, rng)
     if target.tune and state.tuned:
         state.moves += 1

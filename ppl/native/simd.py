@@ -29,7 +29,9 @@ class _VectorType(types.Type):  # type: ignore[misc]
 
 
 _VECTOR = _VectorType("float64x8")
-extending.register_model(_VectorType)(lambda manager, kind: extending.models.PrimitiveModel(manager, kind, _IR))
+extending.register_model(_VectorType)(
+    lambda manager, kind: extending.models.PrimitiveModel(manager, kind, _IR)
+)
 
 
 def _broadcast(builder: Any, value: Any) -> Any:

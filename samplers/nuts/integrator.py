@@ -35,7 +35,9 @@ def copy_row(state: Any, destination: int, source: int) -> None:
 @inline
 def evaluate_at(target: Any, position: int, gradient: int) -> float:
     point = numba.carray(pointer(position, np.float64), target.dim)
-    return plugin.log_density_and_gradient(target, point, numba.carray(pointer(gradient, np.float64), target.dim))
+    return plugin.log_density_and_gradient(
+        target, point, numba.carray(pointer(gradient, np.float64), target.dim)
+    )
 
 
 @jit

@@ -51,7 +51,9 @@ class NUTS(Sampler):
     def __post_init__(self) -> None:
         require_between(self, "target_accept", 0, 1)
         if isinstance(self.max_treedepth, bool) or self.max_treedepth not in range(1, 31):
-            raise ValueError(f"NUTS's max_treedepth must be an integer from 1 to 30, not {self.max_treedepth!r}.")
+            raise ValueError(
+                f"NUTS's max_treedepth must be an integer from 1 to 30, not {self.max_treedepth!r}."
+            )
         if self.metric not in METRICS:
             raise ValueError(f"NUTS's metric must be one of {', '.join(METRICS)}, not {self.metric!r}.")
 
@@ -105,7 +107,7 @@ class NUTS(Sampler):
             _fix_step(states)
             return
         if done:
-            cost = float(getattr(targets[0].function(True).program, "cost", 1000))
+            cost = float(targets[0].function(True).program.cost)
             for pool in pools(states):
                 self._refit(pool, cost)
         span = next_end(ends, done, length) - done
@@ -119,7 +121,9 @@ class NUTS(Sampler):
         dim = pool[0]["position"].size
         steps = 1000 * sum(state["n_steps"] for state in pool)
         with one_thread(dim), np.errstate(all="ignore"):
-            metric = fit_metric(kept_draws(pool), pool[0]["rows"][SCALE, :dim], self.metric, gradient_cost, steps)
+            metric = fit_metric(
+                kept_draws(pool), pool[0]["rows"][SCALE, :dim], self.metric, gradient_cost, steps
+            )
             basis, weights = _laid_out(metric)
         longest = LONGEST_STEP / metric.frequency
         log_step = math.log(min(longest, 1.5 / metric.stiffness))

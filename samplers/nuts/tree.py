@@ -72,7 +72,11 @@ def _begin(state: Any, target: Any, rng: Stream) -> float:
     force = integrator.whitened_force(state, row(state, GRADIENT))
     for side in range(2):
         copy_bytes(row(state, POSITIONS + side), address(state.position), 8 * target.dim)
-        momentum, ahead, kick = row(state, MOMENTA + side), row(state, AHEAD + side), (2 * side - 1) * state.kick
+        momentum, ahead, kick = (
+            row(state, MOMENTA + side),
+            row(state, AHEAD + side),
+            (2 * side - 1) * state.kick,
+        )
         for i in range(0, state.width, VECTOR_WIDTH):
             store(momentum, i, load(total, i))
             store(ahead, i, load(total, i) + kick * load(force, i))
@@ -87,7 +91,11 @@ def _close_subtrees(state: Any, leaf: int, depth: int) -> bool:
     for level in range(levels):
         size = 1 << level
         start = _momentum_row(state, leaf + 1 - 2 * size, depth)
-        waiting = (start, _momentum_row(state, leaf - size, depth), _level_row(state, level, SUM) if level else start)
+        waiting = (
+            start,
+            _momentum_row(state, leaf - size, depth),
+            _level_row(state, level, SUM) if level else start,
+        )
         out = _level_row(state, levels, SUM)
         if _join(state.width, waiting, (first, last, total), out):
             return True
@@ -110,7 +118,9 @@ def transition(state: Any, target: Any, rng: Stream) -> None:
         momentum = 0
         for leaf in range(1 << depth):
             momentum = _momentum_row(state, leaf, depth)
-            density, energy = integrator.leapfrog(state, target, 2.0 * side - 1, position, ahead, slope, momentum)
+            density, energy = integrator.leapfrog(
+                state, target, 2.0 * side - 1, position, ahead, slope, momentum
+            )
             error = energy - initial
             steps += 1
             if not abs(error) <= abs(worst):
@@ -136,7 +146,11 @@ def transition(state: Any, target: Any, rng: Stream) -> None:
             state.log_density, state.energy = candidate_density, candidate_energy
         weight += new_weight
         near, total = row(state, MOMENTA + side), row(state, TOTAL)
-        half = (_level_row(state, depth, FIRST), momentum, _level_row(state, depth, SUM) if depth else momentum)
+        half = (
+            _level_row(state, depth, FIRST),
+            momentum,
+            _level_row(state, depth, SUM) if depth else momentum,
+        )
         if _join(state.width, (row(state, MOMENTA + 1 - side), near, total), half, total):
             outcome = TURNING
         copy_row(state, near, momentum)

@@ -31,7 +31,9 @@ def _tune_scales(state: Any, target: Any) -> None:
         moments[1, i] += share * change
         moments[2, i] = (1 - share) * (moments[2, i] + share * move * move)
         moments[3, i] = (1 - share) * (moments[3, i] + share * change * change)
-        variance = math.sqrt(moments[2, i] / moments[3, i]) if state.tuned else 1 / max(abs(gradient[i]), 1e-2)
+        variance = (
+            math.sqrt(moments[2, i] / moments[3, i]) if state.tuned else 1 / max(abs(gradient[i]), 1e-2)
+        )
         if 0 < variance < math.inf:
             scale[i] = math.sqrt(variance)
 
