@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ppl.compiler.program import Context, Program
+from ppl.compiler.rows import reduced
+from ppl.compiler.rows.lookups import cheaper_lookups
 from ppl.expressions import movement, sums
 from ppl.expressions.gradient import gradient
 from ppl.expressions.node import Input, Node, dependents, evaluate, substitute, walk
@@ -80,12 +82,16 @@ class Density:
             start += raw.size
         return position, substitute(nodes, parts)
 
+    def summed(self, pieces: Sequence[Piece]) -> Node:
+        """The sum of some pieces, in the form that is cheapest to evaluate many times."""
+        key = tuple(pieces)
+        return self.cached(key, lambda: cheaper_lookups(tallied(self.space, [sums.total(reduced(key))])[0]))
+
     def program(self, names: tuple[str, ...], with_gradient: bool) -> Program:
         """A block's log-density, as a function of its position."""
 
         def build() -> Program:
-            terms = tallied(self.space, [sums.total(self.conditional(names))])
-            position, (value,) = self.flattened(names, terms)
+            position, (value,) = self.flattened(names, [self.summed(self.conditional(names))])
             slope = gradient(value, [position])[0] if with_gradient else None
             return Program(argument=position, value=sums.defined(value), vector=slope)
 
@@ -93,9 +99,7 @@ class Density:
 
     def total(self) -> Program:
         """The whole log-density, at a replica's own values."""
-        return self.cached(
-            "total", lambda: Program(value=sums.defined(tallied(self.space, [sums.total(self.pieces)])[0]))
-        )
+        return self.cached("total", lambda: Program(value=sums.defined(self.summed(self.pieces))))
 
 
 class Replica:

@@ -65,7 +65,9 @@ def random_expression(rng, leaves, steps):
     return sum(x.mean() * rng.normal() for x in pool[len(leaves) :])
 
 
-@pytest.mark.parametrize("seed", [*range(30), *(pytest.param(s, marks=pytest.mark.slow) for s in range(30, 400))])
+@pytest.mark.parametrize(
+    "seed", [*range(30), *(pytest.param(s, marks=pytest.mark.slow) for s in range(30, 400))]
+)
 def test_random_expressions(seed):
     rng = np.random.default_rng(seed)
     m, n = map(int, rng.choice(LENGTHS, 2))
@@ -83,7 +85,17 @@ def test_the_same_code_runs_on_narrower_vectors():
     if "x86" not in os.uname().machine:
         pytest.skip("The settings name an x86 processor.")
     limited = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "+sse4.2"}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "accuracy or lengths"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        "accuracy or lengths",
+    ]
     result = subprocess.run(command, env={**os.environ, **limited}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:]
 
@@ -122,7 +134,9 @@ def test_accuracy_of_gamma_functions(function):
     np.testing.assert_allclose(compiled([node], inputs)[0], np.array(exact, float), rtol=1e-13, atol=2e-14)
 
 
-@pytest.mark.parametrize("function", [*EXACT, np.sqrt, np.sign, lambda x: np.maximum(x, 0), lambda x: np.minimum(0, x)])
+@pytest.mark.parametrize(
+    "function", [*EXACT, np.sqrt, np.sign, lambda x: np.maximum(x, 0), lambda x: np.minimum(0, x)]
+)
 def test_special_values(function):
     x = np.array([0.0, -0.0, 1.0, -1.0, -2.0, np.inf, -np.inf, np.nan, 5e-324])
     node, inputs = traced(function, x)
@@ -159,7 +173,10 @@ def test_code_outlives_the_cache():
 
 def test_threads_share_a_program():
     nodes, inputs = regression(20_000, 9, np.random.default_rng(0))
-    program, points = Program(outputs=nodes), [{k: np.array(v + i) for k, v in inputs.items()} for i in range(4)]
+    program, points = (
+        Program(outputs=nodes),
+        [{k: np.array(v + i) for k, v in inputs.items()} for i in range(4)],
+    )
 
     def run(point):
         context = program.bind(point)

@@ -30,4 +30,7 @@ def reduced(pieces: Iterable[Piece]) -> list[Piece]:
 def _uses_data(piece: Piece) -> bool:
     """A piece that uses only its groups' parameters merges into one row a group, whatever the others do."""
     leaves = [piece.values, *(arg for node in walk([piece.values], ops.BOUNDARY) for arg in node.args)]
-    return any(leaf.shape and (leaf.constant or isinstance(getattr(leaf.op, "placement", None), Matrix)) for leaf in leaves)
+    return any(
+        leaf.shape and (leaf.constant or isinstance(getattr(leaf.op, "placement", None), Matrix))
+        for leaf in leaves
+    )

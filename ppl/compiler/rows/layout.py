@@ -52,7 +52,11 @@ def _runs(table: Table, rows: Array, weights: Array) -> tuple[Callable[[Node], N
     if groups is None:
         return None
     # The gradient costs about as much again as the value.
-    per_row = 2 * (operation_count(table.nodes, stop=ops.BOUNDARY) + sum(m.size for m in table.products.values())) / table.size
+    per_row = (
+        2
+        * (operation_count(table.nodes, stop=ops.BOUNDARY) + sum(m.size for m in table.products.values()))
+        / table.size
+    )
     per_row += LOOKUP_COST * (len(table.lookups) - len(chosen))
     sizes = groups.sizes
 
@@ -71,7 +75,9 @@ def _runs(table: Table, rows: Array, weights: Array) -> tuple[Callable[[Node], N
     grid, padded = grid.reshape(-1, height).T, padded.reshape(-1, height).T
     shape = (grid.size,) if table.products else grid.shape  # A matrix product runs over one axis.
     by_column, by_row = table.at(grid[0]), table.at(grid.reshape(shape))
-    varying = table.depending_on(leaf for leaf in (*table.data, *table.products, *table.lookups) if leaf not in chosen)
+    varying = table.depending_on(
+        leaf for leaf in (*table.data, *table.products, *table.lookups) if leaf not in chosen
+    )
     moved: dict[Node, Node] = {}
 
     def at(node: Node) -> Node:

@@ -16,7 +16,9 @@ def cheaper_lookups(value: Node) -> Node:
 def _is_lookup(node: Node) -> bool:
     """Whether it spreads a few continuous values over many rows."""
     indexed = isinstance(node.op, Read) and node.op.placement == Indexed()
-    return indexed and node.dtype == "float" and 4 * node.args[0].size <= node.size and not node.args[0].constant
+    return (
+        indexed and node.dtype == "float" and 4 * node.args[0].size <= node.size and not node.args[0].constant
+    )
 
 
 def _before_lookup(node: Node) -> Node:

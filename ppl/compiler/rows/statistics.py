@@ -72,7 +72,9 @@ def _combine(op: object, args: list[Linear]) -> Linear | None:
         for whole, single in (args, args[::-1])[: 1 if op is ops.divide else 2]:
             (factor, product), data = next(iter(single.items()))
             if len(single) == 1 and product is None:
-                on_nodes, on_data = (ops.divide, np.divide) if op is ops.divide else (ops.multiply, np.multiply)
+                on_nodes, on_data = (
+                    (ops.divide, np.divide) if op is ops.divide else (ops.multiply, np.multiply)
+                )
                 result = {(on_nodes(f, factor), p): on_data(d, data) for (f, p), d in whole.items()}
                 return result if len(result) == len(whole) else None
     return None
@@ -93,13 +95,19 @@ def _sum(table: Table, linear: Linear) -> list[Node] | None:
             return None
         if factor in table.lookups and product is None:
             source, key = table.lookups[factor]
-            parts.append(ops.strong_multiply(const(np.bincount(key, column, source.size).reshape(source.shape)), source))
+            parts.append(
+                ops.strong_multiply(
+                    const(np.bincount(key, column, source.size).reshape(source.shape)), source
+                )
+            )
         elif factor.shape:
             return None
         elif product is None:
             parts.append(ops.strong_multiply(column.sum(), factor))
         else:
-            parts.append(ops.multiply(factor, ops.multiply(const(column @ table.products[product]), _vector(product))))
+            parts.append(
+                ops.multiply(factor, ops.multiply(const(column @ table.products[product]), _vector(product)))
+            )
     return parts
 
 
@@ -109,13 +117,18 @@ def _squares(table: Table, linear: Linear) -> list[Node] | None:
     width = sum(1 if product is None else table.products[product].shape[1] for _, product in shared)
     if len(grouped) > MOST_GROUP_TERMS or any(product for _, product in grouped) or 1.5 * width > table.size:
         return None
-    groups = group_by((key for _, key in table.lookups.values()), table.size, table.size / max(1, 1.5 * len(grouped)))
+    groups = group_by(
+        (key for _, key in table.lookups.values()), table.size, table.size / max(1, 1.5 * len(grouped))
+    )
     if groups is None:
         return None
 
     def design(rows: slice) -> Array:
         columns = [(np.broadcast_to(linear[term], table.size)[rows, None], term[1]) for term in shared]
-        blocks = [column if product is None else column * table.products[product][rows] for column, product in columns]
+        blocks = [
+            column if product is None else column * table.products[product][rows]
+            for column, product in columns
+        ]
         return np.hstack([np.zeros((len(groups.of_row[rows]), 0)), *blocks])
 
     step = max(CHUNK // max(1, width), 4 * width)
@@ -154,7 +167,9 @@ def _squares(table: Table, linear: Linear) -> list[Node] | None:
     if width > SHORT_AXIS:
         return [*parts, ops.square(functools.reduce(ops.add, _times(triangle, factors)))]
     singles = [movement.read(f, movement.Strided(k, ()), ()) for f in factors for k in range(f.size)]
-    sums = [functools.reduce(ops.add, map(ops.multiply, row[j:], singles[j:])) for j, row in enumerate(triangle)]
+    sums = [
+        functools.reduce(ops.add, map(ops.multiply, row[j:], singles[j:])) for j, row in enumerate(triangle)
+    ]
     return [*parts, *map(ops.square, sums)]
 
 
@@ -163,4 +178,7 @@ def _times(matrix: Array, factors: list[Node]) -> list[Node]:
     if sum(not factor.shape for factor in factors) > SHORT_AXIS:
         factors = [movement.concatenate([movement.reshape(factor, (factor.size,)) for factor in factors])]
     blocks = np.split(matrix, np.cumsum([factor.size for factor in factors])[:-1], axis=1)
-    return [matmul(block, f).node if f.shape else ops.multiply(const(block[:, 0]), f) for block, f in zip(blocks, factors)]
+    return [
+        matmul(block, f).node if f.shape else ops.multiply(const(block[:, 0]), f)
+        for block, f in zip(blocks, factors)
+    ]
