@@ -25,9 +25,7 @@ def seconds(*functions):
 
 
 def main():
-    print(
-        "| Chains x draws x elements | ArviZ, R-hat and both ESS | ppl, the same | Ratio | Health check | Ratio |"
-    )
+    print("| Shape of the draws | ArviZ, R-hat and both ESS | ppl, the same | Ratio | Health check | Ratio |")
     print("| --- | --- | --- | --- | --- | --- |")
     for shape in [(4, 1000, 3), (4, 1000, 1000), (4, 100_000, 3)]:
         draws = np.ascontiguousarray(

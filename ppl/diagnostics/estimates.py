@@ -42,10 +42,14 @@ class Estimate:
         if not 0 < level < 1:
             raise ValueError(f"The level of an interval lies between 0 and 1, such as 0.95; got {level}.")
         quantile = stdtrit(self._degrees, (1 + level) / 2)
-        shift = np.nan_to_num(quantile**2 * self._slope / (2 * self.ess))
-        radius = np.hypot(shift, quantile * self.mcse)
-        low, high = (np.clip(self.mean + shift + side * radius, *self._bounds) for side in (-1, 1))
-        return low, high
+        shift, ends = np.nan_to_num(quantile**2 * self._slope / (2 * self.ess)), []
+        for side in (-1, 1):
+            # Visits to the long tail vary in length. If exponentially, the skew is half as large again.
+            lean = np.where(side * shift > 0, 1.5 * shift, shift)
+            ends.append(
+                np.clip(self.mean + lean + side * np.hypot(lean, quantile * self.mcse), *self._bounds)
+            )
+        return ends[0], ends[1]
 
     def __str__(self) -> str:
         if np.ndim(self.mean) or not 0 < self.mcse < np.inf:

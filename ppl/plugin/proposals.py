@@ -82,26 +82,27 @@ def compile_proposal(target: Target, proposal: Proposal) -> Context:
     displacing = isinstance(proposal, Distribution)
     dist = proposal if displacing else proposal(origin)
     _check(target, dist, current.shape, displacing)
-
-    end = Tensor(placeholder("the proposed value", current.shape, current.node.dtype))
-    density = dist.log_prob(end - origin if displacing else end).sum().node
     draw = dist.draw(Random("proposal"), current.shape)
-    new = Tensor(substitute([(origin + draw if displacing else draw).node], {origin.node: current.node})[0])
-    # The model's code may index by the block, and trusts its bounds.
-    inside = (new >= low) & (new <= high) & (abs(new) < np.inf)
-    new = fn.where(inside, new, current)
-    forward, back = (
-        Tensor(substitute([density], {origin.node: a.node, end.node: b.node})[0])
-        for a, b in ((current, new), (new, current))
-    )
-    ratio = fn.where(inside.all(), back - forward, -np.inf)
+    draw = origin + draw if displacing else draw
 
     def build() -> Program:
+        end = Tensor(placeholder("the proposed value", current.shape, current.node.dtype))
+        density = dist.log_prob(end - origin if displacing else end).sum().node
         if current.size == 1 and target.parts[0].kind == "finite" and high.max() - low.min() < _MAX_TABULATED:
             _require_reach(target, _possible_moves(target, density, origin.node, end.node))
+        new = Tensor(substitute([draw.node], {origin.node: current.node})[0])
+        # The model's code may index by the block, and trusts its bounds.
+        inside = (new >= low) & (new <= high) & (abs(new) < np.inf)
+        new = fn.where(inside, new, current)
+        forward, back = (
+            Tensor(substitute([density], {origin.node: a.node, end.node: b.node})[0])
+            for a, b in ((current, new), (new, current))
+        )
+        ratio = fn.where(inside.all(), back - forward, -np.inf)
         return Program(argument=STREAM, value=ratio.node, vector=new.ravel().node)
 
-    return target.replica.bind(target.replica.density.cached(("proposal", new.node, ratio.node), build))
+    # Keyed on the graph, since a function may read a variable that has changed since the last run.
+    return target.replica.bind(target.replica.density.cached(("proposal", target.names, draw.node), build))
 
 
 def proposal_table(target: Target, matrix: Any) -> Mapping[str, Any]:

@@ -31,7 +31,7 @@ def test_an_unseen_event_is_not_called_impossible(autoregression, result):
     idata = result(x=autoregression(0.9, (4, 1000)))
     low, high = expectation(idata, lambda p: p["x"] > 10).interval()
     assert low == 0
-    assert 0.01 < high < 0.04  # About 4 in an effective sample size of 200.
+    assert 0.015 < high < 0.04  # About 6 in an effective sample size of 200.
     assert expectation(idata, lambda p: 0 * p["x"] + 0.1).interval() == (0.1, 0.1)
 
 
