@@ -1,5 +1,6 @@
 """Distributions, with PyMC's class names, parameter names and order."""
 
+from ppl.compiler import vector_special  # noqa: F401  (Registers the vector code of the normal CDF.)
 from ppl.distributions import supports
 from ppl.distributions.base import Distribution
 from ppl.distributions.bounded import (

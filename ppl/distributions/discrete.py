@@ -71,7 +71,7 @@ class Bernoulli(Trials):
         if self.p.shape and not self.p.node.constant:  # One special function a row, not one for each outcome.
             if self.logit is not None:
                 return -fn.softplus((1 - 2 * x) * self.logit)
-            if self.p.node.op is ops.TABLE["ndtr"]:
+            if self.p.node.op is special.NDTR:
                 return special.log_ndtr((2 * x - 1) * Tensor(self.p.node.args[0]))
         return fn.where(x, *self.logs())
 

@@ -53,13 +53,22 @@ erf = _from_scipy("erf", lambda y, x: _TWO_OVER_ROOT_PI * fn.exp(-fn.square(x)))
 erfc = _from_scipy("erfc", lambda y, x: -_TWO_OVER_ROOT_PI * fn.exp(-fn.square(x)))
 erfcx = _from_scipy("erfcx", lambda y, x: 2 * x * y - _TWO_OVER_ROOT_PI)
 erfinv = _from_scipy("erfinv", lambda y, x: fn.exp(fn.square(y)) / _TWO_OVER_ROOT_PI)
-ndtr = _from_scipy("ndtr", lambda y, x: _bell(x))
-log_ndtr = _from_scipy("log_ndtr", lambda y, x: math.sqrt(2 / math.pi) / erfcx(-math.sqrt(0.5) * x))
 ndtri = _from_scipy("ndtri", lambda y, x: 1 / _bell(y))
 ndtri_exp = _from_scipy("ndtri_exp", lambda y, x: fn.exp(x + 0.5 * fn.square(y) + LOG_SQRT_2PI))
 i0e = _from_scipy("i0e", lambda y, x: i1e(x) - fn.sign(x) * y)
 i1e = _from_scipy("i1e", _i1e_slope)
 SPELLINGS.update(i0=lambda x: i0e(x) * fn.exp(abs(x)), i1=lambda x: i1e(x) * fn.exp(abs(x)))
+
+# These have vector code. The inverse Mills ratio is the normal density over its CDF.
+INVERSE_MILLS = ops.Elementwise(
+    "inverse_mills",
+    lambda x: math.sqrt(2 / math.pi) / ops.from_scipy("erfcx")(-math.sqrt(0.5) * x),
+    (lambda y, x: ops.negative(ops.multiply(y, ops.add(x, y))),),
+)
+NDTR = ops.Elementwise("ndtr", ops.from_scipy("ndtr"), (lambda y, x: _bell(Tensor(x)).node,))
+LOG_NDTR = ops.Elementwise("log_ndtr", ops.from_scipy("log_ndtr"), (lambda y, x: INVERSE_MILLS(x),))
+ndtr, log_ndtr = lift(NDTR), lift(LOG_NDTR)
+SPELLINGS.update(ndtr=ndtr, log_ndtr=log_ndtr)
 
 
 def log1mexp(x: Tensor) -> Tensor:
@@ -74,7 +83,7 @@ def logdiffexp(a: Tensor, b: Tensor) -> Tensor:
 
 def log_chances(p: Tensor) -> tuple[Tensor, Tensor]:
     """log(p) and log(1 - p), taken from the predictor where p is a link function of one."""
-    if p.node.op is ops.TABLE["ndtr"]:
+    if p.node.op is NDTR:
         predictor = Tensor(p.node.args[0])
         return log_ndtr(predictor), log_ndtr(-predictor)
     return fn.log(p), fn.log1p(-p)
@@ -82,7 +91,7 @@ def log_chances(p: Tensor) -> tuple[Tensor, Tensor]:
 
 def complement(p: Tensor) -> Tensor:
     """1 - p, taken from the predictor where p is a symmetric link function of one."""
-    if p.node.op in (ops.expit, ops.TABLE["ndtr"]):
+    if p.node.op in (ops.expit, NDTR):
         return Tensor(p.node.op.rebuild(p.node, [ops.negative(p.node.args[0])]))
     return 1 - p
 
