@@ -10,6 +10,7 @@ VECTOR = 8  # The same on every processor. A scalar operation takes as long as a
 _WEIGHTS = {ops.divide: 8, ops.sqrt: 10, ops.gammaln: 100, ops.digamma: 70, ops.trigamma: 90}
 _WEIGHTS.update(dict.fromkeys((ops.exp, ops.expm1, ops.expit, ops.log, ops.log1p, ops.tanh), 28))
 _WEIGHTS[ops.softplus] = 45
+COSTLY = frozenset(op for op, weight in _WEIGHTS.items() if weight > 20)
 
 
 def operation_count(roots: Sequence[Node], stop: Container[Node] = ()) -> float:

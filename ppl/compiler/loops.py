@@ -9,6 +9,7 @@ import numpy as np
 
 from ppl.compiler import vector_math
 from ppl.compiler.builder import Loop, Value
+from ppl.compiler.cost import COSTLY
 from ppl.compiler.frame import Buffer
 from ppl.compiler.machine import WIDTH
 from ppl.compiler.schedule import Pass, is_strided_read
@@ -20,8 +21,10 @@ from ppl.native.memory import aligned
 if TYPE_CHECKING:
     from ppl.compiler.emitter import Emitter
 
-MATRIX_VECTORS = 4
-"""A pass over a matrix takes this many vectors of rows at once, which share each load of a coefficient."""
+MOST_VECTORS = 4
+"""Vectors of rows that a pass takes at once if it is over a matrix, so that they share each load of a
+coefficient; or if it is long and has functions such as exp, so that their long chains of steps overlap."""
+LONG = 96
 
 
 def plan_axes(shape: Shape, accesses: list[Shape]) -> list[tuple[int, int]]:
@@ -53,7 +56,8 @@ class PassWriter:
         placements += [contiguous(work.shape), *(deposit.placement for _, deposit in work.deposits)]
         self.axes = plan_axes(work.shape, [p.strides for p in placements if isinstance(p, Strided)])
         over_matrix = any(isinstance(placement, Matrix) for placement in placements)
-        self.lanes = WIDTH * MATRIX_VECTORS if over_matrix else WIDTH if self.axes else 1
+        long = self.axes and self.axes[-1][0] >= LONG and any(node.op in COSTLY for node in work.nodes)
+        self.lanes = WIDTH * MOST_VECTORS if over_matrix or long else WIDTH if self.axes else 1
         self.axes = self.axes or [(1, 0)] * over_matrix
         self.mask: Value | None = None
         self.remaining: Value | None = None
@@ -189,7 +193,7 @@ class PassWriter:
         if key.constant and size < 2**31 and self.loops and own.strides[self.axes[-1][1]] == 1:
             shared = self.frame.shared
             if (key, offset) not in shared:
-                padded = np.pad(value_of(key).ravel(), (0, WIDTH * MATRIX_VECTORS), "edge").astype(np.int32)
+                padded = np.pad(value_of(key).ravel(), (0, WIDTH * MOST_VECTORS), "edge").astype(np.int32)
                 shared[key, offset] = self.frame.data(padded + offset)
             cursor, _ = self._cursor(
                 self._hoisted(lambda: self.frame.pointer(shared[key, offset])), own, "i32"

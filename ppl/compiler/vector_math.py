@@ -66,6 +66,13 @@ def exp(x: Value) -> Value:
     return (small * first + first) * second
 
 
+def _decay(x: Value) -> Value:
+    """exp(-|x|), which cannot overflow and so takes fewer steps."""
+    shifted, small = _reduced_exp((-abs(x) < -746.0).choose(-746.0, -abs(x)))
+    scale = _from_bits((_bits(shifted) + (1023 + 64)) << 52)
+    return (small * scale + scale) * 2.0**-64
+
+
 def expm1(x: Value) -> Value:
     return (abs(x) < 0.3465).choose(_reduced_exp(x)[1], exp(x) - 1.0)
 
@@ -95,14 +102,14 @@ def log1p(x: Value) -> Value:
 
 
 def softplus(x: Value) -> Value:
-    small = exp(-abs(x))
+    small = _decay(x)
     halved = small > math.sqrt(2) - 1
     s = halved.choose(small - 1.0, small) / (small + halved.choose(3.0, 2.0))
     return (x > 0.0).choose(x, 0.0) + (_log_ratio(s) + halved.choose(math.log(2), 0.0))
 
 
 def expit(x: Value) -> Value:
-    small = exp(-abs(x))
+    small = _decay(x)
     return (x < 0.0).choose(small, 1.0) / (small + 1.0)
 
 

@@ -1,12 +1,12 @@
 """Cheaper forms of the lookups that remain, such as `mu[z]` for latent labels."""
 
+from ppl.compiler.cost import COSTLY
 from ppl.expressions import movement, ops
 from ppl.expressions.movement import Indexed, Read, Strided
 from ppl.expressions.node import Node, substitute
 
 FEW = 6
 """Up to this many elements are picked by comparisons, which vectorise; a scatter onto so few would queue."""
-_COSTLY = (ops.log, ops.exp, ops.sqrt, ops.gammaln, ops.softplus, ops.expit)
 
 
 def cheaper_lookups(value: Node) -> Node:
@@ -22,7 +22,7 @@ def _is_lookup(node: Node) -> bool:
 
 
 def _before_lookup(node: Node) -> Node:
-    if node.op in _COSTLY and _is_lookup(node.args[0]):
+    if node.op in COSTLY and _is_lookup(node.args[0]):
         source, key = node.args[0].args
         return movement.take(node.op.rebuild(node, [source]), key)
     if node.op is ops.divide and _is_lookup(node.args[1]):
