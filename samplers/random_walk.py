@@ -15,6 +15,7 @@ from ppl import plugin
 from ppl.plugin import Array, Kernel, Sampler, State, Stream, Target, jit
 from ppl.samplers.continuous.directions import displace, new_directions, turn, turning_points
 from ppl.samplers.continuous.history import remember
+from ppl.samplers.continuous.pooling import restarts
 from ppl.samplers.continuous.settings import require_between
 
 BEST_STEP, BEST_RATE = 2.38, 0.44
@@ -96,12 +97,12 @@ class RandomWalk(Sampler):
     def adapt(self, targets: Sequence[Target], states: Sequence[State], done: int, length: int) -> None:
         ends = self.windows(targets[0], length)
         if ends and done <= ends[-1]:
-            turn(states, ends, done)
+            turn(targets, states, ends, done)
             for state in states:
                 state["probing"], state["moves"] = done < ends[-1], 0
 
     def report(self, targets: Sequence[Target], states: Sequence[State]) -> Mapping[str, Any]:
-        return {"proposal_step": np.array([state["step"] for state in states])}
+        return restarts(states)
 
 
 @jit

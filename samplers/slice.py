@@ -5,7 +5,7 @@ procedure serves both kinds, and can follow a ridge through any mixture of them.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from ppl import plugin
 from ppl.plugin import Array, Kernel, Sampler, State, Stream, Target, inline, jit
 from ppl.samplers.continuous.directions import displace, new_directions, turn, turning_points
 from ppl.samplers.continuous.history import remember
+from ppl.samplers.continuous.pooling import restarts
 from ppl.samplers.continuous.settings import require_between
 
 BRACKET = 6.0
@@ -71,7 +72,10 @@ class Slice(Sampler):
     def adapt(self, targets: Sequence[Target], states: Sequence[State], done: int, length: int) -> None:
         ends = self.windows(targets[0], length)
         if ends and done <= ends[-1]:
-            turn(states, ends, done)
+            turn(targets, states, ends, done)
+
+    def report(self, targets: Sequence[Target], states: Sequence[State]) -> Mapping[str, Any]:
+        return restarts(states)
 
 
 @inline
@@ -100,7 +104,13 @@ def _height(state: Any, target: Any, direction: int, distance: float) -> float:
 
 @jit
 def _reachable(
-    state: Any, target: Any, direction: int, level: float, bracket: tuple[float, float], doublings: int, to: float
+    state: Any,
+    target: Any,
+    direction: int,
+    level: float,
+    bracket: tuple[float, float],
+    doublings: int,
+    to: float,
 ) -> bool:
     """Whether doubling from the new point could have found the same bracket, as reversibility demands."""
     left, right = bracket

@@ -11,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ppl.plugin import State, inline
+from ppl.plugin import State, Target, inline
 from ppl.samplers.continuous.blas import one_thread
-from ppl.samplers.continuous.history import kept_draws, new_history, next_end, open_window, pools
+from ppl.samplers.continuous.history import kept_draws, new_history, next_end, open_window
+from ppl.samplers.continuous.pooling import Pool, pools
 
 MOST_DENSE = 256
 """In a larger block the directions stay the axes, and memory stays linear."""
@@ -45,21 +46,22 @@ def turning_points(length: int) -> list[int]:
     return ends[::-1]
 
 
-def turn(states: Sequence[State], ends: Sequence[int], done: int) -> None:
+def turn(targets: Sequence[Target], states: Sequence[State], ends: Sequence[int], done: int) -> None:
     """Learn from the window that ends here, and open the next."""
     if not states[0]["directions"].size:
         return
-    for pool in pools(states) if done else ():
+    early = done < ends[-1] // 3
+    for pool in pools(targets, states, restart=not early) if done else ():
         # Early on, the differences between chains show a long ridge sooner than any one chain does.
-        _turn_pool(pool, between_chains=done < ends[-1] // 3)
+        _turn_pool(pool, between_chains=early)
     open_window(states, next_end(ends, done, done) - done)
 
 
-def _turn_pool(pool: Sequence[State], between_chains: bool) -> None:
-    draws = kept_draws(pool)[0]
+def _turn_pool(pool: Pool, between_chains: bool) -> None:
+    draws = kept_draws(pool.teachers)[0]
     draws -= draws.mean(axis=(0, 1) if between_chains else 1, keepdims=True)
     dim = draws.shape[-1]
-    old = pool[0]["spreads"][:, None] * pool[0]["directions"]
+    old = pool.teachers[0]["spreads"][:, None] * pool.teachers[0]["directions"]
     with one_thread(dim), np.errstate(all="ignore"):
         try:
             white = np.linalg.solve(old.T, draws.reshape(-1, dim).T)
@@ -71,5 +73,5 @@ def _turn_pool(pool: Sequence[State], between_chains: bool) -> None:
             return
         new = np.sqrt(variances)[:, None] * (axes.T @ old)
     if math.isfinite(new.sum()):
-        for state in pool:
+        for state in pool.members:
             state["directions"][:], state["spreads"][:], state["sweeps"] = new, 1.0, 0

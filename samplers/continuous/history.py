@@ -1,4 +1,4 @@
-"""The draws of one warm-up window, and which chains may pool theirs."""
+"""The draws of one warm-up window: kept by the kernel, and read between windows."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,9 @@ FEWEST_ROWS = 24
 def new_history(kinds: int, dim: int, rows: int) -> State:
     """Fields of a state, with room for `kinds` vectors a draw. Nothing is kept until `open_window`."""
     rows = min(rows, max(FEWEST_ROWS, MOST_NUMBERS // max(dim, 1)))
-    return dict(history=np.zeros((kinds, rows, dim)), levels=np.zeros(rows), kept=rows, stride=1, wait=0)
+    return dict(
+        history=np.zeros((kinds, rows, dim)), levels=np.zeros(rows), kept=0, stride=1, wait=0, restarts=0
+    )
 
 
 def open_window(states: Sequence[State], span: int, skip: int = 0) -> None:
@@ -49,23 +51,6 @@ def kept_draws(states: Sequence[State]) -> Array:
     for chain, state in enumerate(states):
         draws[:, chain] = state["history"][:, :count]
     return draws
-
-
-def pools(states: Sequence[State]) -> list[list[State]]:
-    """The chains at the level of the highest log-density, together; then each of the others alone.
-
-    A chain that is still far out, or in a minor mode, sees another shape, and would spoil the estimate.
-    None is listed if the window was too short to learn from.
-    """
-    count = min(state["kept"] for state in states)
-    if count < 4 or states[0]["wait"] <= 0:
-        return []
-    levels = np.array([state["levels"][count // 2 : count] for state in states])
-    tops, bottoms = levels.max(axis=1).tolist(), levels.min(axis=1).tolist()
-    # The log-density of a Gaussian's draws has the standard deviation sqrt(dim / 2).
-    floor = bottoms[tops.index(max(tops))] - 5 - 3 * math.sqrt(states[0]["position"].size)
-    together = [state for state, top in zip(states, tops) if top >= floor]
-    return [together, *([state] for state, top in zip(states, tops) if top < floor)]
 
 
 def next_end(ends: Sequence[int], done: int, length: int) -> int:

@@ -48,12 +48,18 @@ def fit_metric(draws: Array, old_scale: Array, form: str, gradient_cost: float, 
         # Where the gradient is constant the draws' own spread serves, and where they never moved, the old scale.
         for fallback in (np.sqrt(squares[0] / (chains * count)), old_scale):
             scale = np.where((scale > 0) & (scale < math.inf), scale, fallback)
-    curvatures = squares[1] * scale**2 / (chains * (count - 1))
+    # At equilibrium -Cov(x, g) is the identity. Dividing by what it is makes variances of the gradient
+    # into curvatures even while the chains travel, or barely move.
+    virial = -float(np.vdot(draws[0], draws[1])) / dim
+    curvatures = squares[1] * scale**2
+    virial = virial if virial > 0 else curvatures.sum() / dim
+    curvatures /= virial
+    unit = math.sqrt(chains * count / virial) if virial > 0 else 1.0
     diagonal = _metric(scale, np.empty((0, dim)), np.empty(0), curvatures)
     if form == "diagonal" or dim == 1:
         return diagonal
-    draws[0] /= scale
-    draws[1] *= scale
+    draws[0] *= unit / scale
+    draws[1] *= unit * scale
     step_cost = gradient_cost + STEP_COST + ELEMENT_COST * dim
     try:
         # Where a dense metric is all but free and the draws are plenty, there is nothing to choose.

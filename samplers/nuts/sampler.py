@@ -10,12 +10,13 @@ import numpy as np
 
 from ppl.plugin import Array, Kernel, Sampler, State, Target, aligned, padded
 from ppl.samplers.continuous.blas import one_thread
-from ppl.samplers.continuous.history import kept_draws, new_history, next_end, open_window, pools
+from ppl.samplers.continuous.history import kept_draws, new_history, next_end, open_window
+from ppl.samplers.continuous.pooling import Pool, pools, restarts
 from ppl.samplers.continuous.settings import require_between
 from ppl.samplers.nuts.integrator import GROUP, SCALE
 from ppl.samplers.nuts.metric import Metric, fit_metric
 from ppl.samplers.nuts.tree import rows_needed
-from ppl.samplers.nuts.tuning import LONGEST_STEP, nuts
+from ppl.samplers.nuts.tuning import LONGEST_STEP, SETTLING, TRAIL, nuts
 
 METRICS = ("auto", "diagonal", "low-rank", "dense")
 MOST_DENSE = 4096
@@ -79,7 +80,11 @@ class NUTS(Sampler):
             tuning_depth=depth,
             target_accept=float(self.target_accept),
             scaling=True,
-            moments=np.zeros((4, dim)),
+            trail=np.zeros((TRAIL, 2, dim)),
+            moves=0,
+            highest=-math.inf,
+            patience=0,
+            large_errors=0,
             tuned=0,
             log_step=math.log(step_size),
             mean_log_step=math.log(step_size),
@@ -95,7 +100,7 @@ class NUTS(Sampler):
 
     def windows(self, target: Target, length: int) -> list[int]:
         """Windows double in length. What follows the last one tunes the step size alone."""
-        ends, end = [], length - max(length // 4, min(length // 2, 20))
+        ends, end = [], length - max(length // 6, min(length // 2, 50))
         while end >= 15:
             ends.append(end)
             end //= 2
@@ -108,8 +113,8 @@ class NUTS(Sampler):
             return
         if done:
             cost = float(targets[0].function(True).program.cost)
-            for pool in pools(states):
-                self._refit(pool, cost)
+            for pool in pools(targets, states):
+                self._refit(pool, cost, last=done == ends[-1])
         span = next_end(ends, done, length) - done
         open_window(states, span, skip=span // 2 if states[0]["scaling"] else span // 8)
         remaining = sum(end > done for end in ends)
@@ -117,28 +122,33 @@ class NUTS(Sampler):
             shallow = EARLY_DEPTH + len(ends) - remaining if remaining > 1 else self.max_treedepth
             state["tuning_depth"] = min(shallow, self.max_treedepth)
 
-    def _refit(self, pool: Sequence[State], gradient_cost: float) -> None:
-        dim = pool[0]["position"].size
-        steps = 1000 * sum(state["n_steps"] for state in pool)
+    def _refit(self, pool: Pool, gradient_cost: float, last: bool) -> None:
+        dim = pool.teachers[0]["position"].size
+        steps = 1000 * sum(state["n_steps"] for state in pool.members)
         with one_thread(dim), np.errstate(all="ignore"):
             metric = fit_metric(
-                kept_draws(pool), pool[0]["rows"][SCALE, :dim], self.metric, gradient_cost, steps
+                kept_draws(pool.teachers),
+                pool.teachers[0]["rows"][SCALE, :dim],
+                self.metric,
+                gradient_cost,
+                steps,
             )
             basis, weights = _laid_out(metric)
         longest = LONGEST_STEP / metric.frequency
         log_step = math.log(min(longest, 1.5 / metric.stiffness))
-        for state in pool:
+        for state in pool.members:
             state["rows"][SCALE, :dim] = metric.scale
             for name, value in (
                 ("basis", basis),
                 ("weights", weights),
-                ("frequency", metric.frequency),
+                ("frequency", metric.frequency if last else 0.0),
                 ("longest_step", longest),
                 ("log_step", log_step),
                 ("mean_log_step", log_step),
                 ("step_size", 0.0),
                 ("scaling", False),
                 ("tuned", 0),
+                ("large_errors", 0),
             ):
                 state[name] = value
 
@@ -147,7 +157,7 @@ class NUTS(Sampler):
             "low-rank" if state["weights"].size else "dense" if state["basis"].size else "diagonal"
             for state in states
         ]
-        return {"metric": ", ".join(dict.fromkeys(forms))}
+        return {"metric": ", ".join(dict.fromkeys(forms)), **restarts(states)}
 
 
 def _laid_out(metric: Metric) -> tuple[Array, Array]:
@@ -167,8 +177,17 @@ def _fix_step(states: Sequence[State]) -> None:
     for state in states:
         own = state["mean_log_step"]
         alike = [
-            other["mean_log_step"]
+            other
             for other in states
-            if other["frequency"] == state["frequency"] != 0 and other["mean_log_step"] < own + math.log(2)
+            if other is state
+            or (other["frequency"] == state["frequency"] != 0 and other["mean_log_step"] < own + math.log(2))
         ]
-        state["final_step"] = min(math.exp(statistics.fmean(alike or [own])), state["longest_step"])
+        step = min(
+            math.exp(statistics.fmean(other["mean_log_step"] for other in alike)), state["longest_step"]
+        )
+        seen = sum(other["large_errors"] for other in alike)
+        allowed = RATE * sum(max(other["tuned"] - SETTLING, 0) for other in alike)
+        state["final_step"] = step * (max(FLOOR, (allowed / seen) ** POWER) if seen > allowed else 1.0)
+
+
+RATE, POWER, FLOOR = 0.01, 0.25, 0.5

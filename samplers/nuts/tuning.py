@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl.plugin import OK, Stream, address, jit, pointer
+from ppl.plugin import OK, Stream, address, inline, jit, pointer
 from ppl.samplers.continuous.history import remember
 from ppl.samplers.nuts import integrator
 from ppl.samplers.nuts.integrator import GRADIENT, SCALE, row
@@ -15,25 +15,32 @@ LONGEST_STEP = 1.2
 """In radians of the typical oscillation. Three such steps pass the U-turn, and longer ones gain nothing."""
 OVERSHOOT = 0.3
 """How far the tuned log step may pass that limit, so that noise does not pull its average below it."""
-DIVERGENCE_PENALTY = 2.0
+LARGE_ERROR = 3.0
+"""An energy error that a Gaussian all but never gives: a sign of regions too stiff for the step."""
+PATIENCE, MOST_REPEATS = 5, 30
+"""A travelling chain repeats its transition until this many bring no gain, or for this many in all."""
+TRAIL = 5
+"""How many of its latest points a travelling chain takes its scales from."""
 SETTLING = 8
 """Iterations of a window after which the log step starts to be averaged."""
 
 
 @jit
 def _tune_scales(state: Any, target: Any) -> None:
-    """The diagonal Fisher estimate, from moments that forget quickly because the chain is still travelling."""
+    """The diagonal Fisher estimate, from the last few moves alone: earlier gradients may be vastly larger."""
     scale, gradient = pointer(row(state, SCALE), np.float64), pointer(row(state, GRADIENT), np.float64)
-    moments, share = state.moments, max(1 / (state.tuned + 1), 0.25)
+    trail, newest = state.trail, state.moves % TRAIL
+    if state.moves and state.energy_error == 0:  # The chain did not move.
+        return
+    state.moves += 1
+    count = min(state.moves, TRAIL)
     for i in range(target.dim):
-        move, change = state.position[i] - moments[0, i], gradient[i] - moments[1, i]
-        moments[0, i] += share * move
-        moments[1, i] += share * change
-        moments[2, i] = (1 - share) * (moments[2, i] + share * move * move)
-        moments[3, i] = (1 - share) * (moments[3, i] + share * change * change)
-        variance = (
-            math.sqrt(moments[2, i] / moments[3, i]) if state.tuned else 1 / max(abs(gradient[i]), 1e-2)
-        )
+        moves = changes = 0.0
+        trail[newest, 0, i], trail[newest, 1, i] = state.position[i], gradient[i]
+        for k in range(count):
+            moves += (trail[k, 0, i] - state.position[i]) ** 2
+            changes += (trail[k, 1, i] - gradient[i]) ** 2
+        variance = math.sqrt(moves / changes) if count > 1 else 1 / max(abs(gradient[i]), 1e-2)
         if 0 < variance < math.inf:
             scale[i] = math.sqrt(variance)
 
@@ -46,22 +53,35 @@ def _tune_step(state: Any) -> None:
     if state.scaling:
         state.log_step += 1.2 * miss
     else:
-        miss -= DIVERGENCE_PENALTY * (1 - state.target_accept) * state.diverging
+        state.large_errors += state.tuned > SETTLING and state.max_energy_error > LARGE_ERROR
         state.log_step += 1.5 * miss / (state.tuned + 1) ** 0.6
     state.log_step = max(-200.0, min(state.log_step, math.log(state.longest_step) + OVERSHOOT))
     state.mean_log_step += (state.log_step - state.mean_log_step) / max(1, state.tuned - SETTLING)
 
 
+@inline
+def _still_climbing(state: Any) -> bool:
+    state.patience -= 1
+    if state.log_density > state.highest + 1:
+        state.highest, state.patience = state.log_density, PATIENCE
+    return state.patience > 0  # type: ignore[no-any-return]
+
+
 def nuts(state: Any, target: Any, rng: Stream) -> int:
     if target.changed:
         state.log_density = integrator.evaluate_at(target, address(state.position), row(state, GRADIENT))
-    if target.tune and state.scaling:
-        _tune_scales(state, target)
-    step_size = min(math.exp(state.log_step), state.longest_step) if target.tune else state.final_step
-    if step_size != state.step_size:
-        integrator.set_step(state, step_size)
-    transition(state, target, rng)
-    if target.tune:
+    travelling = target.tune and state.scaling
+    for _ in range(MOST_REPEATS):
+        if travelling:
+            _tune_scales(state, target)
+        step_size = min(math.exp(state.log_step), state.longest_step) if target.tune else state.final_step
+        if step_size != state.step_size:
+            integrator.set_step(state, step_size)
+        transition(state, target, rng)
+        if not target.tune:
+            return OK
         _tune_step(state)
-        remember(state, row(state, GRADIENT))
+        if not (travelling and _still_climbing(state)):
+            break
+    remember(state, row(state, GRADIENT))
     return OK
