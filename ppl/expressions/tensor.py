@@ -123,7 +123,7 @@ class Tensor:
         return bool(self._known(advice))
 
     def __float__(self) -> float:
-        advice = "Write np.exp for math.exp, and wrap a polars column on its left in ppl.constant(column)."
+        advice = "Write np.exp for math.exp, and likewise for the rest of `math`."
         return float(self._known(advice))
 
     def __index__(self) -> int:
@@ -135,7 +135,8 @@ class Tensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         advice = (
             "Write np.stack([a, b]) for np.array([a, b]); ppl.constant(data) for a data frame, a sparse matrix "
-            "or data indexed by a variable; ppl.logsumexp and ppl.softmax for SciPy's."
+            "or data indexed by a variable; ppl.logsumexp and ppl.softmax for SciPy's. "
+            "A masked array cannot be an operand, since its mask would be lost."
         )
         return np.asarray(self._known(advice), dtype)
 

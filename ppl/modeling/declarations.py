@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl.distributions.base import Distribution
 from ppl.expressions import movement, ops
+from ppl.expressions.columns import deferring, explaining_polars
 from ppl.expressions.data import as_array, first
 from ppl.expressions.node import Const, DType, Input, Node, Shape, const, placeholder, walk
 from ppl.expressions.tensor import Operand, Tensor, as_node
@@ -107,7 +108,8 @@ def model(function: Callable[P, object]) -> Callable[P, Model]:
             )
         token = _current.set(draft)
         try:
-            function(*args, **options)
+            with explaining_polars():
+                function(*map(deferring, args), **{name: deferring(value) for name, value in options.items()})
         finally:
             _current.reset(token)
         return Model(function.__name__, draft.variables, draft.dimensions)

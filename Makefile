@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow lint validate benchmarks
+
+demo: $(VENV)/.installed  ## The straight line and the Ising model, with figures in figures/
+	$(BIN)/python -m ppl.models.linear_fit
+	$(BIN)/python -m ppl.models.ising
+
+test: $(VENV)/.test
+	$(BIN)/pytest -q -n auto
+
+test-slow: $(VENV)/.test  ## Long statistical runs
+	$(BIN)/pytest -q -n auto -m slow
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+validate: $(VENV)/.installed  ## Against reference posteriors: make validate POSTERIORDB=folder
+	$(BIN)/python benchmarks/validate.py $(POSTERIORDB)
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
