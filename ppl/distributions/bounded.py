@@ -199,7 +199,12 @@ class VonMises(Distribution):
         return -fn.log(math.tau * special.i0e(self.kappa))
 
     def density(self, x: Tensor) -> Tensor:
-        return self._peak() - 2 * self.kappa * fn.square(fn.sin((x - self.mu) / 2))
+        half, centre = x / 2, self.mu / 2
+        if x.node.constant and not centre.shape:  # The data's sines are then taken once, not at every step.
+            chord = fn.sin(half) * fn.cos(centre) - fn.cos(half) * fn.sin(centre)
+        else:
+            chord = fn.sin(half - centre)
+        return self._peak() - 2 * self.kappa * fn.square(chord)
 
     def tails(self, x: Tensor) -> Tails:
         mu = wrapped(self.mu)

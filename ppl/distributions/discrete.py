@@ -40,11 +40,9 @@ class Trials(Distribution):
     """Independent trials that succeed with chance `p`. `logit` is its log-odds, where the graph has them."""
 
     def chance(self, p: Operand, logit_p: Operand) -> None:
-        self.logit: Tensor | None = None
         if self.given("p", "logit_p", p=p, logit_p=logit_p) == "p":
             self.p = self.parameter("p", p, unit_interval)
-            if self.p.node.op is ops.expit:
-                self.logit = Tensor(self.p.node.args[0])
+            self.logit = special.argument_of(ops.expit, self.p)
         else:
             self.logit = self.parameter("logit_p", logit_p)
             self.p = fn.expit(self.logit)
@@ -71,8 +69,8 @@ class Bernoulli(Trials):
         if self.p.shape and not self.p.node.constant:  # One special function a row, not one for each outcome.
             if self.logit is not None:
                 return -fn.softplus((1 - 2 * x) * self.logit)
-            if self.p.node.op is special.NDTR:
-                return special.log_ndtr((2 * x - 1) * Tensor(self.p.node.args[0]))
+            if (probit := special.argument_of(special.NDTR, self.p)) is not None:
+                return special.log_ndtr((2 * x - 1) * probit)
         return fn.where(x, *self.logs())
 
     def tails(self, x: Tensor) -> Tails:
@@ -165,6 +163,11 @@ class Poisson(Distribution):
     def draw(self, rng: Random, shape: Shape) -> Tensor:
         return rng.poisson(self.mu, shape)
 
+    def draw_positive(self, rng: Random, shape: Shape) -> Tensor:
+        """A draw given that it is not 0: the first arrival of a process on (0, 1), then those after it."""
+        waited = -fn.log1p(rng.uniform(shape) * fn.expm1(-self.mu))
+        return 1 + rng.poisson(fn.maximum(self.mu - waited, 0.0), shape)
+
 
 class NegativeBinomial(Distribution):
     """Mean `mu` and variance mu + mu^2 / `alpha`; or the failures before `n` successes of chance `p`."""
@@ -196,6 +199,14 @@ class NegativeBinomial(Distribution):
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
         return rng.poisson(rng.gamma(self.alpha, shape) * (self.mu / self.alpha), shape)
+
+    def draw_positive(self, rng: Random, shape: Shape) -> Tensor:
+        """As for a Poisson. The time of the first arrival also informs the gamma-distributed rate."""
+        alpha, span = self.alpha, self.mu / self.alpha
+        waited = fn.expm1(-fn.log1p(rng.uniform(shape) * fn.expm1(-alpha * fn.log1p(span))) / alpha)
+        return 1 + rng.poisson(
+            rng.gamma(alpha + 1, shape) * fn.maximum(span - waited, 0.0) / (1 + waited), shape
+        )
 
 
 _SOME_CHANCE = Interval(0, 1, closed=(False, True))

@@ -7,10 +7,11 @@ import numpy as np
 
 from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import Normal
+from ppl.distributions.discrete import NegativeBinomial, Poisson
 from ppl.distributions.supports import Increasing, Integers, Interval, WithAtoms
 from ppl.expressions import functions as fn
 from ppl.expressions import movement, ops, reductions
-from ppl.expressions.node import Shape, const, value_of, walk
+from ppl.expressions.node import Shape, const, is_number, value_of, walk
 from ppl.expressions.random import Random
 from ppl.expressions.special import logdiffexp
 from ppl.expressions.special_incomplete import Tails, from_smaller
@@ -93,6 +94,12 @@ class Truncated(Bounded):
         (start, end), mass = self._ends(), self._log_mass()
         inner = from_smaller(fn.logaddexp(start[0], lower + mass), fn.logaddexp(end[1], upper + mass))
         return _clipped(self, self.dist.quantile(*inner))
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        from_one = self.upper is None and self.lower is not None and is_number(self.lower.node, 1)
+        if from_one and isinstance(self.dist, Poisson | NegativeBinomial):  # As in a hurdle.
+            return self.dist.draw_positive(rng, shape)
+        return super().draw(rng, shape)
 
 
 def _between(start: Tails, end: Tails) -> Tensor:

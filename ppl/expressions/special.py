@@ -81,18 +81,24 @@ def logdiffexp(a: Tensor, b: Tensor) -> Tensor:
     return fn.where(a > b, a + log1mexp(b - a), -np.inf)
 
 
+def argument_of(op: ops.Elementwise, y: Tensor) -> Tensor | None:
+    """x, if the graph shows that y is op(x). It may lack axes along which y is only repeated."""
+    node = movement.uniform_value(y.node) or y.node
+    return Tensor(node.args[0]) if node.op is op else None
+
+
 def log_chances(p: Tensor) -> tuple[Tensor, Tensor]:
     """log(p) and log(1 - p), taken from the predictor where p is a link function of one."""
-    if p.node.op is NDTR:
-        predictor = Tensor(p.node.args[0])
+    if (predictor := argument_of(NDTR, p)) is not None:
         return log_ndtr(predictor), log_ndtr(-predictor)
     return fn.log(p), fn.log1p(-p)
 
 
 def complement(p: Tensor) -> Tensor:
     """1 - p, taken from the predictor where p is a symmetric link function of one."""
-    if p.node.op in (ops.expit, NDTR):
-        return Tensor(p.node.op.rebuild(p.node, [ops.negative(p.node.args[0])]))
+    for link in (ops.expit, NDTR):
+        if (predictor := argument_of(link, p)) is not None:
+            return Tensor(link((-predictor).node))
     return 1 - p
 
 
@@ -147,8 +153,8 @@ def legendre_rule() -> tuple[Tensor, Tensor]:
 
 def reciprocal(x: Tensor) -> Tensor:
     """1 / x, in a form that keeps a log link visible and undoes itself."""
-    if x.node.op is ops.exp:
-        return fn.exp(-Tensor(x.node.args[0]))
+    if (predictor := argument_of(ops.exp, x)) is not None:
+        return fn.exp(-predictor)
     if x.node.op is ops.divide:
         return Tensor(ops.divide(*x.node.args[::-1]))
     return 1 / x
