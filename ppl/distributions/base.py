@@ -168,8 +168,7 @@ class Distribution:
         """For each event, whether each parameter that involves a latent variable is valid."""
         for value, domain, event_ndim, _ in self.parameters.values():
             if not (valid := domain.contains(value)).node.constant:
-                spare = event_ndim - domain.event_ndim
-                yield valid.all(tuple(range(-spare, 0))) if valid.ndim and spare else valid
+                yield _throughout(valid, event_ndim - domain.event_ndim)
 
     def guarded(self, result: Tensor, otherwise: float = -np.inf) -> Tensor:
         """A result for each event, and `otherwise` where a latent parameter is invalid."""
@@ -184,7 +183,8 @@ class Distribution:
 
     def supported(self, x: Tensor) -> Tensor:
         """`density`, and -inf outside the support."""
-        return fn.where(self.support.contains(x), self.density(x), -np.inf)
+        inside = _throughout(self.support.contains(x), self.event_ndim - self.support.event_ndim)
+        return fn.where(inside, self.density(x), -np.inf)
 
     def log_tails(self, x: Tensor) -> Tails:
         """`tails` at any x."""
@@ -259,6 +259,12 @@ class Distribution:
             *(f"{k}={describe(p.value)}" for k, p in self.parameters.items()),
         ]
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def _throughout(condition: Tensor, axes: int) -> Tensor:
+    """Whether a condition holds all along some last axes, over which it may be broadcast."""
+    axes = min(axes, condition.ndim)
+    return condition.all(tuple(range(-axes, 0))) if axes else condition
 
 
 def numbers_if_known(result: Tensor) -> Any:

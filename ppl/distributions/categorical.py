@@ -50,7 +50,7 @@ def choose(weights: Tensor, u: Tensor) -> Tensor:
     target, k = u * totals[..., -1], broadcast_to(0, u.shape)
     for bit in reversed(range((weights.shape[-1] - 1).bit_length())):
         k = fn.where(pick(totals, k + (2**bit - 1)) <= target, k + 2**bit, k)
-    return k
+    return fn.minimum(k, weights.shape[-1] - 1)  # So that the graph shows its range, to whatever it indexes.
 
 
 class Classes(Distribution):

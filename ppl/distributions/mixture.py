@@ -67,7 +67,7 @@ class Mixture(Distribution):
         intervals = [support for support in supports if isinstance(support, Interval)]
         if len(intervals) < len(supports):
             if first.discrete:
-                return Integers(*first.bounds())
+                return Integers(0, max(support.bounds()[1] for support in supports))
             return first if all(support is first for support in supports) else real
         ends = [
             None

@@ -83,7 +83,8 @@ class Truncated(Bounded):
             raise ValueError(f"{self!r} has no mass between its bounds.")
 
     def density(self, x: Tensor) -> Tensor:
-        return self.dist.density(x) - self._log_mass()
+        mass = self._log_mass()  # Latent bounds can be so close that it rounds to nothing.
+        return fn.where(mass > -np.inf, self.dist.density(x) - mass, -np.inf)
 
     def tails(self, x: Tensor) -> Tails:
         (start, end), here = self._ends(), self.dist.log_tails(x)

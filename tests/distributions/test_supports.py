@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from graphs import assert_compiles_faithfully, traced
+from graphs import assert_compiles_faithfully, central_differences, traced
 from scipy import special, stats
 
 import ppl
@@ -134,6 +134,31 @@ def test_a_mixture_of_vectors():
     for dist in (ppl.Mixture(w, ppl.Dirichlet(a)), ppl.Mixture(w, [*map(ppl.Dirichlet, a)])):
         assert dist.logp(x) == pytest.approx(expected)
         assert_mean(dist.sample(0, 20_000), w @ (a / a.sum(1, keepdims=True)))
+
+
+def test_a_mixture_of_count_vectors():
+    p, x = [[0.2, 0.8], [0.6, 0.4]], [[1, 3], [4, 0], [-1, 5]]
+    expected = np.log(stats.binom(4, [0.2, 0.6]).pmf([[1], [4]]) @ [0.3, 0.7])
+    np.testing.assert_allclose(ppl.Mixture([0.3, 0.7], ppl.Multinomial(4, p)).logp(x), [*expected, -INF])
+
+
+@pytest.mark.parametrize("wrapper", [ppl.Truncated, ppl.Censored])
+@pytest.mark.parametrize("kind", [ppl.Normal, ppl.Gamma, ppl.Weibull, ppl.StudentT, ppl.NegativeBinomial])
+def test_bounds_that_are_infinite_in_places(wrapper, kind):
+    lower, upper, y = [-INF, 2, -INF, 1, 2], [INF, INF, 3, 4, 6], [2, 2, 3, 2, 6]
+
+    def by_row(a):
+        ends = [[None if np.isinf(end) else end for end in pair] for pair in zip(lower, upper)]
+        return sum(wrapper(kind(a[k], a[k] + 1), *ends[k]).logp(y[k]) for k in range(5))
+
+    @ppl.model
+    def model():
+        a = ppl.prior("a", ppl.Flat(), shape=5)
+        ppl.likelihood("y", wrapper(kind(a, a + 1), lower, upper), y)
+
+    a = np.linspace(1.5, 3, 5)
+    assert model().log_density({"a": a}) == pytest.approx(by_row(a), rel=1e-12)
+    np.testing.assert_allclose(model().gradient({"a": a})["a"], central_differences(by_row, a), atol=1e-7)
 
 
 def test_ordered_draws_are_sorted_only_if_the_components_are_identical():
