@@ -84,7 +84,7 @@ class Truncated(Bounded):
 
     def density(self, x: Tensor) -> Tensor:
         mass = self._log_mass()  # Latent bounds can be so close that it rounds to nothing.
-        return fn.where(mass > -np.inf, self.dist.density(x) - mass, -np.inf)
+        return fn.where(mass > -np.inf, self.dist.supported(x) - mass, -np.inf)
 
     def tails(self, x: Tensor) -> Tails:
         (start, end), here = self._ends(), self.dist.log_tails(x)

@@ -104,15 +104,17 @@ class Interval(Support):
         return sides.get(0), sides.get(1)
 
     def narrowed(self, lower: Tensor | None, upper: Tensor | None) -> "Interval":
-        """The part from `lower` to `upper`, both included."""
+        """The part from `lower` to `upper`, both included. An end that only may move is taken as closed."""
         ends, closed = list(self.limits()), [self._closed(0), self._closed(1)]
         for side, (new, inner) in enumerate(((lower, fn.maximum), (upper, fn.minimum))):
-            if new is not None and (own := ends[side]) is not None:
-                small, large = (new, own) if side else (own, new)
-                binds = bounds(small.node)[1] < bounds(large.node)[0]
-                ends[side], closed[side] = (new, True) if binds else (inner(own, new), closed[side])
-            elif new is not None:
-                ends[side], closed[side] = new, True
+            if new is None:
+                continue
+            if (own := ends[side]) is not None:
+                small, large = (bounds(end.node) for end in ((new, own) if side else (own, new)))
+                if large[1] <= small[0]:
+                    continue
+                new = new if small[1] <= large[0] else inner(own, new)
+            ends[side], closed[side] = new, True
         return (Integers if self.discrete else Interval)(ends[0], ends[1], (closed[0], closed[1]))
 
     def _cases(self) -> list[tuple[Operand, Operand, Operand]]:
