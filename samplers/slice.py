@@ -23,6 +23,9 @@ BRACKET = 6.0
 TYPICAL_MOVE = 0.7
 """The geometric mean of a move's length on a Gaussian, in standard deviations."""
 MOST_DOUBLINGS, MOST_SHRINKS = 40, 200
+LARGE_GAIN, MOST_REPEATS = 20.0, 100
+"""Warm-up repeats a move that gains this much. The slice through a poor start is huge, and a scale left
+at a random point of it would let the other variables wander too far to return."""
 LARGEST_INTEGER = 2.0**52
 
 
@@ -166,11 +169,16 @@ def slice_sweep(state: Any, target: Any, rng: Stream) -> int:
     for direction in range(target.dim):
         if plugin.stopped(target):
             return plugin.OK
-        distance = abs(_move(state, target, rng, direction))
-        for i in _changing(state, direction):
-            state.trial[i] = state.position[i]
-        if target.tune and distance > 0:
-            ratio = distance / (TYPICAL_MOVE * state.spreads[direction])
+        distance = 0.0
+        for _ in range(MOST_REPEATS):
+            before = state.log_density
+            distance += _move(state, target, rng, direction)
+            for i in _changing(state, direction):
+                state.trial[i] = state.position[i]
+            if not (target.tune and state.log_density > before + LARGE_GAIN):
+                break
+        if target.tune and distance != 0:
+            ratio = abs(distance) / (TYPICAL_MOVE * state.spreads[direction])
             state.spreads[direction] *= ratio ** max(1 / (2 + state.sweeps / 2), 0.02)
     if target.tune:
         state.sweeps += 1

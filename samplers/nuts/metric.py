@@ -14,7 +14,7 @@ from ppl.plugin import Array
 
 STEP_COST, ELEMENT_COST, PRODUCT_COST = 400.0, 20.0, 1.5
 """In a gradient's operations: a step's fixed work, its work an element, and one multiply-add of the metric."""
-FIT_COST = 150.0
+FIT_COST = 20.0
 """The same for a fit in m dimensions, over m cubed."""
 MOST_NUMBERS, FEWEST_DIRECTIONS = 2**20, 8
 """The basis has at most this many numbers or, if that is more, this many directions."""
@@ -65,7 +65,7 @@ def fit_metric(draws: Array, old_scale: Array, form: str, gradient_cost: float, 
         # Where a dense metric is all but free and the draws are plenty, there is nothing to choose.
         evident = 2 * PRODUCT_COST * dim * dim < step_cost / 2 and chains * count >= 8 * dim
         if not (form == "dense" or (form == "auto" and evident)):
-            affordable = max(32, int((steps * step_cost / (20 * FIT_COST)) ** (1 / 3)))
+            affordable = max(32, int((steps * step_cost / (10 * FIT_COST)) ** (1 / 3)))
             size = min(affordable, max(FEWEST_DIRECTIONS, MOST_NUMBERS // dim))
             chosen = _cross_validate(draws, scale, size, step_cost, form == "low-rank")
             if chosen.form != "dense" or size < dim:
