@@ -65,8 +65,9 @@ class Emitter:
     def address(self, node: Node, offset: int = 0) -> Value:
         """A pointer to an element of a node that is in memory, or is a plain slice of one."""
         while node is not storage(node):
-            assert isinstance(node.op, Read)
-            node, offset = node.args[0], offset + node.op.placement.offset
+            op = node.op
+            assert isinstance(op, Read)
+            node, offset = node.args[0], offset + op.placement.offset
         kind = "i8" if isinstance(node.op, Input) and node.op.codes else "double"
         return self.moved(self.frame.pointer(self.locate(node)), offset, kind)
 

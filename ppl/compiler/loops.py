@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from ppl.compiler.schedule import Pass, is_strided_read
 from ppl.expressions.movement import Deposit, Indexed, Matrix, Read, Strided, contiguous
 from ppl.expressions.node import Input, Node, Shape, value_of
 from ppl.expressions.ops import Elementwise
-from ppl.native.memory import aligned
+from ppl.native.memory import Array, aligned
 
 if TYPE_CHECKING:
     from ppl.compiler.emitter import Emitter
@@ -210,15 +211,8 @@ class PassWriter:
 
     def _rows(self, matrix: Node) -> tuple[Value, Value]:
         """This iteration's rows, stored column by column, and the number of columns."""
-        shared, (rows, columns) = self.frame.shared, matrix.shape
-        if (matrix, "blocks") not in shared:
-            blocks = aligned((-(-rows // self.lanes), columns, self.lanes))
-            for lane in range(self.lanes):
-                part = value_of(matrix)[lane :: self.lanes]
-                blocks[: len(part), :, lane] = part
-            shared[matrix, "blocks"] = self.frame.data(blocks)
-        count = self._hoisted(lambda: self.frame.integer(columns))
-        base = self._hoisted(lambda: self.frame.pointer(shared[matrix, "blocks"]))
+        count = self._hoisted(lambda: self.frame.integer(matrix.shape[1]))
+        base = self._hoisted(lambda: self.frame.pointer(self.frame.data(_in_blocks(matrix))))
         return base.at(self.loops[-1].index * count), count
 
     def _matrix_times(self, vector: Value, matrix: Node) -> Value:
@@ -251,6 +245,21 @@ class PassWriter:
             loop.close(columns)
 
         self.endings.append(finish)
+
+
+_blocked: weakref.WeakKeyDictionary[Node, Array] = weakref.WeakKeyDictionary()
+
+
+def _in_blocks(matrix: Node) -> Array:
+    """The matrix as (block, column, row of the block), one copy for all programs."""
+    if matrix not in _blocked:
+        height = WIDTH * MOST_VECTORS
+        full, rest = divmod(matrix.shape[0], height)
+        blocks, rows = aligned((full + 1, matrix.shape[1], height)), value_of(matrix)
+        blocks[:full] = rows[: full * height].reshape(full, height, matrix.shape[1]).transpose(0, 2, 1)
+        blocks[full, :, :rest] = rows[full * height :].T
+        _blocked[matrix] = blocks
+    return _blocked[matrix]
 
 
 def _kind(node: Node) -> str:

@@ -27,7 +27,7 @@ _OPERATORS = (
 
 def deferring(argument: Any) -> Any:
     """A polars column as one that leaves operations with a tensor to the tensor. Anything else as it is."""
-    kind = type(argument)
+    kind: type = type(argument)
     return _subclass(kind)(argument) if kind.__module__ == "polars.series.series" else argument
 
 

@@ -1,11 +1,14 @@
 """Users' data, as they hold it, turned into clean arrays; and the words for pointing at one element."""
 
+import decimal
 import numbers
 from typing import Any
 
 import numpy as np
 
 from ppl.native.memory import Array
+
+_REAL = (numbers.Real, decimal.Decimal, np.bool_)
 
 
 def as_array(data: Any, what: str = "data") -> Array:
@@ -26,12 +29,11 @@ def as_array(data: Any, what: str = "data") -> Array:
     if array.dtype.kind in "biuf":
         return array
     values = np.empty(array.shape)
+    item: Any
     for index, item in np.ndenumerate(array):
         if item is None or type(item).__name__ == "NAType":
             values[index] = np.nan
-        elif (
-            array.dtype.kind == "O" and isinstance(item, numbers.Number | np.bool_) and not np.iscomplex(item)
-        ):
+        elif array.dtype.kind == "O" and issubclass(type(item), _REAL):
             values[index] = item
         else:
             shown = item.item() if isinstance(item, np.str_) else item

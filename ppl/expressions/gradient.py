@@ -67,6 +67,9 @@ def _contributions(node: Node, adjoint: Node, active: set[Node], masked: bool) -
             if values in active and values.dtype == "float":
                 yield values, read(adjoint, placement, values.shape, *key)
         return
+    if isinstance(adjoint.op, Accumulate) and sum(arg in active for arg in node.args) > 1:
+        # Added up once, here: merged into each argument's, its deposits would multiply along a recurrence.
+        adjoint = Node(ops.to_float, (adjoint,), adjoint.shape, "float") if adjoint.shape else adjoint
     for index, arg in enumerate(node.args):
         if arg in active and arg.dtype == "float" and not (isinstance(node.op, Read) and index):
             if isinstance(node.op, ops.Elementwise):

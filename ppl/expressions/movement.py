@@ -222,7 +222,8 @@ def _as_strided(index: Array, offset: int) -> Strided | None:
         reach += stride * (n - 1)
     if index.flat[-1] != first + sum(stride * (n - 1) for stride, n in zip(strides, index.shape)):
         return None
-    grid = sum((stride * axis for stride, axis in zip(strides, np.indices(index.shape, sparse=True))), first)
+    axes: Iterable[Array] = np.indices(index.shape, sparse=True)
+    grid = first + sum(stride * axis for stride, axis in zip(strides, axes))
     return Strided(offset + first, strides) if np.array_equal(index, grid) else None
 
 

@@ -86,8 +86,10 @@ class Input(Op):
 class Const(Op):
     """Data, compared by their bits. Holds its own read-only copy."""
 
-    def __init__(self, value: Array) -> None:
-        self.value = aligned_copy(value, np.float64) if value.size > 8 else np.array(value, float, order="C")
+    def __init__(self, value: Array, copy: bool = True) -> None:
+        if copy:
+            value = aligned_copy(value, np.float64) if value.size > 8 else np.array(value, float, order="C")
+        self.value = value
         self.value.flags.writeable = False
         self._hash = zlib.crc32(self.value.data)
 

@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -95,17 +95,17 @@ def _strong_product(a: Array, b: Array) -> Array:
     return np.where(a == 0, 0.0, a * b)
 
 
-E = Elementwise
+E: TypeAlias = Elementwise
 add = E("add", np.add, (_one, _one), "number")
 subtract = E("subtract", np.subtract, (_one, _minus_one), "number")
 negative = E("negative", np.negative, (_minus_one,), "number")
 multiply = E("multiply", np.multiply, (lambda y, a, b: b, lambda y, a, b: a), "same")
 # Zero times anything is zero: for 0 * log(0), and for the adjoint of a branch that was not taken.
 strong_multiply = E("strong_multiply", _strong_product, multiply.derivatives, "number")
-divide = E("divide", np.divide, (lambda y, a, b: divide(1.0, b), lambda y, a, b: _over(negative(y), b)))
+divide: E = E("divide", np.divide, (lambda y, a, b: divide(1.0, b), lambda y, a, b: _over(negative(y), b)))
 square = E("square", np.square, (lambda y, x: add(x, x),), "number")
 sqrt = E("sqrt", np.sqrt, (lambda y, x: divide(0.5, y),))
-power = E(
+power: E = E(
     "power",
     np.power,
     (
@@ -116,16 +116,16 @@ power = E(
 )
 exp = E("exp", np.exp, (lambda y, x: y,))
 expm1 = E("expm1", np.expm1, (lambda y, x: exp(x),))
-log = E("log", np.log, (lambda y, x: divide(1.0, x),))
+log: E = E("log", np.log, (lambda y, x: divide(1.0, x),))
 log1p = E("log1p", np.log1p, (lambda y, x: divide(1.0, add(x, 1.0)),))
 softplus = E("softplus", lambda x: np.logaddexp(0, x), (lambda y, x: expit(x),))
-expit = E("expit", from_scipy("expit"), (lambda y, x: multiply(y, expit(negative(x))),))
+expit: E = E("expit", from_scipy("expit"), (lambda y, x: multiply(y, expit(negative(x))),))
 tanh = E("tanh", np.tanh, (lambda y, x: multiply(4.0, multiply(expit(add(x, x)), expit(multiply(-2.0, x)))),))
 gammaln = E("gammaln", from_scipy("gammaln"), (lambda y, x: digamma(x),))
-digamma = E("digamma", from_scipy("digamma"), (lambda y, x: trigamma(x),))
-trigamma = E("trigamma", lambda x: from_scipy("polygamma")(1, x))
+digamma: E = E("digamma", from_scipy("digamma"), (lambda y, x: trigamma(x),))
+trigamma: E = E("trigamma", lambda x: from_scipy("polygamma")(1, x))
 sin = E("sin", np.sin, (lambda y, x: cos(x),), scalar="sin")
-cos = E("cos", np.cos, (lambda y, x: negative(sin(x)),), scalar="cos")
+cos: E = E("cos", np.cos, (lambda y, x: negative(sin(x)),), scalar="cos")
 arctan2 = E(
     "arctan2",
     np.arctan2,
@@ -136,20 +136,20 @@ arctan2 = E(
     scalar="atan2",
 )
 absolute = E("absolute", np.absolute, (lambda y, x: sign(x),), "number")
-sign = E("sign", np.sign, (None,), "number")
+sign: E = E("sign", np.sign, (None,), "number")
 floor = E("floor", np.floor, (None,), "number")
 rint = E("rint", np.rint, (None,), "number")
 remainder = E("remainder", np.remainder, (_one, lambda y, a, b: negative(floor(divide(a, b)))), "number")
 maximum = E("maximum", np.maximum, (lambda y, a, b: less_equal(b, a), lambda y, a, b: less(a, b)), "same")
 minimum = E("minimum", np.minimum, (lambda y, a, b: less_equal(a, b), lambda y, a, b: less(b, a)), "same")
 where = E("where", np.where, (None, lambda y, c, a, b: c, lambda y, c, a, b: logical_not(c)), "same")
-less = E("less", np.less, result="bool")
-less_equal = E("less_equal", np.less_equal, result="bool")
+less: E = E("less", np.less, result="bool")
+less_equal: E = E("less_equal", np.less_equal, result="bool")
 equal = E("equal", np.equal, result="bool")
 not_equal = E("not_equal", np.not_equal, result="bool")
 logical_and = E("logical_and", np.logical_and, result="bool")
 logical_or = E("logical_or", np.logical_or, result="bool")
-logical_not = E("logical_not", np.logical_not, result="bool")
+logical_not: E = E("logical_not", np.logical_not, result="bool")
 to_float = E("to_float", np.positive, (_one,))
 to_int = E("to_int", np.trunc, result="int")
 stop_gradient = E("stop_gradient", np.positive, (None,), "same")

@@ -23,7 +23,7 @@ SHORT_AXIS = 6
 def unstack(x: Operand, axis: int = -1) -> list[Tensor]:
     """The slices along a short axis, each computed on its own."""
     node = as_tensor(x).node
-    before = (slice(None),) * normalize_axis_index(axis, len(node.shape))
+    before: Any = (slice(None),) * normalize_axis_index(axis, len(node.shape))
 
     def part(k: int) -> Tensor:
         return Tensor(ops.pushed(node, lambda n: movement.view(n, lambda a: a[(*before, k, ...)]), limit=200))

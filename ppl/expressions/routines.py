@@ -66,7 +66,7 @@ class CumulativeSum(AlongAxis):
 
     def evaluate(self, node: Node, *values: Any) -> Array:
         axes = (self.axis + 1,) if self.backwards else ()
-        return np.flip(np.cumsum(np.flip(values[0], axes), self.axis + 1), axes)
+        return np.asarray(np.flip(np.cumsum(np.flip(values[0], axes), self.axis + 1), axes))
 
     def adjoint(self, node: Node, adjoint: Node, index: int) -> Node | None:
         return CumulativeSum(self.axis, not self.backwards)(adjoint)

@@ -29,19 +29,6 @@ for _name in "roll repeat tile delete".split():
 
 broadcast_to: Callable[..., Tensor] = SPELLINGS["broadcast_to"]
 moveaxis: Callable[..., Tensor] = SPELLINGS["moveaxis"]
-SPELLINGS.update(
-    shape=lambda x: x.shape,
-    ndim=lambda x: x.ndim,
-    size=lambda x, axis=None: x.size if axis is None else x.shape[axis],
-    zeros_like=lambda x: broadcast_to(0.0, x.shape),
-    ones_like=lambda x: broadcast_to(1.0, x.shape),
-    full_like=lambda x, fill_value: broadcast_to(fill_value, x.shape),
-    ravel=lambda x: reshape(x, -1),
-    tril=lambda x, k=0: where(np.tri(*x.shape[-2:], k, dtype=bool), x, 0),
-    triu=lambda x, k=0: where(np.tri(*x.shape[-2:], k - 1, dtype=bool), 0, x),
-    vstack=lambda parts: concatenate([SPELLINGS["atleast_2d"](part) for part in parts]),
-    column_stack=lambda parts: concatenate([reshape(part, (len(part), -1)) for part in parts], 1),
-)
 
 
 @spelt("reshape")
@@ -118,3 +105,18 @@ def bincount(x: Operand, weights: Operand = None, minlength: int = 0) -> Tensor:
     values = broadcast_to(const(1) if weights is None else weights, groups.shape).node
     deposit = movement.Deposit(movement.Indexed(), values, (groups,))
     return Tensor(movement.accumulate((length,), [deposit], "int" if weights is None else "float"))
+
+
+SPELLINGS.update(
+    shape=lambda x: x.shape,
+    ndim=lambda x: x.ndim,
+    size=lambda x, axis=None: x.size if axis is None else x.shape[axis],
+    zeros_like=lambda x: broadcast_to(0.0, x.shape),
+    ones_like=lambda x: broadcast_to(1.0, x.shape),
+    full_like=lambda x, fill_value: broadcast_to(fill_value, x.shape),
+    ravel=lambda x: reshape(x, -1),
+    tril=lambda x, k=0: where(np.tril(np.ones(x.shape[-2:], bool), k), x, 0),
+    triu=lambda x, k=0: where(np.triu(np.ones(x.shape[-2:], bool), k), x, 0),
+    vstack=lambda parts: concatenate([SPELLINGS["atleast_2d"](part) for part in parts]),
+    column_stack=lambda parts: concatenate([reshape(part, (len(part), -1)) for part in parts], 1),
+)

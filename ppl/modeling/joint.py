@@ -192,7 +192,7 @@ class Model:
         return _unpickle, (walk(roots), self.name, dict(self.variables), self.dimensions)
 
     def __repr__(self) -> str:
-        rows = [(v.kind, _label(v, self.dimensions), _law(v)) for v in self.variables.values()]
+        rows = [(str(v.kind), _label(v, self.dimensions), _law(v)) for v in self.variables.values()]
         rows = rows if len(rows) <= 40 else [*rows[:30], ("...", f"{len(rows) - 35} more", ""), *rows[-5:]]
         width = max((len(label) for _, label, _ in rows), default=0)
         return "\n".join(

@@ -9,6 +9,7 @@ import numpy as np
 from ppl.compiler.program import Context, Program
 from ppl.compiler.rows import reduced
 from ppl.compiler.rows.lookups import cheaper_lookups
+from ppl.compiler.rows.shards import Sharded, shards
 from ppl.expressions import movement, sums
 from ppl.expressions.gradient import gradient
 from ppl.expressions.node import Input, Node, dependents, evaluate, substitute, walk
@@ -84,18 +85,42 @@ class Density:
 
     def summed(self, pieces: Sequence[Piece]) -> Node:
         """The sum of some pieces, in the form that is cheapest to evaluate many times."""
-        key = tuple(pieces)
-        return self.cached(key, lambda: cheaper_lookups(tallied(self.space, [sums.total(reduced(key))])[0]))
+        return self.cached(
+            ("summed", *pieces),
+            lambda: cheaper_lookups(tallied(self.space, [sums.total(self._reduced(pieces))])[0]),
+        )
+
+    def _reduced(self, pieces: Sequence[Piece]) -> list[Piece]:
+        return self.cached(("reduced", *pieces), lambda: reduced(pieces))
 
     def program(self, names: tuple[str, ...], with_gradient: bool) -> Program:
         """A block's log-density, as a function of its position."""
 
-        def build() -> Program:
-            position, (value,) = self.flattened(names, [self.summed(self.conditional(names))])
-            slope = gradient(value, [position])[0] if with_gradient else None
-            return Program(argument=position, value=sums.defined(value), vector=slope)
+        return self.cached(
+            (names, with_gradient),
+            lambda: self._compile(names, self.summed(self.conditional(names)), with_gradient),
+        )
 
-        return self.cached((names, with_gradient), build)
+    def sharded(self, names: tuple[str, ...], with_gradient: bool) -> Program | Sharded:
+        """As `program`, but in shards if the sum is long enough to share among threads."""
+
+        def cut() -> list[Node]:
+            parts = shards(self._reduced(self.conditional(names)))
+            return [cheaper_lookups(sums.total(part)) for part in parts] if len(parts) > 1 else []
+
+        def build() -> Program | Sharded:
+            programs = [
+                self._compile(names, part, with_gradient) for part in self.cached((names, "cut"), cut)
+            ]
+            size = sum(self.space.raw[name].size for name in names) * with_gradient
+            return Sharded(programs, size) if programs else self.program(names, with_gradient)
+
+        return self.cached((names, with_gradient, "sharded"), build)
+
+    def _compile(self, names: Sequence[str], total: Node, with_gradient: bool) -> Program:
+        position, (value,) = self.flattened(names, [total])
+        slope = gradient(value, [position])[0] if with_gradient else None
+        return Program(argument=position, value=sums.defined(value), vector=slope)
 
     def total(self) -> Program:
         """The whole log-density, at a replica's own values."""

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl.compiler.program import Context
+from ppl.compiler.program import Context, Program
+from ppl.compiler.rows.shards import ShardedContext
 from ppl.expressions.node import Input, Shape, const, evaluate
 from ppl.native.memory import Array, address_of, aligned
 from ppl.native.record import Record
@@ -51,7 +52,7 @@ class Target:
         self.dim = self.position.size
         self.threads = 1
         """How many cores one step may use. The draws must not depend on it."""
-        self._functions: dict[bool, Context] = {}
+        self._functions: dict[bool, Context | ShardedContext] = {}
         control = address_of(replica.control)
         self.record = Record(
             dict(tune=True, changed=True, dim=self.dim, control=control, density=0, gradient=0)
@@ -79,22 +80,30 @@ class Target:
         """Whether to return at once: the run was interrupted or has failed."""
         return bool(self.replica.control[0])
 
-    def function(self, gradient: bool = False) -> Context:
-        """The compiled log-density, as a handle for a kernel's `evaluate`."""
+    def function(self, gradient: bool = False) -> Context | ShardedContext:
+        """The compiled log-density, as a handle for a kernel's `evaluate`. `.program.cost` counts its operations."""
         if gradient not in self._functions:
-            self._functions[gradient] = self._bind(gradient)
+            if gradient:
+                self._require_continuous()
+            program, bind = self.replica.density.sharded(self.names, gradient), self.replica.bind
+            self._functions[gradient] = (
+                bind(program)
+                if isinstance(program, Program)
+                else ShardedContext(program, bind, lambda: self.threads)
+            )
         return self._functions[gradient]
 
-    def _bind(self, gradient: bool) -> Context:
-        if gradient and (discrete := [part.name for part in self.parts if part.kind != "continuous"]):
-            raise ValueError(
-                f"{type(self.sampler).__name__} needs a gradient, but {discrete[0]!r} is discrete."
-            )
-        return self.replica.bind(self.replica.density.program(self.names, gradient))
+    def _require_continuous(self) -> None:
+        for part in self.parts:
+            if part.kind != "continuous":
+                raise ValueError(
+                    f"{type(self.sampler).__name__} needs a gradient, but {part.name!r} is discrete."
+                )
 
     def pointer(self) -> Pointer:
         """The log-density and its gradient as a C function, with a context of its own."""
-        context = self._bind(gradient=True)
+        self._require_continuous()
+        context = self.replica.bind(self.replica.density.program(self.names, True))
         return Pointer(context.program.code.address, context.address, context)
 
     @functools.cached_property

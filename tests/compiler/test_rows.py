@@ -5,12 +5,16 @@ import pytest
 import scipy.special as sp
 from graphs import compiled, traced
 
+import ppl
 from ppl.compiler.cost import operation_count
 from ppl.compiler.rows import reduced
 from ppl.compiler.rows.lookups import cheaper_lookups
 from ppl.expressions.gradient import gradient
 from ppl.expressions.node import evaluate
 from ppl.expressions.sums import pieces, total
+from ppl.plugin import Target
+from ppl.plugin.density import Replica, density_of
+from ppl.plugin.space import space_of
 
 rng = np.random.default_rng(0)
 N = 3001
@@ -62,3 +66,24 @@ def test_an_empty_group_adds_nothing_even_if_infinite():
     nodes = [[node, *gradient(node, list(inputs))] for node in (value, rewritten)]
     for actual, expected in zip(compiled(nodes[1], inputs), evaluate(nodes[0], inputs)):
         np.testing.assert_allclose(actual, expected, equal_nan=False)
+
+
+def test_shards_add_up_whatever_the_threads():
+    n = 300_001
+    design, group, data = rng.normal(size=(n, 8)), rng.integers(0, 30_000, n) % 7, rng.normal(size=n)
+
+    @ppl.model
+    def robust():
+        b, a = ppl.prior("b", ppl.Normal(0, 2), shape=8), ppl.prior("a", ppl.Normal(0, 2), shape=7)
+        ppl.likelihood("y", ppl.Logistic(design @ b + a[group], 2), data)
+
+    model, position = robust(), rng.normal(size=15)
+    target = Target(Replica(density_of(space_of(model))), model.latents, ppl.Sampler())
+    assert len(target.function(True).program.programs) > 1
+    value, slope = target.log_density_and_gradient(position)
+    values = {"b": position[:8], "a": position[8:]}
+    assert value == pytest.approx(model.log_density(values), rel=1e-12)
+    np.testing.assert_allclose(slope, np.concatenate(list(model.gradient(values).values())), rtol=1e-10)
+    target.threads = 2
+    again = target.log_density_and_gradient(position)
+    assert (again[0], again[1].tolist()) == (value, slope.tolist())

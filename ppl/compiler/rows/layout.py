@@ -70,7 +70,8 @@ def _runs(table: Table, rows: Array, weights: Array) -> tuple[Callable[[Node], N
     room = -(-sizes // height) * height
     order = np.argsort(groups.of_row, kind="stable")
     places = np.arange(len(rows)) + np.repeat(np.cumsum(room - sizes) - (room - sizes), sizes)
-    grid, padded = np.repeat(rows[groups.first], room), np.zeros(room.sum())
+    grid: Array = np.repeat(rows[groups.first], room)
+    padded: Array = np.zeros(room.sum())
     grid[places], padded[places] = rows[order], weights[order]
     grid, padded = grid.reshape(-1, height).T, padded.reshape(-1, height).T
     shape = (grid.size,) if table.products else grid.shape  # A matrix product runs over one axis.
