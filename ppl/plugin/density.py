@@ -105,8 +105,8 @@ class Density:
         """As `program`, but in shards if the sum is long enough to share among threads."""
 
         def cut() -> list[Node]:
-            parts = shards(self._reduced(self.conditional(names)))
-            return [cheaper_lookups(sums.total(part)) for part in parts] if len(parts) > 1 else []
+            pieces = self.conditional(names)
+            return [cheaper_lookups(sums.total(part)) for part in shards(pieces, self._reduced(pieces))]
 
         def build() -> Program | Sharded:
             programs = [

@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl.compiler.cost import operation_count
 from ppl.compiler.program import Context, Program
+from ppl.compiler.rows import reduced
 from ppl.expressions import movement, ops
 from ppl.expressions.movement import Accumulate, Matrix, Read, Strided
 from ppl.expressions.node import Const, Input, Node, walk
@@ -24,27 +25,35 @@ FEWEST_COLUMNS = 256
 _PLAIN = (Const, Input, ops.Elementwise, Read, Accumulate)  # A routine would be repeated in each shard.
 
 
-def shards(pieces: Sequence[Piece]) -> list[list[Piece]]:
-    """The pieces, cut along their last axes into sums of about equal cost; or uncut if that would not pay."""
+def shards(pieces: Sequence[Piece], cheapest: Sequence[Piece]) -> list[list[Piece]]:
+    """Sums of about equal cost that add up to the pieces, or none if that would not pay.
 
-    def cost(terms: Sequence[Piece]) -> float:
-        return operation_count([node for piece in terms for node in piece])
+    `cheapest` is `reduced(pieces)`. Where that cannot be cut, the plain rows are, and each shard is reduced.
+    """
+    whole = _cost(cheapest)
+    if whole < 2 * SHARD_COST or not all(isinstance(n.op, _PLAIN) for n in walk(p.values for p in pieces)):
+        return []
+    count = min(MOST_SHARDS, 2 ** int(math.log2(whole / SHARD_COST)))
+    parts = _split(cheapest, count)
+    if max(map(_cost, parts)) > 1.2 * whole / count:
+        parts = [reduced(part) for part in _split(pieces, count)]
+    return parts if max(map(_cost, parts)) <= 1.2 * whole / count else []
 
-    whole = cost(pieces)
-    if whole < 2 * SHARD_COST or not all(
-        isinstance(n.op, _PLAIN) for n in walk(piece.values for piece in pieces)
-    ):
-        return [list(pieces)]
-    count = min(MOST_SHARDS, 2 ** int(np.log2(whole / SHARD_COST)))
+
+def _cost(pieces: Sequence[Piece]) -> float:
+    return operation_count([node for piece in pieces for node in piece])
+
+
+def _split(pieces: Sequence[Piece], count: int) -> list[list[Piece]]:
     parts: list[list[Piece]] = [[] for _ in range(count)]
     for scale, values in pieces:
-        if values.constant or values.size < whole / 1e4 or values.shape[-1] < FEWEST_COLUMNS * count:
+        if values.constant or not values.shape or values.shape[-1] < FEWEST_COLUMNS * count:
             parts[0].append(Piece(scale, values))
             continue
         ends = [values.shape[-1] * k // count // 32 * 32 for k in range(count)] + [values.shape[-1]]
         for part, start, stop in zip(parts, ends, ends[1:]):
             part.append(Piece(scale, ops.pushed(values, functools.partial(_cut, slice(start, stop)))))
-    return parts if max(map(cost, parts)) < 1.15 * whole / count else [list(pieces)]
+    return parts
 
 
 def _cut(columns: slice, leaf: Node) -> Node:
