@@ -69,8 +69,8 @@ def test_an_empty_group_adds_nothing_even_if_infinite():
 
 
 def test_shards_add_up_whatever_the_threads():
-    n = 300_001
-    design, group, data = rng.normal(size=(n, 8)), rng.integers(0, 30_000, n) % 7, rng.normal(size=n)
+    n = 600_001
+    design, group, data = rng.normal(size=(n, 8)), rng.integers(0, 7, n), rng.normal(size=n)
 
     @ppl.model
     def robust():
