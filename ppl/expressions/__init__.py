@@ -2,6 +2,7 @@
 
 from ppl.expressions.products import constant
 from ppl.expressions.reductions import logsumexp, softmax
+from ppl.expressions.scan import scan
 from ppl.expressions.tensor import Tensor
 
-__all__ = ["Tensor", "constant", "logsumexp", "softmax"]
+__all__ = ["Tensor", "constant", "logsumexp", "scan", "softmax"]
