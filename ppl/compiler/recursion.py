@@ -1,13 +1,16 @@
 """Code for operations that have a body: a sequential loop, with the body's own code inside it."""
 
+import math
 from collections.abc import Sequence
 
 from ppl.compiler.builder import Loop, Value
 from ppl.compiler.emitter import CUSTOM, Emitter
 from ppl.compiler.frame import Buffer, Frame
 from ppl.expressions import ops
+from ppl.expressions.linalg import Shortcut
 from ppl.expressions.movement import broadcast
 from ppl.expressions.node import Node, Shape, const, placeholder
+from ppl.expressions.ode import NEXT_STEP, OUTPUTS, STATE, VERDICT, Solution, SolutionAdjoint
 from ppl.expressions.recurrence import Scan
 
 
@@ -96,4 +99,65 @@ def _scan(emitter: Emitter, node: Node) -> None:
     loop.close(length)
 
 
-CUSTOM[Scan] = _scan
+def _repeat_while(loop: Loop, condition: Value) -> None:
+    loop.close(condition.choose(loop.index + 2, 0))
+
+
+def _solution(emitter: Emitter, node: Node) -> None:
+    """Each attempt writes the row after the last good one, so the good rows remain, as a tape for the gradient."""
+    op, frame = node.op, emitter.frame
+    assert isinstance(op, Solution)
+    (count, n), (row, *_), (result,) = node.shape, op.body.inputs, op.body.results
+    given = _fixed(emitter, op.body.inputs, node.args[1:])
+    tape, end = frame.scratch(row.size * (op.attempts + 1)), Buffer(frame.reserve(0))
+    frame.shared[node, "tape"], frame.shared[node, "end"] = tape, end
+    start, out = frame.pointer(tape), emitter.address(node)
+    _copy(frame, emitter.address(node.args[0]), start, row.size)
+
+    loop = Loop(frame.builder)
+    old = loop.carry(start)
+    new = old.at(frame.integer(row.size))
+    Emitter(frame, {**given, row: _at(frame, old)}).run([(result, _at(frame, new))])
+    _copy(frame, new.at(STATE), out.at(old.at(OUTPUTS).load().cast("fptosi", "i64") * frame.integer(n)), n)
+    verdict = new.at(VERDICT).load()
+    old.at(NEXT_STEP).store(new.at(NEXT_STEP).load())
+    last = loop.update(old, (verdict > 0).choose(new, old))
+    unfinished = last.at(OUTPUTS).load().cast("fptosi", "i64") < frame.integer(count)
+    _repeat_while(loop, unfinished & (verdict >= 0) & (loop.index + 1 < frame.integer(op.attempts)))
+
+    frame.word(end.word).store(unfinished.choose(start.at(frame.integer(row.size)), last))
+
+    def spoil() -> Value:
+        _fill(frame, out, node.size, math.nan)
+        return unfinished
+
+    frame.builder.rarely(unfinished, spoil, unfinished)
+    emitter.note(unfinished.cast("zext", "i64"))
+
+
+def _solution_adjoint(emitter: Emitter, node: Node) -> None:
+    op, frame = node.op, emitter.frame
+    assert isinstance(op, SolutionAdjoint)
+    solution, adjoint, row, _, *parameters = node.args
+    given = _fixed(emitter, op.body.inputs, [adjoint, *parameters])
+    start, end = (frame.pointer(frame.shared[solution, name]) for name in ("tape", "end"))
+    totals, spare = emitter.address(node), frame.pointer(frame.scratch(node.size))
+    _fill(frame, totals, node.size, 0.0)
+
+    loop = Loop(frame.builder)
+    new, before, after = loop.carry(end), loop.carry(totals), loop.carry(spare)
+    old = loop.update(new, new.at(frame.integer(-row.size)))
+    given.update({x: _at(frame, pointer) for x, pointer in zip(op.body.inputs, (before, old, new))})
+    Emitter(frame, given).run([(op.body.results[0], _at(frame, after))])
+    loop.update(before, after)
+    loop.update(after, before)
+    _repeat_while(loop, old.differs(start))
+    _copy(frame, after, totals, node.size)
+
+
+def _shortcut(emitter: Emitter, node: Node) -> None:
+    _copy(emitter.frame, emitter.address(node.args[0]), emitter.address(node), node.size)
+
+
+CUSTOM.update({Scan: _scan, Solution: _solution, SolutionAdjoint: _solution_adjoint})
+CUSTOM.update(dict.fromkeys(Shortcut.__subclasses__(), _shortcut))

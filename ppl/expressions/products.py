@@ -1,15 +1,20 @@
 """Matrix products on tensors, and `constant`, which lets any data take part in an expression."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
 
 from ppl.expressions import functions as fn
 from ppl.expressions import movement, reductions
-from ppl.expressions.node import const, value_of
+from ppl.expressions.matrix_ops import Product, transposed
+from ppl.expressions.node import Const, const, value_of
 from ppl.expressions.shaping import bincount, moveaxis, reshape, stack
 from ppl.expressions.tensor import SPELLINGS, Operand, Tensor, as_tensor, spelt
+
+SMALLEST_FOR_BLAS = 500
+"""Multiplications in a matrix product, below which a fused loop beats a call."""
 
 
 class SparseMatrix:
@@ -74,19 +79,32 @@ def _times_vector(a: Tensor, x: Tensor) -> Tensor:
     if a.ndim > 1 and 0 < len(x) <= reductions.SHORT_AXIS:
         return functools.reduce(fn.add, [column * x[k] for k, column in enumerate(reductions.unstack(a))])
     if a.ndim > 1 and a.size and a.node.constant:
-        rows = const(value_of(a.node).reshape(-1, len(x)), "float")
+        ready = a.ndim == 2 and isinstance(a.node.op, Const)  # A large matrix is not copied again.
+        rows = a.node if ready else const(value_of(a.node).reshape(-1, len(x)), "float")
         return reshape(movement.read(x.node, movement.Matrix(), rows.shape[:1], rows), a.shape[:-1])
     return reductions.sum(a * x, -1)
 
 
 def _times_matrix(a: Tensor, b: Tensor) -> Tensor:
-    return reductions.sum(a[..., :, :, None] * b[..., None, :, :], -2)
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+    if b.ndim == 2 < a.ndim:
+        return reshape(
+            _times_matrix(reshape(a, (math.prod(a.shape[:-1]), inner)), b), (*a.shape[:-1], columns)
+        )
+    if inner <= reductions.SHORT_AXIS or rows * inner * columns <= SMALLEST_FOR_BLAS:
+        return reductions.sum(a[..., :, :, None] * b[..., None, :, :], -2)
+    flips = [_is_transposed(x) for x in (a, b)]
+    return Product(*flips)(*(transposed(x) if flip else x for x, flip in zip((a, b), flips)))
+
+
+def _is_transposed(x: Tensor) -> bool:
+    return isinstance(x.node.op, movement.Read) and transposed(x).node is x.node.args[0]
 
 
 @spelt("dot")
 def dot(a: Operand, b: Operand) -> Tensor:
     if np.ndim(a) == 0 or np.ndim(b) == 0:
-        return as_tensor(a) * b
+        return as_tensor(as_tensor(a) * b)
     if np.ndim(b) > 2:
         raise ValueError("np.dot takes vectors and matrices here. Use @ for stacks of matrices.")
     return matmul(a, b)
