@@ -78,7 +78,7 @@ def test_fair_bits_are_not_periodic(sampler):
 @pytest.mark.parametrize("sampler", SAMPLERS)
 @pytest.mark.parametrize(("side", "beta"), [(16, CRITICAL), (33, 0.35)])
 def test_energy_and_specific_heat(sampler, side, beta):
-    idata = run(ising(torus(side), beta), sampler, draws=10_000 if side == 16 else 1500)
+    idata = run(ising(torus(side), beta), sampler, draws=20_000 if side == 16 else 3000)
     energy, heat = exact_torus(side, beta)
     assert_near(ppl.expectation(idata, "H"), energy * side**2, 0.025 * side**2)
     assert_near(ppl.estimate(idata, lambda p: beta**2 * p["H"].var() / side**2), heat, 0.15)
