@@ -123,7 +123,8 @@ class Distribution:
 
     def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
         """The least x whose tails reach these two logs, which belong to one probability."""
-        return search(self.log_tails, self.interval(), lower, upper)
+        shape = np.broadcast_shapes(lower.shape, self.batch_shape)
+        return search(self.log_tails, self.interval(), broadcast_to(lower, shape), upper)
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
         """Independent draws, as an expression of this shape, which includes the event's axes."""

@@ -8,6 +8,7 @@ import numpy as np
 from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import Normal
 from ppl.distributions.discrete import NegativeBinomial, Poisson
+from ppl.distributions.inversion import is_searched
 from ppl.distributions.supports import Increasing, Integers, Interval, WithAtoms
 from ppl.expressions import functions as fn
 from ppl.expressions import movement, ops, reductions
@@ -59,6 +60,8 @@ class Bounded(Wrapper):
 class Truncated(Bounded):
     """`dist`, given that it lies from `lower` to `upper`, both included."""
 
+    ATTEMPTS = 8
+
     def __init__(self, dist: Distribution, lower: Operand = None, upper: Operand = None) -> None:
         inner = self.wrap(dist)
         if isinstance(inner, WithAtoms):
@@ -100,7 +103,15 @@ class Truncated(Bounded):
         from_one = self.upper is None and self.lower is not None and is_number(self.lower.node, 1)
         if from_one and isinstance(self.dist, Poisson | NegativeBinomial):  # As in a hurdle.
             return self.dist.draw_positive(rng, shape)
-        return super().draw(rng, shape)
+        inverted = super().draw(rng, shape)
+        if not is_searched(inverted) or is_searched(found := self.dist.draw(rng, shape)):
+            return inverted
+        # A search costs as much as hundreds of draws, so it is left to where a few of those all miss.
+        for _ in range(self.ATTEMPTS - 1):
+            found = fn.where(self.support.contains(found), found, self.dist.draw(rng, shape))
+        inside = self.support.contains(found)
+        u = fn.where(inside, np.nan, rng.uniform(shape))
+        return fn.where(inside, found, self.quantile(fn.log(u), fn.log1p(-u)))
 
 
 def _between(start: Tails, end: Tails) -> Tensor:

@@ -10,7 +10,7 @@ import ppl
 from ppl.compiler.program import Program
 from ppl.expressions.gradient import gradient
 from ppl.expressions.node import evaluate, placeholder
-from ppl.expressions.random import STREAM, Random
+from ppl.expressions.random import STREAM, Random, evaluate_draws
 from ppl.native.memory import aligned_copy
 from ppl.native.random import new_stream
 
@@ -293,14 +293,24 @@ def test_compiled_tails_and_draws(source, values, reference):
         ("Binomial(5000, 0.001)", stats.binom(5000, 0.001)),
         ("VonMises(1, 0.3)", circular(1, 0.3)),
         ("VonMises(1, 8)", circular(1, 8)),
-        ("Truncated(Poisson(3.5), 2, 6)", truncated(stats.poisson(3.5), 2, 6)),
+        ("Truncated(Poisson(3.5), 7, 11)", truncated(stats.poisson(3.5), 7, 11)),
+        ("Truncated(StudentT(3.5), 2)", truncated(stats.t(3.5), 2, INF)),
     ],
 )
 def test_compiled_draws(source, reference):
     dist = build(source, ())
-    size = 2000 if "Truncated" in source else 100_000
+    size = 10_000 if "Truncated" in source else 100_000
     (draws,) = run([dist.draw(Random(), (size,)).node], {STREAM: new_stream(np.random.SeedSequence(1))})
     assert_follows(draws, reference, points(dist))
+
+
+@pytest.mark.parametrize(("kind", "frozen"), [(ppl.StudentT, stats.t), (ppl.SkewNormal, stats.skewnorm)])
+def test_searched_draws_with_latent_parameters_that_differ_by_row(kind, frozen):
+    shape, lower = placeholder("shape", (2,)), [-1.0, 2.0]
+    node = ppl.Truncated(kind(ppl.Tensor(shape)), lower).draw(Random(), (2,)).node
+    (draws,) = evaluate_draws([node], {shape: np.array([[2.5, 4.0]])}, np.random.default_rng(0), 1500)
+    for column, value, bound in zip(draws.T, (2.5, 4.0), lower):
+        assert_follows(column, truncated(frozen(value), bound, INF), np.linspace(bound, 4, 20))
 
 
 def test_every_distribution_has_a_row():
