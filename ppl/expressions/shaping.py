@@ -20,11 +20,11 @@ def _by_numpy(move: Callable[..., Any], function: Callable[..., Any]) -> Callabl
 
 for (
     _name
-) in "transpose swapaxes moveaxis matrix_transpose expand_dims squeeze flip broadcast_to diagonal".split():
+) in ["transpose", "swapaxes", "moveaxis", "matrix_transpose", "expand_dims", "squeeze", "flip", "broadcast_to", "diagonal"]:
     SPELLINGS[_name] = _by_numpy(movement.view, getattr(np, _name))
-for _name in "atleast_1d atleast_2d fliplr flipud".split():
+for _name in ["atleast_1d", "atleast_2d", "fliplr", "flipud"]:
     SPELLINGS[_name] = _by_numpy(movement.view, getattr(np, _name))
-for _name in "roll repeat tile delete".split():
+for _name in ["roll", "repeat", "tile", "delete"]:
     SPELLINGS[_name] = _by_numpy(movement.gather, getattr(np, _name))
 
 broadcast_to: Callable[..., Tensor] = SPELLINGS["broadcast_to"]

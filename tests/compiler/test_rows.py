@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import scipy.special as sp
 from graphs import compiled, traced
 
 import ppl
