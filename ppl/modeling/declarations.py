@@ -213,7 +213,7 @@ def _observations(data: Any, missing: str) -> tuple[Array, Array | None]:
 
 def _present(dist: Distribution, data: Node, absent: Array) -> Node:
     """Each event's log-density, and 0 for those that are missing. Those are never computed."""
-    event = tuple(range(absent.ndim - len(dist.event_shape), absent.ndim))
+    event = tuple(range(absent.ndim - dist.event_ndim, absent.ndim))
     if (partly := absent.any(event) & ~absent.all(event)).any():
         raise ValueError(
             f"{type(dist).__name__} cannot leave out part of an event, as at row {np.argwhere(partly)[:1].tolist()}. "

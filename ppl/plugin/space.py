@@ -23,7 +23,7 @@ def kind_of(variable: Variable) -> str:
         return "continuous"
     assert isinstance(variable.node.op, Input)
     low, high = variable.node.op.bounds
-    return "composition" if variable.dist.event_shape else "finite" if high - low < MAX_FINITE else "integer"
+    return "composition" if variable.dist.event_ndim else "finite" if high - low < MAX_FINITE else "integer"
 
 
 def space_of(model: Model, untransformed: Iterable[str] = ()) -> "Space":
