@@ -59,7 +59,7 @@ def turn(targets: Sequence[Target], states: Sequence[State], ends: Sequence[int]
 
 def _turn_pool(pool: Pool, between_chains: bool) -> None:
     draws = kept_draws(pool.teachers)[0]
-    draws -= draws.mean(axis=(0, 1) if between_chains else 1, keepdims=True)
+    draws -= draws.mean(axis=(0, 1) if between_chains else 0, keepdims=True)
     dim = draws.shape[-1]
     old = pool.teachers[0]["spreads"][:, None] * pool.teachers[0]["directions"]
     with one_thread(dim), np.errstate(all="ignore"):

@@ -44,12 +44,12 @@ def remember(state: Any, gradient: int) -> None:
 
 
 def kept_draws(states: Sequence[State]) -> Array:
-    """A copy of the window, with axes (kind, chain, draw, element)."""
+    """A copy of the window, with axes (kind, draw, chain, element)."""
     count = min(state["kept"] for state in states)
     kinds, _, dim = states[0]["history"].shape
-    draws = np.empty((kinds, len(states), count, dim))
+    draws = np.empty((kinds, count, len(states), dim))
     for chain, state in enumerate(states):
-        draws[:, chain] = state["history"][:, :count]
+        draws[:, :, chain] = state["history"][:, :count]
     return draws
 
 

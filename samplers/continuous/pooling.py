@@ -59,4 +59,4 @@ def restarts(states: Sequence[State]) -> dict[str, int]:
 def _log_volume(state: State) -> float:
     """Roughly, of the region that a chain roams. It keeps a broad mode from losing to a narrow, high one."""
     with np.errstate(all="ignore"):
-        return float(np.log(kept_draws([state])[0, 0].std(axis=0) + 1e-300).sum())
+        return float(np.log(kept_draws([state])[0, :, 0].std(axis=0) + 1e-300).sum())

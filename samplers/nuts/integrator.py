@@ -11,7 +11,19 @@ import numba
 import numpy as np
 
 from ppl import plugin
-from ppl.plugin import VECTOR_WIDTH, Stream, address, inline, jit, pointer, sum_vector, zero_vector
+from ppl.plugin import (
+    VECTOR_WIDTH,
+    Array,
+    Stream,
+    address,
+    aligned,
+    inline,
+    jit,
+    padded,
+    pointer,
+    sum_vector,
+    zero_vector,
+)
 from ppl.plugin import load_vector as load
 from ppl.plugin import store_vector as store
 
@@ -40,31 +52,62 @@ def evaluate_at(target: Any, position: int, gradient: int) -> float:
     )
 
 
+@inline
+def _mix_dense(state: Any, source: int, out: int) -> None:
+    """The matrix is stored as panels of eight columns, so that each panel's sum stays in registers."""
+    numbers, panel, count = pointer(source, np.float64), address(state.basis), len(state.basis)
+    for i in range(0, state.width, VECTOR_WIDTH):
+        s = t = u = v = zero_vector()
+        for k in range(0, count, GROUP):
+            s, t = s + numbers[k] * load(panel, 0), t + numbers[k + 1] * load(panel, VECTOR_WIDTH)
+            u = u + numbers[k + 2] * load(panel, 2 * VECTOR_WIDTH)
+            v = v + numbers[k + 3] * load(panel, 3 * VECTOR_WIDTH)
+            panel += 8 * GROUP * VECTOR_WIDTH
+        store(out, i, (s + t) + (u + v))
+
+
 @jit
-def _mix(state: Any, source: int) -> int:
-    """The row that holds B times the source."""
-    width, out, dense = state.width, row(state, MIXED), state.weights.size == 0
-    for i in range(0, width, VECTOR_WIDTH):
-        store(out, i, zero_vector() if dense else load(source, i))
+def _mix_low_rank(state: Any, source: int, out: int) -> None:
+    width, weights = state.width, pointer(address(state.weights), np.float64)
     for k in range(0, len(state.basis), GROUP):
         first = address(state.basis) + 8 * width * k
         second, third, fourth = first + 8 * width, first + 16 * width, first + 24 * width
-        if dense:
-            numbers = pointer(source, np.float64)
-            a, b, c, d = numbers[k], numbers[k + 1], numbers[k + 2], numbers[k + 3]
-        else:
-            s = t = u = v = zero_vector()
-            for i in range(0, width, VECTOR_WIDTH):
-                x = load(source, i)
-                s, t = s + x * load(first, i), t + x * load(second, i)
-                u, v = u + x * load(third, i), v + x * load(fourth, i)
-            weights = pointer(address(state.weights), np.float64)
-            a, b = weights[k] * sum_vector(s), weights[k + 1] * sum_vector(t)
-            c, d = weights[k + 2] * sum_vector(u), weights[k + 3] * sum_vector(v)
+        s = t = u = v = zero_vector()
         for i in range(0, width, VECTOR_WIDTH):
-            change = a * load(first, i) + b * load(second, i) + (c * load(third, i) + d * load(fourth, i))
-            store(out, i, load(out, i) + change)
+            x = load(source, i)
+            s, t = s + x * load(first, i), t + x * load(second, i)
+            u, v = u + x * load(third, i), v + x * load(fourth, i)
+        a, b = weights[k] * sum_vector(s), weights[k + 1] * sum_vector(t)
+        c, d = weights[k + 2] * sum_vector(u), weights[k + 3] * sum_vector(v)
+        before = out if k else source
+        for i in range(0, width, VECTOR_WIDTH):
+            total = load(before, i) + a * load(first, i) + b * load(second, i)
+            store(out, i, total + c * load(third, i) + d * load(fourth, i))
+
+
+@inline
+def _mix(state: Any, source: int) -> int:
+    """The row that holds B times the source."""
+    if len(state.basis) == 0:
+        return source
+    out = row(state, MIXED)
+    if state.weights.size:
+        _mix_low_rank(state, source, out)
+    else:
+        _mix_dense(state, source, out)
     return out
+
+
+def laid_out(directions: Array, stretches: Array, dense: bool) -> tuple[Array, Array]:
+    """The `basis` and `weights` of the B that stretches these orthonormal rows. A dense one has no weights."""
+    rank, dim = directions.shape
+    basis = aligned((-(-(dim if dense else rank) // GROUP) * GROUP, padded(dim)))
+    if not dense:
+        basis[:rank, :dim] = directions
+        return basis, np.append(stretches - 1, np.zeros(len(basis) - rank))
+    basis[:dim, :dim] = (directions.T * (stretches - 1)) @ directions + np.eye(dim)
+    basis.ravel()[:] = basis.reshape(len(basis), -1, VECTOR_WIDTH).swapaxes(0, 1).ravel()
+    return basis, np.empty(0)
 
 
 @inline
@@ -73,7 +116,7 @@ def whitened_force(state: Any, gradient: int) -> int:
     scale, force = row(state, SCALE), row(state, FORCE)
     for i in range(0, state.width, VECTOR_WIDTH):
         store(force, i, load(scale, i) * load(gradient, i))
-    return _mix(state, force) if len(state.basis) else force
+    return _mix(state, force)
 
 
 @inline
@@ -108,7 +151,7 @@ def leapfrog(
     Returns the log-density and the energy.
     """
     scale, drift, kick = row(state, SCALE), sign * state.drift, sign * state.kick
-    velocity = _mix(state, ahead) if len(state.basis) else ahead
+    velocity = _mix(state, ahead)
     for i in range(0, state.width, VECTOR_WIDTH):
         store(position, i, load(position, i) + drift * load(scale, i) * load(velocity, i))
     log_density = evaluate_at(target, position, gradient)

@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.plugin import Array
+from ppl.samplers.nuts.integrator import GROUP
 
-STEP_COST, ELEMENT_COST, PRODUCT_COST = 400.0, 20.0, 1.5
+STEP_COST, ELEMENT_COST, PRODUCT_COST = 3000.0, 40.0, 2.5
 """In a gradient's operations: a step's fixed work, its work an element, and one multiply-add of the metric."""
-FIT_COST = 20.0
-"""The same for a fit in m dimensions, over m cubed."""
-MOST_NUMBERS, FEWEST_DIRECTIONS = 2**20, 8
+FIT_COST, FIT_SHARE = 100.0, 0.1
+"""A fit in m dimensions costs this times m cubed, and may take this share of the work that it serves."""
+MOST_NUMBERS, FEWEST_DIRECTIONS = 2**20, 16
 """The basis has at most this many numbers or, if that is more, this many directions."""
 
 
@@ -26,56 +27,43 @@ class Metric(NamedTuple):
     scale: Array
     directions: Array
     stretches: Array
-    frequency: float  # The root mean square of the whitened gradient's elements.
-    stiffness: float  # The 4-norm of the frequencies, which the step size is about the inverse of.
+    curvatures: Array  # Of the whitened density, along each of some orthogonal axes.
 
     @property
-    def form(self) -> str:
-        rank, dim = self.directions.shape
-        return "diagonal" if rank == 0 else "dense" if 2 * rank > dim else "low-rank"
+    def dense(self) -> bool:
+        return 2 * len(self.directions) > len(self.scale)
 
 
-def fit_metric(draws: Array, old_scale: Array, form: str, gradient_cost: float, steps: float) -> Metric:
-    """`draws` has the axes (position or gradient, chain, draw, element), and is overwritten.
+class Budget(NamedTuple):
+    gradient_cost: float
+    steps: float  # How many leapfrog steps the metric is expected to serve.
+    rank: int  # That of the metric in use.
 
-    `steps` is how many leapfrog steps the metric is expected to serve, which limits the work spent here.
-    """
-    _, chains, count, dim = draws.shape
-    draws -= draws.sum(axis=2, keepdims=True) / count
-    squares = np.einsum("kcni,kcni->ki", draws, draws)
-    scale = (squares[0] / squares[1]) ** 0.25
-    if not math.isfinite(np.log(scale).sum()):
-        # Where the gradient is constant the draws' own spread serves, and where they never moved, the old scale.
-        for fallback in (np.sqrt(squares[0] / (chains * count)), old_scale):
-            scale = np.where((scale > 0) & (scale < math.inf), scale, fallback)
-    # At equilibrium -Cov(x, g) is the identity. Dividing by what it is makes variances of the gradient
-    # into curvatures even while the chains travel, or barely move.
-    virial = -float(np.vdot(draws[0], draws[1])) / dim
-    curvatures = squares[1] * scale**2
-    virial = virial if virial > 0 else curvatures.sum() / dim
-    curvatures /= virial
-    unit = math.sqrt(chains * count / virial) if virial > 0 else 1.0
-    diagonal = _metric(scale, np.empty((0, dim)), np.empty(0), curvatures)
+
+def fit_metric(draws: Array, old_scale: Array, form: str, budget: Budget) -> Metric:
+    """`draws` has the axes (position or gradient, draw, chain, element), and is overwritten."""
+    _, count, chains, dim = draws.shape
+    draws -= draws.sum(axis=1, keepdims=True) / count
+    rows, freedom = draws.reshape(2, -1, dim), chains * (count - 1)
+    diagonal = _rescale(rows, old_scale)
     if form == "diagonal" or dim == 1:
         return diagonal
-    draws[0] *= unit / scale
-    draws[1] *= unit * scale
-    step_cost = gradient_cost + STEP_COST + ELEMENT_COST * dim
+    step_cost = budget.gradient_cost + STEP_COST + ELEMENT_COST * dim
+    # Where a dense metric is all but free and the draws are plenty, there is nothing to choose.
+    evident = 4 * PRODUCT_COST * dim * dim < step_cost and freedom >= 5 * dim
     try:
-        # Where a dense metric is all but free and the draws are plenty, there is nothing to choose.
-        evident = 2 * PRODUCT_COST * dim * dim < step_cost / 2 and chains * count >= 8 * dim
         if not (form == "dense" or (form == "auto" and evident)):
-            affordable = max(32, int((steps * step_cost / (10 * FIT_COST)) ** (1 / 3)))
-            size = min(affordable, max(FEWEST_DIRECTIONS, MOST_NUMBERS // dim))
-            chosen = _cross_validate(draws, scale, size, step_cost, form == "low-rank")
-            if chosen.form != "dense" or size < dim:
-                return chosen if len(chosen.stretches) else diagonal
-        rows = draws.reshape(2, -1, dim)
-        variances, directions = fisher_axes(rows, _ridge(chains * (count - 1), dim))
-        curvatures = _mean_squares(rows[1] @ directions.T) * variances
-        return _metric(scale, directions, np.sqrt(variances), curvatures) if variances[-1] > 0 else diagonal
+            size = _search_size(dim, freedom, step_cost, budget)
+            chosen = _cross_validate(rows, chains * (count * 2 // 3), diagonal, size, step_cost, form)
+            if not chosen.dense or size < dim:
+                return chosen
+        variances, directions = fisher_axes(rows, _ridge(freedom, dim))
     except np.linalg.LinAlgError:  # The draws overflowed, or none moved.
         return diagonal
+    curvatures = _mean_squares(rows[1] @ directions.T) * variances
+    return (
+        Metric(diagonal.scale, directions, np.sqrt(variances), curvatures) if variances[-1] > 0 else diagonal
+    )
 
 
 def fisher_axes(rows: Array, ridge: float) -> tuple[Array, Array]:
@@ -94,6 +82,24 @@ def fisher_axes(rows: Array, ridge: float) -> tuple[Array, Array]:
     return np.maximum(variances[::-1], 1e-15 * variances[-1]), axes.T[::-1]
 
 
+def _rescale(rows: Array, old_scale: Array) -> Metric:
+    """The diagonal metric. The rows are put in its coordinates."""
+    positions, gradients = _mean_squares(rows)
+    scale = (positions / gradients) ** 0.25
+    if not math.isfinite(np.log(scale).sum()):
+        # Where the gradient is constant the draws' own spread serves; where they never moved, the old scale.
+        for fallback in (np.sqrt(positions), old_scale):
+            scale = np.where((scale > 0) & (scale < math.inf), scale, fallback)
+    # At equilibrium -Cov(x, g) is the identity. Dividing by what it is turns the variances of gradients
+    # into curvatures even while the chains travel, or barely move.
+    variances = gradients * scale**2
+    virial = -np.einsum("ni,ni->", *rows) / rows[0].size
+    virial = virial if virial > 0 else variances.mean()
+    rows[0] *= virial**-0.5 / scale
+    rows[1] *= virial**-0.5 * scale
+    return Metric(scale, np.empty((0, len(scale))), np.empty(0), variances / virial)
+
+
 def _ridge(count: int, dim: int) -> float:
     """Enough to leave alone the directions that the draws do not span."""
     return 1e-13 if count > dim + 2 else 1e-6
@@ -103,58 +109,57 @@ def _mean_squares(rows: Array) -> Array:
     return np.asarray(np.einsum("...ni,...ni->...i", rows, rows) / rows.shape[-2])
 
 
-def _metric(scale: Array, directions: Array, stretches: Array, curvatures: Array) -> Metric:
-    frequency, stiffness = math.sqrt(curvatures.sum() / len(scale)), float(curvatures @ curvatures) ** 0.25
-    if not 0 < frequency + stiffness < math.inf:
-        frequency = stiffness = 1.0
-    return Metric(scale, directions, stretches, frequency, stiffness)
+def _search_size(dim: int, count: int, step_cost: float, budget: Budget) -> int:
+    """In how many dimensions to look: all if that can succeed and pay, else well beyond what has paid so far."""
+    affordable = int((FIT_SHARE * budget.steps * step_cost / FIT_COST) ** (1 / 3))
+    limit = min(max(2 * FEWEST_DIRECTIONS, affordable), max(FEWEST_DIRECTIONS, MOST_NUMBERS // dim))
+    return (
+        dim if dim <= min(limit, max(count, 32)) else min(limit, FEWEST_DIRECTIONS + 2 * budget.rank, dim - 1)
+    )
 
 
 def _subspace(rows: Array, size: int) -> Array:
     """Orthonormal rows that span the widest directions of the positions and those of the gradients."""
-    spans = []
-    for block in rows:
-        gram = block @ block.T
-        leading = gram[:, :: max(1, len(gram) // (size // 2))][:, : size // 2]
-        for _ in range(2):  # Subspace iteration, from a start that needs no random numbers.
-            leading = gram @ np.linalg.qr(leading)[0]
-        spans.append(block.T @ np.linalg.qr(leading)[0])
-    return np.linalg.qr(np.hstack(spans))[0].T
+    grams, half = rows @ rows.transpose(0, 2, 1), size // 2
+    leading = grams[:, :, :: max(1, rows.shape[1] // half)][:, :, :half]
+    for _ in range(2):  # Subspace iteration, from a start that needs no random numbers.
+        leading = grams @ np.linalg.qr(leading)[0]
+    spans = (np.linalg.qr(leading)[0].transpose(0, 2, 1) @ rows).reshape(-1, rows.shape[2])
+    return np.linalg.qr(spans.T)[0].T
 
 
-def _cross_validate(draws: Array, scale: Array, size: int, step_cost: float, low_rank: bool) -> Metric:
-    _, chains, count, dim = draws.shape
-    split = count * 2 // 3
-    fitted, held = (part.reshape(2, -1, dim) for part in (draws[:, :, :split], draws[:, :, split:]))
-    if size >= dim:
-        directions = fisher_axes(fitted, _ridge(chains * split, dim))[1]
+def _cross_validate(
+    rows: Array, split: int, diagonal: Metric, size: int, step_cost: float, form: str
+) -> Metric:
+    dim, fitted, held = rows.shape[2], rows[:, :split], rows[:, split:]
+    if size == dim:
+        directions = fisher_axes(fitted, _ridge(split, dim))[1]
     else:
         basis = _subspace(fitted, size)
-        directions = fisher_axes(fitted @ basis.T, _ridge(chains * split, len(basis)))[1] @ basis
-    widths, curvatures = _mean_squares(held @ directions.T)
-    others = dim - len(directions)
-    rest = np.maximum(_mean_squares(held).sum(axis=1) - (widths.sum(), curvatures.sum()), 0) / max(others, 1)
-    variances = np.sqrt(widths / curvatures)
-    order = np.argsort(-np.abs(np.log(variances)), kind="stable")
-    widths, curvatures, variances = widths[order], curvatures[order], variances[order]
+        directions = fisher_axes(fitted @ basis.T, _ridge(split, len(basis)))[1] @ basis
+    along, others = _mean_squares(held @ directions.T), dim - len(directions)
+    other_width, other_curvature = np.maximum(_mean_squares(held).sum(1) - along.sum(1), 0) / max(others, 1)
+    order = np.argsort(-np.abs(np.log(along[0] / along[1])), kind="stable")
+    widths, curvatures = along[:, order]
+    corrected = np.sqrt(widths * curvatures)
 
-    # A trajectory must cross the widest direction, in steps that the stiffest ones limit.
-    corrected = widths / variances
-    widest = _norms(corrected, widths, 4) + others * rest[0] ** 4
-    stiffest = _norms(corrected, curvatures, 4) + others * rest[1] ** 4
-    ranks = np.arange(len(order) + 1)
-    products = 2 * dim * np.minimum(2 * 4 * np.ceil(ranks / 4), dim)
+    # A trajectory must cross the widest directions, in steps that the stiffest ones limit.
+    widest = _fourth_powers(corrected, widths) + others * other_width**4
+    stiffest = _fourth_powers(corrected, curvatures) + others * other_curvature**4
+    products = 2 * dim * np.minimum(2 * GROUP * np.ceil(np.arange(len(widest)) / GROUP), dim)
     costs = (widest * stiffest) ** (1 / 8) * (step_cost + PRODUCT_COST * products)
-    if low_rank:
+    if form == "low-rank":
         costs[0] = costs[dim // 2 + 1 :] = math.inf
-    rank = int(np.argmin(np.nan_to_num(costs, nan=math.inf)))
-    after = np.concatenate([corrected[:rank], curvatures[rank:], np.full(others, rest[1])])
-    return _metric(scale, directions[order[:rank]], np.sqrt(variances[:rank]), after)
+    rank = int(np.argmin(np.where(costs > 0, costs, math.inf)))
+    if rank == 0 or not (corrected[:rank] > 0).all():
+        return diagonal
+    after = np.concatenate([corrected[:rank], curvatures[rank:], np.full(others, other_curvature)])
+    return Metric(diagonal.scale, directions[order[:rank]], (widths / curvatures)[:rank] ** 0.25, after)
 
 
-def _norms(corrected: Array, plain: Array, power: int) -> Array:
-    """For each k from 0, the sum of powers when the first k directions are corrected."""
+def _fourth_powers(corrected: Array, plain: Array) -> Array:
+    """For each k from 0, the sum when the first k directions are corrected."""
     sums = np.zeros(len(plain) + 1)
-    sums[1:] += np.cumsum(corrected**power)
-    sums[:-1] += np.cumsum(plain[::-1] ** power)[::-1]
+    sums[1:] += np.cumsum(corrected**4)
+    sums[:-1] += np.cumsum(plain[::-1] ** 4)[::-1]
     return sums

@@ -50,7 +50,7 @@ def _tune_step(state: Any) -> None:
     """Stochastic approximation on the log step, with Polyak's averaging."""
     state.tuned += 1
     miss = state.acceptance_rate - state.target_accept
-    if state.scaling:
+    if state.travelling:
         state.log_step += 1.2 * miss
     else:
         state.large_errors += state.tuned > SETTLING and state.max_energy_error > LARGE_ERROR
@@ -70,7 +70,7 @@ def _still_climbing(state: Any) -> bool:
 def nuts(state: Any, target: Any, rng: Stream) -> int:
     if target.changed:
         state.log_density = integrator.evaluate_at(target, address(state.position), row(state, GRADIENT))
-    travelling = target.tune and state.scaling
+    travelling = target.tune and state.travelling
     for _ in range(MOST_REPEATS):
         if travelling:
             _tune_scales(state, target)

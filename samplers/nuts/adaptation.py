@@ -1,0 +1,80 @@
+"""What the chains of NUTS do together, between the windows of a warm-up."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+
+from ppl.plugin import State
+from ppl.samplers.continuous.blas import one_thread
+from ppl.samplers.continuous.history import kept_draws
+from ppl.samplers.continuous.pooling import Pool
+from ppl.samplers.nuts.integrator import SCALE, laid_out
+from ppl.samplers.nuts.metric import Budget, fit_metric
+from ppl.samplers.nuts.tuning import LONGEST_STEP, SETTLING
+
+GROWTH = 2.5
+USUAL_DRAWS = 1000
+"""The fit's budget assumes this many, since the draws must not depend on how many are asked for."""
+LARGE_ERROR_RATE, POWER, FLOOR = 0.01, 0.25, 0.5
+"""The share of transitions that may have a large energy error, at a `target_accept` of 0.8."""
+
+
+def window_ends(length: int) -> list[int]:
+    """Each window is longer than all before it. What follows the last one tunes the step size alone."""
+    ends, end = [], length - max(length // 6, min(length // 2, 50))
+    while end >= 15:
+        ends.append(end)
+        end = int(end / GROWTH)
+    return ends[::-1]
+
+
+def refit(pool: Pool, form: str, gradient_cost: float, last: bool) -> None:
+    """Give a pool's chains a new metric, and a step size to start from."""
+    first = pool.teachers[0]
+    dim, steps = first["position"].size, USUAL_DRAWS * sum(state["n_steps"] for state in pool.members)
+    budget = Budget(gradient_cost, steps, len(first["basis"]))
+    with one_thread(dim), np.errstate(all="ignore"):
+        metric = fit_metric(kept_draws(pool.teachers), first["rows"][SCALE, :dim], form, budget)
+        basis, weights = laid_out(metric.directions, metric.stretches, metric.dense)
+        frequency = (float(metric.curvatures.sum()) / dim) ** 0.5
+        stiffness = float(metric.curvatures @ metric.curvatures) ** 0.25
+    if not 0 < frequency * stiffness < math.inf:
+        frequency = stiffness = 1.0
+    log_step = math.log(min(LONGEST_STEP / frequency, 1.5 / stiffness))
+    changes = dict(
+        basis=basis,
+        weights=weights,
+        # Steps fitted to a frequency gain energy on a long way down, which would hold back a late chain.
+        frequency=frequency if last else 0.0,
+        longest_step=LONGEST_STEP / frequency,
+        log_step=log_step,
+        step_size=0.0,
+        travelling=False,
+        tuned=0,
+        large_errors=0,
+    )
+    for state in pool.members:
+        state["rows"][SCALE, :dim] = metric.scale
+        for name, value in changes.items():
+            state[name] = value
+
+
+def fix_steps(states: Sequence[State]) -> None:
+    """Freeze the step sizes. Chains with one metric average theirs, but none takes up a much longer one."""
+    tuned = [(state["frequency"], state["mean_log_step"], state) for state in states]
+    for frequency, own, state in tuned:
+        alike = [
+            s for f, step, s in tuned if s is state or (f == frequency != 0 and step < own + math.log(2))
+        ]
+        step = min(math.exp(statistics.fmean(s["mean_log_step"] for s in alike)), state["longest_step"])
+        state["final_step"] = step * _caution(alike)
+
+
+def _caution(states: Sequence[State]) -> float:
+    """A factor for the step. Divergences are too rare to count in a short window, but their forerunners are not."""
+    rate = LARGE_ERROR_RATE * ((1 - states[0]["target_accept"]) / 0.2) ** 3
+    allowed = max(1.0, rate * sum(state["tuned"] - SETTLING for state in states))
+    seen = sum(state["large_errors"] for state in states)
+    return float(max(FLOOR, (allowed / seen) ** POWER)) if seen > allowed else 1.0
