@@ -16,7 +16,9 @@ from ppl.compiler.cost import operation_count
 from ppl.compiler.emitter import Emitter
 from ppl.compiler.frame import ARGUMENT, CODE, CONTROL, STATUS, VALUE, VECTOR, Buffer, Frame
 from ppl.compiler.machine import machine_code
-from ppl.expressions.node import Input, Node, const, inputs_of
+from ppl.expressions import ops
+from ppl.expressions.node import Input, Node, const, inputs_of, substitute
+from ppl.expressions.routines import Routine
 from ppl.native.failure import raise_failure
 from ppl.native.memory import Array, address_of, aligned, aligned_copy
 
@@ -44,7 +46,8 @@ class Program:
         result = frame.scalar()
         results = [(value or const(0.0), result), *zip(outputs, self._outputs)]
         results += [(vector, Buffer(VECTOR))] if vector else []
-        roots = [node for node, _ in results]
+        roots = substitute([node for node, _ in results], {}, _decoding)
+        results = [(root, buffer) for root, (_, buffer) in zip(roots, results)]
         self.cost = operation_count(roots)
         self.inputs = {node: Buffer(frame.reserve(0)) for node in inputs_of(roots) if node is not argument}
         self.ir = _write(
@@ -95,6 +98,15 @@ class Context:
         if self.program.code.call(0, argument, vector, self.address + 8 * VALUE, self.address) < 0:
             raise_failure()
         return float(self._value[VALUE])
+
+
+def _decoding(node: Node) -> Node:
+    """Give a routine a float64 copy of an Input that is held as bytes."""
+    if not isinstance(node.op, Routine) or node.op.reads_codes:
+        return node
+    coded = [isinstance(arg.op, Input) and arg.op.codes for arg in node.args]
+    args = [Node(ops.stop_gradient, (a,), a.shape, a.dtype) if c else a for a, c in zip(node.args, coded)]
+    return Node(node.op, args, node.shape, node.dtype)
 
 
 def _write(frame: Frame, given: Mapping[Node, Buffer], results: Sequence[tuple[Node, Buffer]]) -> str:

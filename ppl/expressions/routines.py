@@ -26,6 +26,9 @@ class Routine(Op):
     fallible = False
     """Whether it can return a positive number."""
 
+    reads_codes = False
+    """Whether it takes a field's bytes as they are."""
+
     def address(self, node: Node) -> int:
         """The function, which must live as long as this object does."""
         raise NotImplementedError

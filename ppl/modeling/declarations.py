@@ -122,10 +122,14 @@ def _random(draft: _Draft, name: str, dist: Distribution, shape: Shape, whose: s
     dist.check()
     draft.check(p.value.node for member in dist.family() for p in member.parameters.values())
     own, event = dist.shape, dist.event_shape
-    fits = len(own) <= len(shape) and all(m in (1, n) for m, n in zip(own[::-1], shape[::-1]))
+    batch, rank = dist.batch_shape, len(shape) - dist.event_ndim
+    fits = len(batch) <= rank and all(m in (1, n) for m, n in zip(batch[::-1], shape[:rank][::-1]))
     if not fits or shape[len(shape) - len(event) :] != event:
         column = (len(own) == 2 and own[1] == 1) or (len(shape) == 2 and shape[1] == 1) or own == shape * 2
         hint = " A column of shape (N, 1) does not match a vector (N,): flatten it with .ravel()." * column
+        hint += f" It needs {dist.event_ndim} more axis for each draw: give shape= or dims=." * (
+            rank < len(batch) and not event and dist.event_ndim > 0
+        )
         raise ValueError(f"{whose} shape is {shape}, but the distribution's is {own}.{hint}")
     return placeholder(name, shape, "int" if dist.support.discrete else "float", dist.support.bounds())
 
@@ -221,7 +225,7 @@ def _present(dist: Distribution, data: Node, absent: Array) -> Node:
         )
     rows = np.flatnonzero(~absent.all(event))
     assert isinstance(data.op, Const)
-    events = data.op.value.reshape(-1, *dist.event_shape)
+    events = data.op.value.reshape(-1, *absent.shape[absent.ndim - dist.event_ndim :])
     if not rows.size:
         return const(np.zeros(absent.all(event).shape))
     filled = const(np.where(absent, events[rows[0]], data.op.value), data.dtype)

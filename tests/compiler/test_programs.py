@@ -15,8 +15,9 @@ from graphs import assert_compiles_faithfully, compiled, traced
 from ppl.compiler.machine import machine_code
 from ppl.compiler.program import Program
 from ppl.expressions.gradient import gradient
-from ppl.expressions.node import evaluate
+from ppl.expressions.node import Input, Node, evaluate
 from ppl.expressions.sums import pieces, total
+from ppl.expressions.tensor import Tensor
 
 LENGTHS = (1, 2, 3, 5, 7, 8, 9, 15, 17, 31, 33, 70, 257)
 
@@ -208,3 +209,10 @@ def test_what_is_not_used_has_no_gradient(function, x, slope):
     value, inputs = traced(function, x)
     nodes = gradient(value, list(inputs))
     assert compiled(nodes, inputs)[0].tolist() == evaluate(nodes, inputs)[0].tolist() == slope
+
+
+def test_bytes_reach_loops_and_routines_as_numbers():
+    codes = Node(Input("x", (0, 2), codes=True), (), (21,), "int")
+    x, values = Tensor(codes), np.arange(21, dtype=np.uint8) % 3
+    nodes = [np.cumsum(x).node, x[::2].node, x[[5, 4, 4, 20]].node, np.sort(x[1:]).node]
+    assert_compiles_faithfully(nodes, {codes: values})
