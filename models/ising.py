@@ -1,5 +1,7 @@
 """Domains growing in a 200 x 200 Ising model just above its critical temperature, from a uniform start."""
 
+import warnings
+
 import numpy as np
 
 import ppl
@@ -29,18 +31,23 @@ def unequal_share(beta: float) -> float:
 def main() -> None:
     import matplotlib.pyplot as plt
 
-    keep = {"H": 1, "m": 1, "x": EARLY.step}
-    idata = ppl.sample(
-        ising(BETA), "gibbs", draws=LATE[-1], warmup=0, chains=1, init={"x": 0}, keep=keep, seed=1
-    )
+    model, keep = ising(BETA), {"H": 1, "m": 1, "x": EARLY.step}
+    with warnings.catch_warnings():  # The slow approach to equilibrium is what the pictures are to show.
+        warnings.simplefilter("ignore", ppl.SamplingWarning)
+        idata = ppl.sample(
+            model, "gibbs", draws=LATE[-1], warmup=0, chains=1, init={"x": 0}, keep=keep, seed=1
+        )
     posterior = idata["posterior"]
     # The start is not a draw: the first picture kept is the one after 200 sweeps.
-    pictures = np.concatenate([np.zeros((1, 200, 200)), posterior["x"].values[0]])
+    pictures = np.concatenate(
+        [np.zeros((1, 200, 200)), idata[f"posterior_every_{EARLY.step}"]["x"].values[0]]
+    )
     for name, sweeps in (("early", EARLY), ("late", LATE)):
         chosen, titles = pictures[np.array(sweeps) // EARLY.step], [f"{sweep:,} sweeps" for sweep in sweeps]
         save(ppl.plots.snapshots(chosen, titles=titles, columns=3).flat[0].figure, f"ising_{name}")
 
-    shares = posterior["H"].values[0] / (2 * 200 * 199)
+    pairs = 2 * 200 * 199
+    shares = posterior["H"].values[0] / pairs
     figure, (top, bottom) = plt.subplots(2, sharex=True, layout="constrained")
     top.plot(shares, linewidth=0.5)
     bottom.plot(posterior["m"].values[0], linewidth=0.5)
@@ -48,8 +55,13 @@ def main() -> None:
     bottom.set(xlabel="sweep", ylabel="share of ones")
     save(figure, "ising_trace")
 
-    print(f"Unequal neighbours after {LATE[0]:,} sweeps: {shares[LATE[0] :].mean():.4f} of all pairs")
-    print(f"On the infinite lattice, which has no free edges to loosen it: {unequal_share(BETA):.4f}")
+    settled = ppl.expectation(ppl.sample(model, keep=["H"], seed=1), "H")
+    print("Share of neighbours that differ")
+    print(f"  by the heat bath, after {LATE[0]:,} sweeps:     {shares[LATE[0] :].mean():.4f}")
+    print(
+        f"  by the default sampler, with clusters:    {settled.mean / pairs:.4f} ± {settled.mcse / pairs:.4f}"
+    )
+    print(f"  exact, on the infinite lattice (no edge): {unequal_share(BETA):.4f}")
 
 
 if __name__ == "__main__":
