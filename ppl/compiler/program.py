@@ -17,6 +17,7 @@ from ppl.compiler.emitter import Emitter
 from ppl.compiler.frame import ARGUMENT, CODE, CONTROL, STATUS, VALUE, VECTOR, Buffer, Frame
 from ppl.compiler.machine import machine_code
 from ppl.expressions import ops
+from ppl.expressions.movement import Matrix, Read
 from ppl.expressions.node import Input, Node, const, inputs_of, substitute
 from ppl.expressions.routines import Routine
 from ppl.native.failure import raise_failure
@@ -101,8 +102,10 @@ class Context:
 
 
 def _decoding(node: Node) -> Node:
-    """Give a routine a float64 copy of an Input that is held as bytes."""
-    if not isinstance(node.op, Routine) or node.op.reads_codes:
+    """Give a routine or a matrix product a float64 copy of an Input that is held as bytes."""
+    op = node.op
+    product = isinstance(op, Read) and isinstance(op.placement, Matrix)
+    if not (product or (isinstance(op, Routine) and not op.reads_codes)):
         return node
     coded = [isinstance(arg.op, Input) and arg.op.codes for arg in node.args]
     args = [Node(ops.stop_gradient, (a,), a.shape, a.dtype) if c else a for a, c in zip(node.args, coded)]

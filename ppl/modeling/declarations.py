@@ -12,6 +12,7 @@ from ppl.distributions.base import Distribution
 from ppl.expressions import movement, ops
 from ppl.expressions.columns import deferring, explaining_polars
 from ppl.expressions.data import as_array, first
+from ppl.expressions.finite import checked_nodes
 from ppl.expressions.node import Const, DType, Input, Node, Shape, const, placeholder, walk
 from ppl.expressions.tensor import Operand, Tensor, as_node
 from ppl.modeling.dimensions import Dimensions, Dims, Named, as_shape, check_name
@@ -22,9 +23,6 @@ from ppl.native.memory import Array
 
 P = ParamSpec("P")
 MAX_FIELD_VALUES = 256
-
-# An infinity means something as a bound or as a branch. Anywhere else it is bad data.
-_TAKES_INFINITY = (ops.where, ops.maximum, ops.minimum, ops.less, ops.less_equal, ops.equal, ops.not_equal)
 
 
 class _Draft:
@@ -37,17 +35,9 @@ class _Draft:
 
     def check(self, roots: Iterable[Node]) -> None:
         """Refuse data that are not finite, and variables of another model."""
-        for node in walk(roots, self.checked):
-            self.checked.add(node)
+        for node in checked_nodes(roots, self.checked):
             if isinstance(node.op, Input):
                 raise ValueError(f"It uses {node.op.name!r}, which is a variable of another model.")
-            for arg in node.args:
-                if isinstance(arg.op, Const) and not np.isfinite(data := arg.op.value).all():
-                    bad = np.isnan(data) if node.op in _TAKES_INFINITY else ~np.isfinite(data)
-                    if bad.any():
-                        raise ValueError(
-                            f"Its expression uses data with {first(bad, data)}. Drop or fill such rows."
-                        )
 
     def shape(self, dims: Dims, shape: Any, default: Shape) -> tuple[Shape, list[str]]:
         """The declared shape, and the names of its axes if it has any."""

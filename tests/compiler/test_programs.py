@@ -215,4 +215,5 @@ def test_bytes_reach_loops_and_routines_as_numbers():
     codes = Node(Input("x", (0, 2), codes=True), (), (21,), "int")
     x, values = Tensor(codes), np.arange(21, dtype=np.uint8) % 3
     nodes = [np.cumsum(x).node, x[::2].node, x[[5, 4, 4, 20]].node, np.sort(x[1:]).node]
+    nodes.append((np.arange(40.0).reshape(4, 10) @ x[3:13]).node)
     assert_compiles_faithfully(nodes, {codes: values})

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special as sp  # noqa: F401 (the spellings use it)
 from graphs import compiled, traced
 
 import ppl
