@@ -39,7 +39,7 @@ class FieldSampler(PairwiseSampler):
         return [*moves, permutation_move(form)]
 
     def general(self) -> Sampler:
-        return Conditionals()
+        return Conditionals(relabel=True)
 
     def report(self, targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
         report = super().report(targets, states)

@@ -107,7 +107,7 @@ class PairwiseSampler(Sampler):
     def report(self, targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
         general = None if "moves" in states[0] else self.general()
         if general is not None:
-            return {"path": "general conditionals", **general.report(targets, states)}
+            return dict(general.report(targets, states))
         return {"path": " + ".join(dict.fromkeys(move.name for move in states[0]["moves"]))}
 
 
