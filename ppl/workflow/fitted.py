@@ -53,7 +53,9 @@ class Fit:
             )
         stored = dataset(self.idata, "posterior", name)[name]
         for dim in {"chain", "draw"}.difference(stored.dims):
-            raise ValueError(f"{name!r} has no dimension {dim!r} in the result. Select with a list: {dim}=[0].")
+            raise ValueError(
+                f"{name!r} has no dimension {dim!r} in the result. Select with a list: {dim}=[0]."
+            )
         return stored
 
     def alignment(self, name: str) -> Alignment:
@@ -68,14 +70,13 @@ class Fit:
 
     def continues(self, variable: Variable) -> bool:
         """Whether a likelihood is a series with steps that the fitted data did not have."""
-        if not _is_series(variable) or "observed_data" not in self.idata:
+        if (time := _time(variable)) is None or "observed_data" not in self.idata:
             return False
-        stored, time = dataset(self.idata, "observed_data").get(variable.name), variable.dims[-1]
-        if stored is None:
+        if (stored := dataset(self.idata, "observed_data").get(variable.name)) is None:
             return False
         if time in stored.dims and time in self.model.dimensions.labels:
             return bool((self._positions(variable, time, stored) < 0).any())
-        return bool(variable.shape[-1] > stored.shape[-1])
+        return bool(self.model.dimensions.sizes[time] > stored.sizes.get(time, np.inf))
 
     def _positions(self, variable: Variable, dim: str, stored: "xarray.DataArray") -> Array:
         import pandas as pd
@@ -83,7 +84,7 @@ class Fit:
         labels, old = self.model.dimensions.labels.get(dim), as_labels(stored[dim].values)
         if labels is None:
             size = self.model.dimensions.sizes[dim]
-            time = _is_series(variable) and dim == variable.dims[-1] and not dim.startswith(f"{variable.name}_dim_")
+            time = dim == _time(variable) and not dim.startswith(f"{variable.name}_dim_")
             if size != len(old) and not time:
                 raise ValueError(
                     f"{variable.name!r} was fitted with length {len(old)} along {dim!r}, but now has {size}, and "
@@ -107,10 +108,12 @@ class Fit:
             if (found >= 0).all():
                 continue
             refusal = f"{self.verb} cannot extend {variable.name!r} to new labels of {dim!r}"
-            if _is_series(variable) and axis == rank - 1:
+            if dim == _time(variable):
                 steps = stored.sizes[dim]
                 if not np.array_equal(found[:steps], np.arange(steps)):
-                    raise ValueError(f"{refusal}: list all {steps} fitted steps, in order, and then the new ones.")
+                    raise ValueError(
+                        f"{refusal}: list all {steps} fitted steps, in order, and then the new ones."
+                    )
             elif axis < batch:
                 new = new | (found < 0).reshape(-1, *(1,) * (rank - 1 - axis))
             else:
@@ -127,10 +130,14 @@ class Fit:
         """
         stored = {name: self._stored(name) for name in names}
         leading = {dim: np.atleast_1d(self.posterior[dim].values) for dim in ("chain", "draw")}
-        for name in (name for name, array in stored.items() if "draw" in array.dims and name not in self.posterior):
+        for name in (
+            name for name, array in stored.items() if "draw" in array.dims and name not in self.posterior
+        ):
             leading["draw"] = np.intersect1d(leading["draw"], stored[name]["draw"].values)
         if not leading["chain"].size * leading["draw"].size:
-            raise ValueError(f"{self.verb} needs draws at which all of {list(stored)} were kept, but has none.")
+            raise ValueError(
+                f"{self.verb} needs draws at which all of {list(stored)} were kept, but has none."
+            )
         values = {}
         for name, array in stored.items():
             variable = self.model.variables[name]
@@ -146,8 +153,10 @@ class Fit:
         return leading, values
 
 
-def _is_series(variable: Variable) -> bool:
-    return hasattr(variable.dist, "draw_after")
+def _time(variable: Variable) -> str | None:
+    """The dimension along which its distribution can draw later steps given the earlier."""
+    axis: int | None = getattr(variable.dist, "time_axis", None)
+    return None if axis is None else variable.dims[axis]
 
 
 def _sort_of(labels: Array) -> str:

@@ -79,15 +79,18 @@ class Forward:
         if (extension := self.extended.get(variable.name)) is not None:
             old = Tensor(_known_part(variable))
             if extension.steps:
-                old = dist.draw_after(rng, old[..., : extension.steps], variable.shape)
+                past = (..., slice(extension.steps), *[slice(None)] * (-1 - dist.time_axis))
+                old = dist.continued(rng, old[past], variable.shape)
             value = fn.where(extension.new, value, old)
-        conditions = [condition.all() for condition in (*dist.conditions(), ~fn.isnan(value))]
+        conditions = [condition.all() for condition in (*dist.conditions(), value == value)]
         return [value.node, functools.reduce(Tensor.__and__, conditions).node]
 
     def _refuse_factors(self) -> None:
         for factor in (v for v in self.model.variables.values() if v.kind == "factor"):
             for name in (name for name in self.model.depends_on([factor.node]) if name in self._parents):
-                fix = "fix it with given=" if self.verb == "simulate" else "leave the factor out of this model"
+                fix = (
+                    "fix it with given=" if self.verb == "simulate" else "leave the factor out of this model"
+                )
                 raise ValueError(
                     f"{self.verb} cannot draw {name!r}: factor {factor.name!r} changes its law, and a forward "
                     f"draw would ignore that. Say the same with a distribution, draw it with ppl.sample, or {fix}."
@@ -108,7 +111,9 @@ class Forward:
                     stage.append(name)
                     ready.add(name)
             own = child(seed, len(results))
-            found = self._draw(stage, inputs, count, own) if stage else self._field(waiting, inputs, count, own)
+            found = (
+                self._draw(stage, inputs, count, own) if stage else self._field(waiting, inputs, count, own)
+            )
             results |= found
             inputs |= {variables[name].node: array for name, array in found.items()}
         return {name: results[name] for name in self.drawn}

@@ -34,7 +34,9 @@ def simulate(
     fixed = model.given({} if given is None else given, "given", _of_kind(model, RANDOM))
     for name, value in fixed.items():
         if (dist := variables[name].dist) and (bad := dist.support.violations(value)).any():
-            raise ValueError(f"given gives {name!r} the value {first(bad, value)}, but it must be {dist.support}.")
+            raise ValueError(
+                f"given gives {name!r} the value {first(bad, value)}, but it must be {dist.support}."
+            )
     names = _of_kind(model, RANDOM + COMPUTED)
     values = {name: value[None] for name, value in fixed.items()}
     arrays = Forward(model, "simulate", names, fixed).run(values, draws, root)
@@ -65,11 +67,15 @@ def predict(model: Model, idata: Any, *, seed: int | None = None) -> Any:
     at_hand = {*wanted, *needed, *fit.posterior.data_vars}
     wanted += [n for n in _of_kind(model, COMPUTED) if _uses(model, n) <= at_hand and _is_new(fit, n, known)]
     if not wanted:
-        raise ValueError("predict has nothing to draw: the model has no likelihood, and nothing in it is new.")
+        raise ValueError(
+            "predict has nothing to draw: the model has no likelihood, and nothing in it is new."
+        )
     forward = Forward(model, "predict", wanted, known, extended)
     leading, values = fit.values(forward.needed)
     arrays = forward.run(values, _count(leading), root)
-    return _with_group(idata, "posterior_predictive", _group(model, arrays, leading, {"seed": str(root.entropy)}))
+    return _with_group(
+        idata, "posterior_predictive", _group(model, arrays, leading, {"seed": str(root.entropy)})
+    )
 
 
 def _require_unrelated(model: Model, fitted: Collection[str]) -> None:
@@ -77,10 +83,14 @@ def _require_unrelated(model: Model, fitted: Collection[str]) -> None:
     unseen = set(model.latents).difference(fitted)
     users = {name: [term] for name in fitted if (term := model.variables[name].term)} if unseen else {}
     for group in model.normalisers if unseen else ():
-        users |= {field: [model.terms[name] for name in group.energies] for field in group.fields if field in fitted}
+        users |= {
+            field: [model.terms[name] for name in group.energies] for field in group.fields if field in fitted
+        }
     for user, terms in users.items():
         for name in unseen.intersection(model.depends_on(terms)):
-            raise ValueError(f"{name!r} was not in the fit, but the fitted {user!r} depends on it. Fit this model.")
+            raise ValueError(
+                f"{name!r} was not in the fit, but the fitted {user!r} depends on it. Fit this model."
+            )
 
 
 def _is_new(fit: Fit, name: str, known: Collection[str]) -> bool:
@@ -123,7 +133,9 @@ def log_likelihood(model: Model, idata: Any) -> Any:
     inputs = {model.variables[name].node: value for name, value in values.items()}
     arrays = over_draws(nodes, inputs, _count(leading), np.random.SeedSequence(0))
     group = _group(model, dict(zip(names, arrays)), leading, {}, dict(zip(names, dims)))
-    return _with_group(idata, "log_likelihood", group.assign_coords({k: v for c in coords for k, v in c.items()}))
+    return _with_group(
+        idata, "log_likelihood", group.assign_coords({k: v for c in coords for k, v in c.items()})
+    )
 
 
 def _pointwise(model: Model, variable: Variable) -> tuple[Node, tuple[str, ...], dict[str, Array]]:
@@ -164,7 +176,9 @@ def _group(
     attrs: Mapping[str, Any],
     dims: Mapping[str, tuple[str, ...]] | None = None,
 ) -> Any:
-    shaped = {name: array.reshape(*map(len, leading.values()), *array.shape[1:]) for name, array in arrays.items()}
+    shaped = {
+        name: array.reshape(*map(len, leading.values()), *array.shape[1:]) for name, array in arrays.items()
+    }
     return results.dataset(model, shaped, leading, attrs, dims)
 
 

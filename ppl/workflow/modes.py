@@ -1,0 +1,174 @@
+"""`optimize`: the most probable values of a model's variables, on the user's scale."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ppl.compiler.program import Context, Program
+from ppl.diagnostics import SamplingWarning
+from ppl.expressions import sums
+from ppl.modeling.joint import Model
+from ppl.native.memory import Array
+from ppl.plugin.density import Density, Replica
+from ppl.plugin.sampler import Sampler
+from ppl.plugin.sites.tallies import tallied
+from ppl.plugin.space import Space, kind_of, space_of
+from ppl.plugin.target import Target
+from ppl.runner.start import find_start
+from ppl.workflow.batches import typed
+
+STARTS = 4
+ROUNDS = 12
+MOST_SCALED = 1000
+"""Up to this many coordinates, each one's curvature is measured, at the cost of one gradient."""
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """The best point found. `values` has the latent variables, the energies and the derived quantities."""
+
+    values: dict[str, Any]
+    log_density: float
+    converged: bool = True
+    """False if the continuous variables were still climbing, or had stalled on a slope."""
+    restarts: tuple["Mode", ...] = field(default=(), repr=False)
+
+
+def optimize(
+    model: Model,
+    *,
+    init: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    seed: int | None = None,
+) -> Mode:
+    """Climb to a maximum of `model.log_density`: from `init`, from each of a list, or from four random points."""
+    model.require_data("optimize")
+    model.require_constant_normaliser("optimize")
+    if not model.latents:
+        raise ValueError("optimize has nothing to move: the model has no latent variable.")
+    for name in (name for name in model.latents if kind_of(model.variables[name]) != "continuous"):
+        raise ValueError(f"optimize moves continuous variables, but {name!r} is discrete. Use ppl.anneal.")
+    inits = [init] if init and isinstance(init, Mapping) else list(init or [{}] * STARTS)
+    modes = []
+    for given, rng in zip(inits, np.random.default_rng(seed).spawn(len(inits))):
+        point = Point(space_of(model))
+        find_start(point.replica, model.given(given, "init"), rng, point.score)  # type: ignore[arg-type]
+        modes.append(point.mode())
+    return best_of(modes)
+
+
+def best_of(modes: Sequence[Mode]) -> Mode:
+    top = max(mode.log_density for mode in modes)
+    best = max(modes, key=lambda mode: (mode.log_density >= top - 1e-6, mode.converged, mode.log_density))
+    if not best.converged:
+        warnings.warn(
+            "The best point found is not a smooth maximum. It may be near a kink or a wall; or the density may "
+            "have no maximum, as when a hierarchical scale can shrink to zero. Compare the result's restarts.",
+            SamplingWarning,
+            stacklevel=3,
+        )
+    return replace(best, restarts=tuple(modes))
+
+
+def scorer(replica: Replica) -> Context:
+    """The log-density on the user's scale at a replica's values; its outputs are the `_recorded` quantities."""
+    space = replica.space
+
+    def build() -> Program:
+        density = _user_density(space)
+        outputs = tallied(space, [space.recorded(name) for name in _recorded(space.model)])
+        return Program(value=sums.defined(density.summed(density.pieces)), outputs=outputs)
+
+    return replica.bind(space.model.cached(("score", space), build))
+
+
+def _user_density(space: Space) -> Density:
+    return space.model.cached(
+        ("user density", space), lambda: Density(space, list(space.user_terms.values()))
+    )
+
+
+def _recorded(model: Model) -> list[str]:
+    return [name for name, v in model.variables.items() if v.kind in ("prior", "energy", "derived")]
+
+
+class Point:
+    """Values from which to climb. The density has no Jacobian, so its maximum does not depend on transforms."""
+
+    def __init__(self, space: Space) -> None:
+        self.model = model = space.model
+        self.moving = tuple(name for name in model.latents if kind_of(model.variables[name]) == "continuous")
+        self.replica = Replica(_user_density(space), self.moving)
+        self.score = scorer(self.replica)
+
+    def mode(self) -> Mode:
+        """Climb in the continuous variables, given the discrete ones."""
+        converged = not self.moving or _climb(Target(self.replica, self.moving, Sampler()))
+        log_density, values = self.score(), {}
+        outputs = dict(zip(_recorded(self.model), self.score.outputs))
+        for name, variable in self.model.variables.items():
+            if name in outputs:
+                values[name] = typed(outputs[name].copy(), variable.dtype)[()]
+            elif variable.latent:
+                values[name] = np.array(variable.values, variable.dtype)[self.replica[name]]
+        return Mode(values, log_density, converged)
+
+
+def _climb(target: Target) -> bool:
+    """Rounds of a local search, each rescaled at the last one's end, until one gains nothing."""
+    smooth, position = target.replica.density.differentiable(target.names), target.position
+    search = _quasi_newton if smooth else _simplex
+    value = -np.inf
+    for _ in range(ROUNDS):
+        with np.errstate(all="ignore"):
+            before, (position[:], value, level) = value, search(target, position.copy())
+        if value - before <= 1e-12 * (1 + abs(value)):
+            return level
+    return False
+
+
+def _quasi_newton(target: Target, start: Array) -> tuple[Array, float, bool]:
+    """The best point, its value, and whether the start was level: within 0.01 standard deviations of a peak."""
+    from scipy.optimize import minimize
+
+    first, slope = target.log_density_and_gradient(start)
+    scales = _scales(target.log_density_and_gradient, start, slope)
+    best = [start, first]
+
+    def cost(steps: Array) -> tuple[float, Array]:
+        position = start + scales * steps
+        value, gradient = target.log_density_and_gradient(position)
+        if not (np.isfinite(value) and np.isfinite(gradient).all()):
+            return 1.0, np.zeros(
+                len(start)
+            )  # Worse than the start, but finite, so that the line search backs off.
+        if value >= best[1]:
+            best[:] = position, value
+        return first - value, -scales * gradient
+
+    options = {"ftol": 1e-15, "gtol": 1e-9, "maxiter": 2000, "maxcor": 20, "maxls": 50}
+    minimize(cost, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
+    return best[0], best[1], bool(abs(scales * slope).max(initial=0) < 0.01)  # type: ignore[return-value]
+
+
+def _scales(function: Callable[[Array], tuple[float, Array]], start: Array, slope: Array) -> Array:
+    """Each coordinate's conditional standard deviation; 1 where it is flat, since a log scale must not leap."""
+    scales = np.ones(len(start))
+    for i in range(len(start)) if len(start) <= MOST_SCALED else ():
+        moved, step = start.copy(), np.copysign(1e-6 * max(abs(start[i]), 1e-2), slope[i])
+        moved[i] += step
+        value, gradient = function(moved)
+        if np.isfinite(value) and 0 < (curvature := (slope[i] - gradient[i]) / step) < np.inf:
+            scales[i] = min(curvature**-0.5, max(abs(start[i]), 1))
+    return scales
+
+
+def _simplex(target: Target, start: Array) -> tuple[Array, float, bool]:
+    from scipy.optimize import minimize
+
+    corners = start + np.vstack([np.zeros(len(start)), np.diag(0.1 * np.maximum(abs(start), 1))])
+    options = {"adaptive": len(start) > 2, "xatol": 1e-8, "fatol": 1e-12, "initial_simplex": corners}
+    found = minimize(lambda x: -target.log_density(x), start, method="Nelder-Mead", options=options)
+    return found.x, -found.fun, True
