@@ -1,5 +1,6 @@
 """Estimates from correlated draws, with Monte Carlo errors and intervals."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -124,6 +125,7 @@ def estimate(
             "at each draw, use ppl.expectation."
         )
     whole, every = np.asarray(value, float), np.arange(chains * length)
+    joined = _without_spare_arrays(joined, statistic, whole)
     blocks = min(length, max(MIN_DRAWS, _BLOCKS // chains))
     pseudovalues = [
         (len(every) / len(block) - 1)
@@ -133,6 +135,17 @@ def estimate(
     ]
     result = _of_mean(np.reshape(pseudovalues, (chains, blocks, *whole.shape)), most=chains * blocks)
     return replace(result, mean=whole[()])
+
+
+def _without_spare_arrays(
+    data: "xarray.Dataset", statistic: Callable[["xarray.Dataset"], Any], value: Array
+) -> "xarray.Dataset":
+    """Each block copies the data, so drop fields and vectors if the statistic is the same without them."""
+    scalars = data.drop_vars([name for name, variable in data.data_vars.items() if variable.ndim > 2])
+    with contextlib.suppress(Exception):  # Whatever it raises, it needed one of them.
+        if np.array_equal(statistic(scalars), value):
+            return scalars
+    return data
 
 
 def _of_mean(draws: Array, most: float = np.inf) -> Estimate:

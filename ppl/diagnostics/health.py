@@ -72,7 +72,7 @@ def _whereabouts(draws: Mapping[str, Array], flags: Array) -> str:
     chance = math.sqrt((2 * math.log(count) + 4) * (1 / len(flagged) + 1 / len(usual)))
     clear = [label for label in ranked if abs(leanings[label]) > max(chance, abs(leanings[ranked[0]]) / 2)]
     where = " and ".join(f"{x} is {'high' if leanings[x] > 0 else 'low'}" for x in clear or ranked[:1])
-    return f"They gather where {where}. " if clear else f"No variable stands out; the best hint is {where}. "
+    return f"{'They' if clear else 'If anywhere, they'} gather where {where}. "
 
 
 def _leaning(values: Array, flagged: int) -> Array:
@@ -145,7 +145,7 @@ def _poor_mixing(draws: Mapping[str, Array]) -> list[str]:
             continue
         series, label = spaced(draws[name])[:, :, column], _label(name, draws[name], column)
         if (value := rhat(series)) > limit:
-            high[name] = (-value, f"{label} ({value:.2f})")
+            high[name] = (-value, f"{label} ({value:.3f})")
         if (value := np.fmin(ess(series), ess(series, "tail"))) < floor:
             low.setdefault(name, (value, f"{label} ({value:.0f})"))
     return [*_disagreement(high), *_few_draws(low, wanted)]

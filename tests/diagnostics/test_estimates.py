@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import ppl
 from ppl.diagnostics import estimate, expectation
 
 TAIL = stats.norm.isf(0.02)
@@ -63,3 +64,25 @@ def test_bad_input(autoregression, result):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_a_statistic_gets_the_arrays_that_it_uses(autoregression, result):
+    x = autoregression(0.5, (2, 200, 3))
+    idata = result(first=x[..., 0], rest=x[..., 1:])
+    errors = [
+        estimate(idata, statistic).mcse
+        for statistic in (lambda p: p["first"].mean(), lambda p: sum(v.sum() for v in p.values()))
+    ]
+    assert errors[0] == estimate(result(x=x[..., 0]), lambda p: p["x"].mean()).mcse
+    assert errors[1] == pytest.approx(estimate(result(x=x), lambda p: p["x"].sum()).mcse)
+
+
+def test_a_variable_that_was_thinned_further_is_found():
+    @ppl.model
+    def pair():
+        ppl.derived("square", ppl.prior("x", ppl.Normal(0, 2)) ** 2)
+
+    idata = ppl.sample(pair(), keep={"x": 1, "square": 5}, seed=1)
+    assert expectation(idata, "square").mean == pytest.approx(
+        np.mean(idata.posterior["x"].values[:, 4::5] ** 2)
+    )

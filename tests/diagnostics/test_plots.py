@@ -6,12 +6,6 @@ from ppl import plots
 from ppl.diagnostics import expectation
 
 
-@pytest.fixture(autouse=True)
-def close_figures():
-    yield
-    plt.close("all")
-
-
 def test_running_estimate_ends_at_the_expectation(autoregression, result):
     x = autoregression(0.8, (4, 1000))
     ax = plots.running_estimate(result(x=x), "x", exact=0)
