@@ -24,7 +24,7 @@ def mixture() -> None:
     ppl.prior("x", TARGET)
 
 
-def exact_chain(step: float) -> tuple[float, float]:
+def exact_chain(step: float) -> tuple[Any, Any]:
     """The acceptance rate, and the effective sample size of the mean for each draw."""
     jumps = np.exp(ppl.Normal(GRID[:, None], step).logp(GRID[None, :])) * (GRID[1] - GRID[0])
     off_grid = np.maximum(0, 1 - jumps.sum(axis=1))  # Such proposals are rejected.

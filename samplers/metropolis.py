@@ -40,9 +40,10 @@ class Metropolis(Sampler):
         return _step if "proposal" in state else _step_by_table
 
     def __repr__(self) -> str:
-        if hasattr(self.proposal, "indptr"):
-            return f"Metropolis(a matrix on {self.proposal.shape[0]} states)"
-        return f"Metropolis({getattr(self.proposal, '__name__', self.proposal)})"
+        proposal: Any = self.proposal
+        if hasattr(proposal, "indptr"):
+            return f"Metropolis(a matrix on {proposal.shape[0]} states)"
+        return f"Metropolis({getattr(proposal, '__name__', proposal)})"
 
 
 def _step(state: Any, target: Any, rng: Any) -> int:

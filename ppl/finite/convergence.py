@@ -70,7 +70,7 @@ def _general_extremes(chain: Matrix, absolute: bool) -> Array:
 
 
 def _start(matrix: Matrix) -> Array:
-    return np.random.default_rng(0).normal(size=matrix.shape[0])
+    return np.asarray(np.random.default_rng(0).normal(size=matrix.shape[0]))
 
 
 def distance(
