@@ -9,6 +9,7 @@ from ppl.distributions.inversion import search
 from ppl.distributions.supports import Interval, Support, positive, real
 from ppl.expressions import functions as fn
 from ppl.expressions.data import first
+from ppl.expressions.finite import vouch_for
 from ppl.expressions.node import Input, Shape, value_of
 from ppl.expressions.random import Random, evaluate_draws
 from ppl.expressions.shaping import broadcast_to
@@ -208,7 +209,7 @@ class Distribution:
         result = self.log_prob(point)
         if point.node.constant:
             result = fn.where(fn.isinf(point).any(tuple(range(-self.event_ndim, 0))), -np.inf, result)
-        return numbers_if_known(result)
+        return self._answer(result, point)
 
     def logcdf(self, x: Operand) -> Any:
         """log P(X <= x)."""
@@ -221,7 +222,13 @@ class Distribution:
     def _tail(self, x: Operand, side: int) -> Any:
         point = self._point(x)
         shape = np.broadcast_shapes(point.shape, self.batch_shape)
-        return numbers_if_known(broadcast_to(self.guarded(self.log_tails(point)[side]), shape))
+        return self._answer(broadcast_to(self.guarded(self.log_tails(point)[side]), shape), point)
+
+    def _answer(self, result: Tensor, point: Tensor) -> Any:
+        """Numbers if the result is known. Otherwise an expression, whose own infinities are not bad data."""
+        parameters = [p.value.node for member in self.family() for p in member.parameters.values()]
+        vouch_for(result.node, [point.node, *parameters])
+        return numbers_if_known(result)
 
     def _point(self, x: Operand) -> Tensor:
         self.check()

@@ -161,6 +161,19 @@ def test_bounds_that_are_infinite_in_places(wrapper, kind):
     np.testing.assert_allclose(model().gradient({"a": a})["a"], central_differences(by_row, a), atol=1e-7)
 
 
+def test_a_factor_takes_a_density_with_infinities_inside_but_not_bad_data():
+    @ppl.model
+    def model(x):
+        mu = ppl.prior("m", ppl.Flat()) * np.array(x)
+        ppl.factor("f", ppl.Mixture([0.9, 0.1], [ppl.Normal(mu), ppl.Uniform(0, 1)]).logp([0.5, 3]))
+        ppl.factor("g", ppl.Normal(mu).logcdf([0.5, INF]))
+
+    expected = np.log(0.9 * stats.norm.pdf([0.5, 3], 2) + [0.1, 0]).sum() + stats.norm.logcdf(0.5, 2)
+    assert model([1, 1]).log_density({"m": 2}) == pytest.approx(expected)
+    with pytest.raises(ValueError, match="nan at row 1"):
+        model([1, np.nan])
+
+
 def test_ordered_draws_are_sorted_only_if_the_components_are_identical():
     for dist, size in ((ppl.Normal(0, 1), (50_000, 2)), (ppl.Normal([0, 0], 1), 50_000)):
         assert_mean(ppl.Ordered(dist).sample(0, size), [-0.5641895835, 0.5641895835])
