@@ -54,19 +54,43 @@ SPELLINGS = {
     "scalars": (5, (-1, 1), lambda x, a: sum(x[k] * x[k - 2] * k / 3 + a * x[k] for k in range(5)), 1, False),
     "dense": (8, (0, 1), lambda x, a: x @ noise(8, 8) @ x, 1, False),
     "short dense": (4, THREE, lambda x, a: x @ (noise(4, 4) @ x) / 2, 1, False),
-    "sparse": (8, (-1, 1), lambda x, a: x @ (ppl.constant(sparse.csr_array(noise(8, 8).round())) @ x), 1, False),
+    "sparse": (
+        8,
+        (-1, 1),
+        lambda x, a: x @ (ppl.constant(sparse.csr_array(noise(8, 8).round())) @ x),
+        1,
+        False,
+    ),
     "residuals": (8, (0, 1), lambda x, a: (noise(3, 8) @ x - a) ** 2 / 5, 1, False),
     "one-hot": (TORUS, (0, 1), lambda x, a: (x.sum(0) - 1) ** 2 + (x.sum(1) - 1) ** 2, 1, True),
     "squared total": (8, (-1, 1), lambda x, a: a * (x.mean() - 0.3) ** 2, 0, True),
     "partition": (8, (-1, 1), lambda x, a: (noise(8) @ x - a) ** 2 / 4, 0, True),
-    "function of a total": (FREE, THREE, lambda x, a: abs(x.sum() - a) + np.not_equal(*x.pairs()).sum(), 1, True),
+    "function of a total": (
+        FREE,
+        THREE,
+        lambda x, a: abs(x.sum() - a) + np.not_equal(*x.pairs()).sum(),
+        1,
+        True,
+    ),
     "two totals": (7, THREE, lambda x, a: x.sum() ** 2 / 4 + (x @ noise(7)) ** 2 / 4, 1, False),
     "site terms": (FREE, range(3), lambda x, a: np.log1p((noise(2, 4) - a * x) ** 2), 0, True),
     "some sites": (RING, range(3), lambda x, a: np.exp(a * x[[0, 0, 5]]) * noise(3), 0, True),
-    "plaquettes": (TORUS, (-1, 1), lambda x, a: x * rolls(x)[0] * rolls(x)[1] * rolls(rolls(x)[0])[1], None, 0),
+    "plaquettes": (
+        TORUS,
+        (-1, 1),
+        lambda x, a: x * rolls(x)[0] * rolls(x)[1] * rolls(rolls(x)[0])[1],
+        None,
+        0,
+    ),
     "latent table": (RING, range(3), on_pairs(lambda u, v, a: np.cos(u - v - a)), None, 0),
     "function of an energy": (RING, (-1, 1), on_pairs(lambda u, v, a: (u * v).sum() ** 2 / 9), None, 0),
-    "function of rows": (TORUS, (0, 1), lambda x, a: np.sqrt(x.sum(0)) + np.cos(noise(3, 9) @ x.ravel()), None, 0),
+    "function of rows": (
+        TORUS,
+        (0, 1),
+        lambda x, a: np.sqrt(x.sum(0)) + np.cos(noise(3, 9) @ x.ravel()),
+        None,
+        0,
+    ),
     "class sizes": (7, range(3), lambda x, a: np.sqrt(np.bincount(x, minlength=3)), None, 0),
     "running sum": (8, (-1, 1), lambda x, a: abs(np.cumsum(x)) / 3, None, 0),
     "pointers": (4, range(4), lambda x, a: x[x] * noise(4), None, 0),
@@ -96,7 +120,9 @@ def target_of(model, names=("x",), **values):
 
 def enumerated(target):
     """Every position of a discrete block, and its log-density by NumPy, on the model as it was written."""
-    ranges = [range(int(p.bounds[0]), int(p.bounds[1]) + 1) for p in target.parts for _ in np.ndindex(p.shape)]
+    ranges = [
+        range(int(p.bounds[0]), int(p.bounds[1]) + 1) for p in target.parts for _ in np.ndindex(p.shape)
+    ]
     states = np.array(list(itertools.product(*ranges)))
     space = target.replica.space
     inputs = {node: np.asarray(array, float)[None] for node, array in target.replica.arrays.items()}

@@ -9,7 +9,8 @@ from numba import types
 
 import ppl
 from ppl import plugin
-from ppl.samplers.conditionals import Conditionals
+from ppl.native.jit import c_function
+from ppl.native.record import RecordType
 
 
 def _walk(work):
@@ -28,8 +29,10 @@ def assert_gains_are_exact(target):
     sites, rng, row = plugin.conditionals(target), np.random.default_rng(0), np.argmax(exact)
     where = rng.integers(target.dim, size=300)
     moves = np.stack([where, rng.integers(sites["choices"][where]), rng.integers(2, size=300)], axis=1)
-    work = plugin.Record({"sites": sites, "position": states[row] * 1.0, "moves": moves, "gains": np.zeros(300)})
-    function = plugin.c_function(_walk, types.int64(plugin.RecordType(work.layout)))
+    work = plugin.Record(
+        {"sites": sites, "position": states[row] * 1.0, "moves": moves, "gains": np.zeros(300)}
+    )
+    function = c_function(_walk, types.int64(RecordType(work.layout)))
     ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(function.address)(work.address)
     for (site, choice, keep), gain in zip(moves, work["gains"]):
         choices = np.array(np.unravel_index(row, sites["choices"]))

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
+from discrete.spellings import SPELLINGS, enumerated, spelt, target_of
 
 import ppl
 from ppl.plugin import address_of, pairwise
-from discrete.spellings import SPELLINGS, enumerated, spelt, target_of
 
 
 def assert_same_law(form, target):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.expressions.node import Node, Shape, const, value_of
+from ppl.expressions.node import Node, const, value_of
 from ppl.modeling.graphs import Graph, Lattice
 from ppl.native.memory import Array
 from ppl.plugin.sites.products import Product, Scale, SitePart

@@ -208,7 +208,9 @@ def _deposits(total: Node) -> Iterator[Node]:
                 pairs.append((ops.multiply(factors, step_to(entries.col)(values)), const(entries.row)))
     for placement, values, key in movement.deposits_of(total) if parts is None else ():
         if key and not key[0].constant:
-            pairs.append((values, ops.minimum(ops.maximum(ops.add(key[0], placement.offset), 0), total.size - 1)))
+            pairs.append(
+                (values, ops.minimum(ops.maximum(ops.add(key[0], placement.offset), 0), total.size - 1))
+            )
         else:
             targets = Slot(total, (Step(placement, values.shape, key),)).positions(values.shape)
             pairs.append((values, const(targets.reshape(values.shape))))

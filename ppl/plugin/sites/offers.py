@@ -163,7 +163,10 @@ def own_gain(sites: Any, i: int, choice: int) -> Any:
     column, stride = sites.column[U(i)], sites.stride[U(i)]
     if stride == 0:
         return 0.0
-    return sites.values[U(column + choice * stride)] - sites.values[U(column + current_choice(sites, i) * stride)]
+    return (
+        sites.values[U(column + choice * stride)]
+        - sites.values[U(column + current_choice(sites, i) * stride)]
+    )
 
 
 @inline

@@ -1,28 +1,23 @@
 """Finding the pairwise form of a field's conditional density."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ppl.compiler.program import Program
 from ppl.expressions import movement, ops, sums
-from ppl.expressions.gradient import add_all, gradient
-from ppl.expressions.movement import Accumulate
-from ppl.expressions.node import Node, const, dependents, placeholder, substitute, value_of, walk
-from ppl.expressions.sums import Piece
-from ppl.native.memory import Array, address_of, aligned, aligned_copy
+from ppl.expressions.node import Node, const, value_of
+from ppl.native.memory import address_of, aligned, aligned_copy
 from ppl.plugin.forms import Pairwise
 from ppl.plugin.sites.layers import Layers
 from ppl.plugin.sites.products import Expansion, Product, Scale, site_table
+from ppl.plugin.sites.terms import Reader, levels_of
 from ppl.plugin.sites.totals import take_total
-from ppl.plugin.sites.terms import Reader, Slot, Term, levels_of
 
 if TYPE_CHECKING:
     from ppl.plugin.density import Density
     from ppl.plugin.target import Target
-
 
 
 class _Analysis(NamedTuple):

@@ -46,8 +46,11 @@ class Expansion:
         ranked = sorted(scale, key=lambda item: self.order[item[0]])
         return _product([node for node, power in ranked for _ in range(power)])
 
-    def products(self, piece: Piece) -> list[Product] | None:
-        """The piece, but for a constant. A product of two ends has only data inside. None if there are none."""
+    def products(self, piece: Piece, constants: list[Node] | None = None) -> list[Product] | None:
+        """The piece as products of one end, or of two with only data inside; None if it is not a sum of such.
+
+        The arrays that remain, which do not depend on the block, are appended to `constants`.
+        """
         graph = walk(piece)
         largest = max(LARGEST_EXPANSION, *(node.size for node in graph))
         pending, found = [(piece.values.shape, list(piece))], []
@@ -56,6 +59,8 @@ class Expansion:
                 return found
             shape, factors = pending.pop()
             if not any(map(self.reader.moves, factors)):
+                if constants is not None and factors:
+                    constants.append(movement.broadcast(_product(factors), shape))
                 continue
             if product := self._finished(shape, factors := list(self._flattened(factors))):
                 found.append(product)
@@ -163,7 +168,9 @@ def site_table(parts: Iterable[SitePart], raw: Node) -> Node:
         sites = slot.positions(shape)
         if table.shape[1] == 1:
             times = np.bincount(sites, minlength=raw.size)
-            total = ops.add(total, ops.strong_multiply(const(times[: 1 if np.ptp(times) == 0 else None]), table))
+            total = ops.add(
+                total, ops.strong_multiply(const(times[: 1 if np.ptp(times) == 0 else None]), table)
+            )
         elif np.ptp(sites) == 0:
             deposits.append(movement.Deposit(movement.Strided(int(sites[0]), (raw.size, 0)), table))
         else:

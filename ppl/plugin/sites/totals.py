@@ -104,7 +104,9 @@ def _quadratic(terms: Sequence[Term], totals: Mapping[Node, _Total]) -> tuple[No
         moving = dependents(order, [name for name, degree in degrees.items() if degree])
         for node in (node for node in order if node.args and node in moving):
             own = [degrees.get(arg, 0) for arg in node.args]
-            degrees[node] = max(own) if node.op in _POLYNOMIAL[:3] else sum(own) * (1 + (node.op is ops.square))
+            degrees[node] = (
+                max(own) if node.op in _POLYNOMIAL[:3] else sum(own) * (1 + (node.op is ops.square))
+            )
             polynomial = node.op in (*_POLYNOMIAL, ops.to_float) and not (node.op is ops.divide and own[1])
             if not polynomial or degrees[node] > 2:
                 return None
