@@ -70,6 +70,7 @@ class Mismatches(Routine):
     pairs: Pairs
     side: int = 0
     code: int = -1
+    reads_codes = True
 
     def __call__(self, codes: Node) -> Node:
         return Node(self, (codes,), (), "int")
