@@ -1,0 +1,113 @@
+"""Copies of the fields whose Z depends on a block, under their own law: the energies alone, with no data."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ppl.expressions.node import inputs_of, value_of
+from ppl.modeling.joint import Model
+from ppl.modeling.variables import Normaliser
+from ppl.native.jit import inline
+from ppl.native.memory import Array, address_of, aligned, copy_bytes, pointer
+from ppl.plugin.assignment import Assigned
+from ppl.plugin.density import Density
+from ppl.plugin.sampler import Sampler
+from ppl.plugin.space import space_of
+from ppl.plugin.sweep import Sweep
+from ppl.plugin.target import Target
+
+__all__ = ["Auxiliary", "copy_all"]
+
+
+class Auxiliary:
+    """For a sampler that needs "normaliser". All four attributes are handles for a kernel.
+
+    `advance(sweep)` moves the copies, and `evaluate(density)` is their log-density but for Z, at the values
+    that the last `copy_all(parameters)` took from the chain. `copy_all(fields)` sets them to the chain's
+    own fields, observed or not.
+    """
+
+    def __init__(self, target: Target, sampler: Sampler, rng: np.random.Generator) -> None:
+        replica, model = target.replica, target.replica.space.model
+        moved = set(replica.space.moved_by(target.names))
+        groups = tuple(group for group in model.normalisers if not moved.isdisjoint(group.latents))
+        if not groups:
+            raise ValueError(
+                f"{type(target.sampler).__name__} is for variables inside an energy, and {target.names[0]!r} "
+                "is in none. Leave it to the default sampler."
+            )
+        for group in groups:
+            _require_observations(model, group)
+        self.names = [name for group in groups for name in group.fields]
+        density = replica.density.cached(("own law", groups), lambda: _own_law(replica.density, groups))
+        self.sweep = Sweep(density, [Assigned((name,), sampler) for name in self.names], replica.control)
+        own, used = self.sweep.replica, set(inputs_of(density.terms))
+        priors = [name for name, raw in own.space.raw.items() if raw in used and name not in self.names]
+        self.parameters = _Copies((own[name], replica[name]) for name in priors)
+        self.fields = _Copies(
+            (own[name], replica[name] if name in replica.space.raw else _observed_codes(model, name))
+            for name in self.names
+        )
+        self.parameters()
+        self.fields()
+        self.density = own.bind(density.total())
+        self.sweep.start(rng)
+
+
+class _Copies:
+    """Pairs of arrays, each to be overwritten by the other."""
+
+    def __init__(self, pairs: Iterable[tuple[Array, Array]]) -> None:
+        self._pairs = list(pairs)
+        rows = [(address_of(to), address_of(source), to.nbytes) for to, source in self._pairs]
+        self._table = np.array([len(rows), *np.ravel(rows)], np.int64)
+        self.address = address_of(self._table)
+
+    def __call__(self) -> None:
+        for to, source in self._pairs:
+            to[...] = source
+
+
+@inline
+def copy_all(copies: Any) -> None:
+    table = pointer(copies, np.int64)
+    for row in range(table[0]):
+        copy_bytes(table[1 + 3 * row], table[2 + 3 * row], table[3 + 3 * row])
+
+
+def _own_law(density: Density, groups: Iterable[Normaliser]) -> Density:
+    model = density.space.model
+    freed = {name: dataclasses.replace(model.variables[name], data=None) for g in groups for name in g.fields}
+    space = space_of(
+        Model(model.name, {**model.variables, **freed}, model.dimensions), density.space.untransformed
+    )
+    return Density(space, [term for g in groups for name in g.energies for term in space.terms[name]])
+
+
+def _observed_codes(model: Model, name: str) -> Array:
+    variable = model.variables[name]
+    assert variable.data is not None
+    codes, data = aligned(variable.shape, np.uint8), value_of(variable.data)
+    for code, value in enumerate(variable.values):
+        codes[data == value] = code
+    return codes
+
+
+def _require_observations(model: Model, group: Normaliser) -> None:
+    """Refuse fields on which no data depend, even through other variables."""
+    parents = {n: set(model.depends_on([v.term])) for n, v in model.variables.items() if v.dist and v.term}
+    parents |= {name: {*other.fields, *other.latents} for other in model.normalisers for name in other.fields}
+    reached = set(group.fields)
+    while new := {
+        name for name, own in parents.items() if name not in reached and not own.isdisjoint(reached)
+    }:
+        reached |= new
+    if all(model.variables[name].data is None for name in reached):
+        raise ValueError(
+            f"{group.latents[0]!r} is inside an energy of field {group.fields[0]!r}, but nothing is observed "
+            "of that field, so it would only follow its prior. Give the field observed=, or put its data in a "
+            "ppl.likelihood: an energy is normalised over the field, and a factor is not data. "
+            "To draw from the prior, use ppl.simulate."
+        )
