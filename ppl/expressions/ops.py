@@ -197,7 +197,8 @@ def _power(base: Node, exponent: Node) -> Node | None:
     if n == -0.5 or (n.is_integer() and -32 <= n < 0):
         return divide(1.0, power(base, -n))
     if n.is_integer() and 0 < n <= 32:
-        return multiply(base, power(base, n - 1)) if n % 2 else square(power(base, n / 2))
+        lower = _power(base, const(n - 1 if n % 2 else n / 2)) or base
+        return multiply(base, lower) if n % 2 else square(lower)
     return None
 
 

@@ -18,6 +18,7 @@ from ppl.native.random import Stream, below, exponential, new_stream, normal, ra
 from ppl.native.record import Record, RecordType
 from ppl.native.simd import VECTOR_WIDTH, load_vector, padded, store_vector, sum_vector, zero_vector
 from ppl.plugin.assignment import Assigned, assign
+from ppl.plugin.auxiliary import *
 from ppl.plugin.forms import *
 from ppl.plugin.kernel import OK, advance, evaluate, log_density, log_density_and_gradient, stopped
 from ppl.plugin.paths import *

@@ -33,11 +33,13 @@ def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) 
         for key, choice in spec.items():
             block = tuple(key) if isinstance(key, tuple) and key else (key,)
             blocks += _blocks(
-                [model.lookup(name, names, "sampler").name for name in block], find_sampler(choice)
+                model, [model.lookup(name, names, "sampler").name for name in block], find_sampler(choice)
             )
     elif spec is not None:
         sampler = find_sampler(spec)
-        blocks += _blocks([name for name in names if kinds[name] in sampler.handles] or list(names), sampler)
+        blocks += _blocks(
+            model, [name for name in names if kinds[name] in sampler.handles] or list(names), sampler
+        )
     rest = dict(kinds)
     for block, sampler in blocks:
         _check_declarations(sampler)
@@ -60,8 +62,10 @@ def space_for(model: Model, blocks: Sequence[Assigned]) -> Space:
     return space_of(model, [name for names, sampler in blocks for name in sampler.untransformed(names)])
 
 
-def _blocks(names: Sequence[str], sampler: Sampler) -> list[Assigned]:
-    return [Assigned(tuple(names), sampler)] if sampler.joint else [Assigned((n,), sampler) for n in names]
+def _blocks(model: Model, names: Sequence[str], sampler: Sampler) -> list[Assigned]:
+    apart = [] if sampler.joint else [name for name in names if model.variables[name].kind == "field"]
+    together = tuple(name for name in names if name not in apart)
+    return [Assigned(block, sampler) for block in (together, *((name,) for name in apart)) if block]
 
 
 def _check_declarations(sampler: Sampler) -> None:
@@ -86,5 +90,5 @@ def _defaults(space: Space, kinds: Mapping[str, str]) -> list[Assigned]:
     blocks = []
     for (choice, _), names in groups.items():
         smooth = choice != "nuts" or density_of(space).differentiable(names)
-        blocks += _blocks(names, builtin(choice if smooth else "slice"))
+        blocks += _blocks(space.model, names, builtin(choice if smooth else "slice"))
     return blocks

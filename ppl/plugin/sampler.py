@@ -37,7 +37,7 @@ class Sampler:
     """What each step reports, as float, int or bool. A kernel reports by setting these fields of its state."""
 
     joint: bool = True
-    """Whether, named for a whole model, it moves all its variables as one block, or each as its own."""
+    """Whether a field may share a block with other variables. If not, each field gets a block of its own."""
 
     def init(self, target: "Target", position: Array, rng: np.random.Generator) -> State:
         """One chain's first state. Its "position" is the block's current value.
