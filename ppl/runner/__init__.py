@@ -1,5 +1,6 @@
 """The runner: chains, seeds, warm-up, storage and progress."""
 
-from ppl.runner.sampling import sample
+from ppl.runner.precision import Precision
+from ppl.runner.sampling import read_checkpoint, sample
 
-__all__ = ["sample"]
+__all__ = ["Precision", "read_checkpoint", "sample"]

@@ -1,4 +1,4 @@
-"""One chain: its sweep, its random numbers, and its place in the run."""
+"""One chain: its sweep, its random numbers, and its control words."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,13 +10,15 @@ from ppl.native.random import new_stream
 from ppl.plugin.assignment import Assigned
 from ppl.plugin.density import Density
 from ppl.plugin.sweep import Sweep
-from ppl.runner.driver import drive
+from ppl.runner.driver import ROW, drive
 from ppl.runner.start import find_start
 
-NO_PLAN = np.zeros((0, 6), np.int64)
+NO_PLAN = np.zeros((0, ROW), np.int64)
 
 
 class Chain:
+    """A chain at its starting point. `threads` is how many cores one of its steps may use."""
+
     def __init__(
         self,
         density: Density,
@@ -27,15 +29,15 @@ class Chain:
     ) -> None:
         for_python, for_kernels = seed.spawn(2)
         self.rng, self.stream = np.random.default_rng(for_python), new_stream(for_kernels)
-        self.control = aligned(3, np.int64)
+        self.control = aligned(4, np.int64)
         self.sweep = Sweep(density, assigned, self.control)
         self.replica = self.sweep.replica
-        find_start(self.replica, init, self.rng, self._log_density)
+        find_start(self.replica, init, self.rng, self.log_density)
         for target in self.sweep.targets:
             target.threads = threads
         self.sweep.start(self.rng)
 
-    def _log_density(self) -> float:
+    def log_density(self) -> float:
         """By the sampler's own function if that is the whole density, so that nothing more is compiled."""
         target, *others = self.sweep.targets
         needs = target.sampler.needs
@@ -47,6 +49,7 @@ class Chain:
         return value if np.isfinite(gradient).all() else -np.inf
 
     def advance(self, count: int, tune: bool, plan: Array = NO_PLAN) -> None:
+        """Run `count` iterations, or fewer if another thread stops or pauses the chain."""
         completed = drive(self.sweep.address, self.stream, self.control, count, tune, plan)
         raise_failure()
         if not completed:

@@ -1,235 +1,196 @@
-"""What is stored of each draw, and the arrays that it goes into."""
+"""Telling the driver what to store in one round of iterations, and where."""
 
-import math
-import os
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppl.compiler.program import Program
 from ppl.expressions import movement, ops, sums
 from ppl.expressions.node import Node, placeholder
-from ppl.modeling.joint import Model
-from ppl.native.memory import Array, address_of
-from ppl.plugin.assignment import Assigned
+from ppl.modeling.variables import Variable
+from ppl.native.memory import Array, address_of, aligned
 from ppl.plugin.density import Density
 from ppl.plugin.sites.tallies import tallied
+from ppl.plugin.snapshot import restore, snapshot
 from ppl.runner.chain import Chain
-from ppl.runner.driver import ADD, COPY, COUNT, FAILURES, GATHER, RUN
+from ppl.runner.driver import ADD, CLEAR, COPY, COUNT, FAILURES, GATHER, ITERATIONS, PAUSE, ROW, RUN
+from ppl.runner.layout import LP, Layout, size_of
 
-LP = "/lp"  # The log-density on the user's scale. No variable can have this name.
+WATCH = "watch"
 _CACHED = placeholder("/cached log-density")
+_DECODED_AT_ONCE = 2**18
 
 
-@dataclass(frozen=True)
-class Selection:
-    """Each stored name with its further thinning, and the names stored as running means."""
+class Round(NamedTuple):
+    """The iterations after `start`, up to `end`, counted from the start of the warm-up or of the draws."""
 
-    keep: Mapping[str, int]
-    average: tuple[str, ...] = ()
-
-    @property
-    def base(self) -> int:
-        """The least thinning: that of the posterior group and of the statistics."""
-        return min(self.keep.values(), default=1)
+    tune: bool
+    start: int
+    end: int
+    watch_from: int = 0
+    watch_every: int = 0
+    """Zero if nothing is watched."""
 
 
-def select(model: Model, keep: Any, average: Any) -> Selection:
-    """Check the user's `keep` and `average`."""
-    recorded = {name: 1 for name, v in model.variables.items() if v.latent or v.kind in ("energy", "derived")}
-    averaged = tuple(model.lookup(name, recorded, "average").name for name in dict.fromkeys(_names(average)))
-    if keep is None:
-        return Selection({name: 1 for name in recorded if name not in averaged}, averaged)
-    wanted = dict(keep) if isinstance(keep, Mapping) else dict.fromkeys(_names(keep), 1)
-    for name, every in wanted.items():
-        model.lookup(name, recorded, "keep")
-        if isinstance(every, bool) or not isinstance(every, int | np.integer) or every < 1:
-            raise ValueError(f"keep thins {name!r} by {every!r}, but takes a whole number of at least 1.")
-    return Selection({name: int(wanted[name]) for name in recorded if name in wanted}, averaged)
+class Order(NamedTuple):
+    """One thing for the driver to do. With no `cursor`, it writes the next row of its track."""
+
+    action: int
+    source: int
+    size: int = 0
+    cursor: int = 0
 
 
-def _names(names: Any) -> Iterable[str]:
-    return () if names is None else [names] if isinstance(names, str) else names
+class Recorder:
+    """A chain, with the orders that fill each track from it, and its running `sums`."""
 
-
-def per_block(assigned: Sequence[Assigned], keys: Sequence[Iterable[str]]) -> list[dict[str, str]]:
-    """A unique name for each block's keys: prefixed by its first variable where two blocks share one."""
-    times = Counter([*(key for own in keys for key in own), "lp"])
-    return [
-        {key: f"{names[0]}_{key}" if times[key] > 1 else key for key in own}
-        for (names, _), own in zip(assigned, keys)
-    ]
-
-
-def require_memory(model: Model, selection: Selection, chains: int, draws: int, stats: int) -> None:
-    """Refuse draws that will not fit in memory."""
-    sizes = {"the statistics": chains * (draws // selection.base) * 8 * (stats + 1)}
-    for name, every in selection.keep.items():
-        variable = model.variables[name]
-        width = variable.dtype.itemsize
-        held = 1 if variable.kind == "field" else 8  # As the driver writes it, before it gets its type.
-        in_place = width == held
-        sizes[repr(name)] = (
-            chains * (draws // every) * variable.node.size * (held if in_place else held + width)
-        )
-    if (needed := sum(sizes.values())) > (
-        available := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    ) * 0.8:
-        raise MemoryError(
-            f"The draws would take {needed / 1e9:,.1f} GB, mostly for {max(sizes, key=sizes.__getitem__)}, and this "
-            f"machine has {available / 1e9:,.1f} GB. Take fewer draws with a larger thin=, store less with "
-            "keep=[names] or keep={name: every}, or store means with average=."
-        )
-
-
-class Recording:
-    """Room for `draws` draws of each chain, `thin` iterations apart. Each chain's `plans` entry fills it."""
-
-    def __init__(
-        self,
-        chains: Sequence[Chain],
-        assigned: Sequence[Assigned],
-        selection: Selection,
-        draws: int,
-        thin: int,
-    ) -> None:
-        self.chains, self.selection, self.draws, self.thin = chains, selection, draws, thin
-        self.density = chains[0].replica.density
-        self.model = self.density.space.model
-        self._rows: list[list[tuple[int, ...]]] = [[] for _ in chains]
+    def __init__(self, layout: Layout, chain: Chain) -> None:
+        self.layout, self.chain = layout, chain
         self._owners: list[Any] = []
-        self._values: dict[str, Array] = {}
-        self._sums: dict[str, Array] = {}
-        groups: dict[int, list[str]] = {selection.base: []}
-        for name, every in selection.keep.items():
-            if self.model.variables[name].kind == "field":
-                size = self.model.variables[name].node.size
-                sources = [address_of(chain.replica[name]) for chain in chains]
-                self._values[name] = self._add(COPY, every, sources, size, np.uint8)
-            else:
-                groups.setdefault(every, []).append(name)
-        if not any(group.latents for group in self.model.normalisers):
-            groups[selection.base].append(LP)
-        for every, names in groups.items():
-            self._add_values(names, every)
-        for name in selection.average:
-            self._add_average(name)
-        self._add_stats(assigned)
-        self.plans = [np.array(rows, np.int64).reshape(-1, 6) for rows in self._rows]
+        self._contexts: dict[tuple[str, ...], int] = {}
+        self.orders = {key: [Order(RUN, self._context(names))] for key, names in layout.programs.items()}
+        for key, name in layout.fields.items():
+            self.orders[key] = [Order(COPY, address_of(chain.replica[name]), chain.replica[name].size)]
+        if "stats" in layout.tracks:
+            self.orders["stats"] = self._stat_orders()
+        if layout.judged and (layout.job.warmup is None or layout.unkept):
+            self.orders[WATCH] = self._watch_orders()
+        self.sums: dict[str, Array] = {}
+        self.averaging = [self._average(layout.job.model.variables[name]) for name in layout.job.average]
 
-    def _add(
-        self, action: int, every: int, sources: Sequence[int], size: int, dtype: Any, room: int = 0
-    ) -> Array:
-        shape = (room,) if action in (ADD, COUNT) else (self.draws // every, size)
-        store = np.zeros((len(self.chains), *shape), dtype)
-        for k, (rows, source) in enumerate(zip(self._rows, sources)):
-            rows.append(
-                (
-                    action,
-                    every * self.thin,
-                    source,
-                    size,
-                    address_of(store) + k * store.strides[0],
-                    every * self.thin,
-                )
-            )
-        return store
+    def _context(self, names: tuple[str, ...]) -> int:
+        """The handle of a program that writes the named values one after another."""
+        if names not in self._contexts:
+            density, (block, *others) = self.layout.density, self.chain.sweep.blocks
+            cached = not others and block.compiled and isinstance(block.state.get("log_density"), float)
+            program = density.cached(("recording", names, cached), lambda: _program(density, names, cached))
+            extra = {_CACHED: block.state.cell("log_density")} if cached else None
+            self._owners.append(self.chain.replica.bind(program, extra))
+            self._contexts[names] = self._owners[-1].address
+        return self._contexts[names]
 
-    def _contexts(self, names: Sequence[str]) -> list[int]:
-        blocks = [chain.sweep.blocks for chain in self.chains]
-        only = blocks[0][0]
-        cached = len(blocks[0]) == 1 and only.compiled and isinstance(only.state.get("log_density"), float)
-        key = ("recording", tuple(names), cached)
-        program = self.density.cached(key, lambda: _program(self.density, names, cached))
-        extras = [{_CACHED: own[0].state.cell("log_density")} if cached else None for own in blocks]
-        contexts = [chain.replica.bind(program, extra) for chain, extra in zip(self.chains, extras)]
-        self._owners += contexts
-        return [context.address for context in contexts]
+    def _gather(self, cells: Sequence[int]) -> Order:
+        self._owners.append(np.array(cells, np.int64))
+        return Order(GATHER, address_of(self._owners[-1]), len(cells))
 
-    def _add_values(self, names: Sequence[str], every: int) -> None:
-        sizes = [1 if name == LP else self.model.variables[name].node.size for name in names]
-        store = self._add(RUN, every, self._contexts(names), sum(sizes), float) if names else np.zeros(0)
-        start = 0
-        for name, size in zip(names, sizes):
-            self._values[name] = store[..., start : start + size]
-            start += size
+    def _stat_orders(self) -> list[Order]:
+        blocks, failures = self.chain.sweep.blocks, address_of(self.chain.control) + 8 * FAILURES
+        cells = [address_of(block.stats.cell(key)) for block in blocks for key in block.sampler.stats]
+        if self.layout.density.fallible:
+            return [self._gather([*cells, failures]), Order(CLEAR, failures)]
+        return [self._gather(cells)]
 
-    def _add_average(self, name: str) -> None:
-        variable = self.model.variables[name]
-        size = variable.node.size
+    def _watch_orders(self) -> list[Order]:
+        names = self.layout.watch_program
+        self._owners.append(aligned(sum(size_of(self.layout.job.model, name) for name in names)))
+        scratch = address_of(self._owners[-1])
+        cells = [scratch + 8 * k for span in self.layout.watched.values() for k in span]
+        return [Order(RUN, self._context(names), cursor=scratch), self._gather(cells)]
+
+    def _average(self, variable: Variable) -> Order:
+        name, size = variable.name, variable.node.size
         if variable.kind == "field":
-            sources = [address_of(chain.replica[name]) for chain in self.chains]
-            self._sums[name] = self._add(COUNT, 1, sources, size, float, size * len(variable.values))
-        else:
-            self._sums[name] = self._add(ADD, 1, self._contexts([name]), size, float, 2 * size)[:, :size]
+            self.sums[name] = aligned((len(variable.values), size))
+            return Order(COUNT, address_of(self.chain.replica[name]), size, address_of(self.sums[name]))
+        with_scratch = aligned(2 * size)
+        self.sums[name] = with_scratch[:size]
+        return Order(ADD, self._context((name,)), size, address_of(with_scratch))
 
-    def _add_stats(self, assigned: Sequence[Assigned]) -> None:
-        names = per_block(assigned, [sampler.stats for _, sampler in assigned])
-        self._stat_types = {
-            own[key]: kind for own, (_, s) in zip(names, assigned) for key, kind in s.stats.items()
-        }
-        cells = [
-            [address_of(block.stats.cell(key)) for block in chain.sweep.blocks for key in block.sampler.stats]
-            for chain in self.chains
-        ]
-        if self.density.fallible:
-            self._stat_types["failed_solves"] = int
-            cells = [
-                [*own, address_of(chain.control) + 8 * FAILURES] for own, chain in zip(cells, self.chains)
-            ]
-        tables = [np.array(own, np.int64) for own in cells]
-        self._owners += tables
-        self._stats = self._add(
-            GATHER, self.selection.base, [*map(address_of, tables)], len(cells[0]), np.int64
-        )
+    def _arrays(self) -> list[Array]:
+        return [self.chain.stream, self.chain.control[FAILURES : FAILURES + 1], *self.sums.values()]
 
-    def values(self, draws: int) -> dict[str, Array]:
-        """The kept variables over the first `draws` draws, each as (chain, draw, ...). Call it once."""
-        results = {}
-        for name, every in self.selection.keep.items():
-            variable, stored = self.model.variables[name], self._values[name][:, : draws // every]
-            if variable.kind == "field":
-                levels = np.array(variable.values, variable.dtype)
-                typed = (
-                    stored.view(variable.dtype)
-                    if levels.itemsize == 1
-                    else np.empty(stored.shape, levels.dtype)
-                )
-                step = max(1, 2**20 // variable.node.size)
-                for chain, start in np.ndindex(len(stored), math.ceil(stored.shape[1] / step)):
-                    part = (chain, slice(start * step, (start + 1) * step))
-                    typed[part] = levels[stored[part]]
-            else:
-                typed = stored.astype(variable.dtype, copy=False)
-            results[name] = typed.reshape(*stored.shape[:2], *variable.shape)
-        return results
+    def snapshot(self) -> Any:
+        """All that the chain needs to go on from here."""
+        return {"sweep": snapshot(self.chain.sweep), "arrays": [array.copy() for array in self._arrays()]}
 
-    def stats(self, draws: int) -> dict[str, Array]:
-        words = self._stats[:, : draws // self.selection.base]
-        results = {"lp": self._values[LP][:, : words.shape[1], 0]} if LP in self._values else {}
-        for k, (name, kind) in enumerate(self._stat_types.items()):
-            results[name] = (
-                words[..., k].view(float) if kind is float else words[..., k].astype(kind, copy=False)
-            )
-        return results
+    def restore(self, saved: Any) -> None:
+        restore(self.chain.sweep, saved["sweep"])
+        for array, values in zip(self._arrays(), saved["arrays"], strict=True):
+            array[...] = values
 
-    def means(self, draws: Sequence[int]) -> dict[str, Array]:
-        """Each chain's averages over its own number of draws. A field's have a last axis over its values."""
-        results = {}
-        for name, total in self._sums.items():
-            variable, mean = self.model.variables[name], total / np.reshape(draws, (-1, 1))
-            if variable.kind == "field":
-                results[name] = np.moveaxis(mean.reshape(len(mean), -1, *variable.shape), 1, -1)
-            else:
-                results[name] = mean.reshape(len(mean), *variable.shape)
-        return results
+
+class Tape:
+    """Room for what some chains record in one round. `raw` holds bytes (chain, row, width) for each track."""
+
+    def __init__(self, recorders: Sequence[Recorder], span: Round) -> None:
+        self.recorders, self.span = recorders, span
+        self.layout = layout = recorders[0].layout
+        self.raw: dict[str, Array] = {}
+        self._rows: list[list[tuple[int, ...]]] = [[] for _ in recorders]
+        job = layout.job
+        for key, track in layout.tracks.items() if job.save_warmup or not span.tune else ():
+            field = layout.fields.get(key)
+            self._add(key, size_of(job.model, field) if field else track.width, track.every * job.thin)
+        if span.watch_every and span.end > span.watch_from:
+            self._add(WATCH, 8 * sum(map(len, layout.watched.values())), span.watch_every, span.watch_from)
+        for rows, recorder in zip(self._rows, recorders):
+            recorder.chain.control[ITERATIONS] = 0
+            for order in () if span.tune else recorder.averaging:
+                rows.append((*order, 0, job.thin, job.thin - span.start % job.thin, 0))
+        self._plans = aligned((len(recorders), len(self._rows[0]), ROW), np.int64)
+        if self._plans.size:
+            self._plans[...] = self._rows
+
+    def _add(self, key: str, width: int, every: int, origin: int = 0) -> None:
+        """A row at each multiple of `every` iterations after the origin."""
+        before = max(0, self.span.start - origin) // every
+        count = (self.span.end - origin) // every - before
+        raw = self.raw[key] = np.empty((len(self.recorders), count, width), np.uint8)
+        wait, first = origin + (before + 1) * every - self.span.start, address_of(raw)
+        for k, (rows, recorder) in enumerate(zip(self._rows, self.recorders)) if count else ():
+            for action, source, size, cursor in recorder.orders[key]:
+                place = (cursor, 0) if cursor else (first + k * count * width, width)
+                rows.append((action, source, size, *place, every, wait, 0))
+
+    def counts(self) -> list[int]:
+        """How many iterations of the round each chain has made."""
+        return [int(recorder.chain.control[ITERATIONS]) for recorder in self.recorders]
+
+    def advance(self, index: int) -> bool:
+        """Run one chain until it is paused or stopped, or reaches the end of the round. True at the end."""
+        chain, count = self.recorders[index].chain, self.span.end - self.span.start
+        chain.control[PAUSE] = 0
+        chain.advance(count - int(chain.control[ITERATIONS]), self.span.tune, self._plans[index])
+        return bool(chain.control[ITERATIONS] == count)
+
+    def finish(self, end: int) -> dict[str, Array]:
+        """Each track's rows up to this iteration, in their columns' types. It works in place, once."""
+        layout, finished = self.layout, {}
+        for key, track in layout.tracks.items():
+            if key not in self.raw:
+                continue
+            every = track.every * layout.job.thin
+            rows = self.raw[key][:, : end // every - self.span.start // every]
+            if key in layout.fields:
+                rows = _decoded(rows, layout.job.model.variables[layout.fields[key]])
+            elif key in layout.programs and any(c.dtype != "float64" for c in track.columns):
+                for column, values in track.split(rows):
+                    if column.dtype != "float64":
+                        values[...] = values.view(np.float64)
+            finished[key] = rows
+        return finished
+
+
+def _decoded(codes: Array, field: Variable) -> Array:
+    """A field's values from its codes, as bytes."""
+    levels = np.array(field.values, field.dtype)
+    steps = np.diff(levels.view(np.uint8))
+    if levels.itemsize == 1 and (steps == steps[:1]).all():  # Many times faster than looking each one up.
+        if steps.size and steps[0] != 1:
+            codes *= steps[0]
+        if levels[0] != 0:
+            codes += levels.view(np.uint8)[0]
+        return codes
+    values = codes.view(levels.dtype) if levels.itemsize == 1 else np.empty(codes.shape, levels.dtype)
+    step = max(1, _DECODED_AT_ONCE // field.node.size)
+    for own, out in zip(codes, values):
+        for start in range(0, len(own), step):
+            out[start : start + step] = levels.take(own[start : start + step])
+    return values.view(np.uint8)
 
 
 def _program(density: Density, names: Sequence[str], cached: bool) -> Program:
-    """Writes the named values one after another."""
     space = density.space
 
     def node(name: str) -> Node:

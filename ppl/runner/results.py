@@ -1,20 +1,35 @@
 """Arrays into ArviZ's container: `InferenceData` under ArviZ 0.x, `xarray.DataTree` under 1.x."""
 
+import contextlib
 import functools
+import importlib
+import json
 from collections.abc import Mapping, Sequence
 from importlib import metadata
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from ppl.expressions.node import value_of
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
+from ppl.runner.layout import STATS, Track
+
+Groups: TypeAlias = dict[str, dict[str, Array]]
+
+
+class Store(Protocol):
+    def read(self, key: str, chains: int, width: int) -> Array: ...
 
 
 @functools.cache
 def version(distribution: str) -> str:
     return metadata.version(distribution)
+
+
+def load_container() -> None:
+    """Import what results are made of. It takes about a second, which Ctrl-C should not have to wait for."""
+    importlib.import_module("arviz" if version("arviz").startswith("0.") else "xarray")
 
 
 def dataset(
@@ -25,16 +40,82 @@ def dataset(
     dims: Mapping[str, Sequence[str]] | None = None,
 ) -> Any:
     """An xarray Dataset. `leading` labels the first axes; the rest are `dims`, by default the model's."""
+    axes = dims if dims is not None else {name: model.variables[name].dims for name in arrays}
+    return labelled(arrays, leading, axes, model.dimensions.labels, attrs or {})
+
+
+def labelled(
+    arrays: Mapping[str, Array],
+    leading: Mapping[str, Array],
+    axes: Mapping[str, Sequence[str]],
+    labels: Mapping[str, Array],
+    attrs: Mapping[str, Any],
+) -> Any:
+    """As `dataset`, with no model. An axis that has no `labels` is numbered."""
     import xarray as xr
 
-    axes = dims if dims is not None else {name: model.variables[name].dims for name in arrays}
     coords = dict(leading)
     for name, array in arrays.items():
         for dim, size in zip(axes.get(name, ()), array.shape[len(leading) :]):
             if dim not in coords:
-                coords[dim] = model.dimensions.labels.get(dim, np.arange(size))
+                coords[dim] = labels[dim] if dim in labels else np.arange(size)
     variables = {name: ((*leading, *axes.get(name, ())), array) for name, array in arrays.items()}
-    return xr.Dataset(variables, coords, dict(attrs or {}))
+    return xr.Dataset(variables, coords, dict(attrs))
+
+
+def read_groups(
+    store: Store, tracks: Mapping[str, Track], chains: int, draws: int, prefix: str = ""
+) -> Groups:
+    """The first `draws` draws of everything stored. With the prefix "warmup_", those of the warm-up."""
+    groups: Groups = {}
+    for key, track in tracks.items():
+        rows = store.read(prefix + key, chains, track.width)[:, : draws // track.every]
+        for column, values in track.split(rows):
+            typed = values != 0 if column.dtype == "bool" else values
+            groups.setdefault(column.group, {})[column.name] = typed
+    return groups
+
+
+def draw_datasets(
+    groups: Groups, tracks: Mapping[str, Track], labels: Mapping[str, Array], attrs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A Dataset for each group. A draw has the same label in all, however far it was thinned."""
+    every = {column.group: track.every for track in tracks.values() for column in track.columns}
+    axes = {c.name: c.dims for track in tracks.values() for c in track.columns if c.group != STATS}
+    datasets = {}
+    for group, arrays in groups.items():
+        (chains, count), step = next(iter(arrays.values())).shape[:2], every[group]
+        leading = {"chain": np.arange(chains), "draw": np.arange(step - 1, count * step, step)}
+        datasets[group] = labelled(arrays, leading, {} if group == STATS else axes, labels, attrs)
+    return datasets
+
+
+def mean_dataset(model: Model, sums: Sequence[Mapping[str, Array]], counts: Sequence[int]) -> Any:
+    """Each chain's averages. A field's are the shares of its values, along a further last axis."""
+    means, axes, labels = {}, {}, dict(model.dimensions.labels)
+    for name in sums[0]:
+        variable, mean = model.variables[name], np.stack([own[name] for own in sums])
+        for own, count in zip(mean, counts):
+            own /= count or np.nan
+        if variable.kind == "field":
+            means[name] = np.moveaxis(mean.reshape(len(mean), -1, *variable.shape), 1, -1)
+            axes[name] = (*variable.dims, f"{name}_value")
+            labels[f"{name}_value"] = np.array(variable.values, variable.dtype)
+        else:
+            means[name], axes[name] = mean.reshape(len(mean), *variable.shape), variable.dims
+    return labelled(means, {"chain": np.arange(len(sums))}, axes, labels, {})
+
+
+def attribute(value: Any) -> Any:
+    """A value as netCDF can hold it: a truth value as 0 or 1, and what is not numbers or text as JSON."""
+    if isinstance(value, str | float):
+        return value
+    with contextlib.suppress(ValueError):  # Rows of different lengths.
+        array = np.asarray(value)
+        if array.dtype.kind in "biuf" and array.ndim <= 1 and array.size:
+            array = array.astype(int) if array.dtype == bool else array.copy()
+            return array if array.ndim else array.item()
+    return json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else repr(item))
 
 
 def observed_data(model: Model) -> Any:

@@ -1,25 +1,31 @@
 """`sample`: from a model to InferenceData."""
 
+import contextlib
+import dataclasses
 import json
 import os
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent import futures
 from typing import Any
 
 import numpy as np
 
-from ppl.diagnostics import SamplingWarning, check_health
+from ppl.diagnostics import SamplingWarning
 from ppl.modeling.joint import Model
-from ppl.plugin.assignment import assign, space_for
-from ppl.plugin.density import density_of
+from ppl.plugin.assignment import assign
 from ppl.plugin.sampler import SamplerSpec
-from ppl.plugin.space import kind_of
-from ppl.plugin.sweep import adapt, reports
-from ppl.runner import results
-from ppl.runner.chain import Chain
-from ppl.runner.recording import Recording, Selection, per_block, require_memory, select
-from ppl.runner.rounds import Rounds
+from ppl.plugin.sweep import reports
+from ppl.runner import job as arguments
+from ppl.runner import results, review
+from ppl.runner.checkpoint import STATE, Checkpoint, checked_folder, open_for_writing
+from ppl.runner.fingerprint import fingerprint, require_same_run
+from ppl.runner.job import Job, checked_count, checked_flag
+from ppl.runner.layout import Layout, per_block
+from ppl.runner.precision import Precision, check_precision
+from ppl.runner.resources import one_blas_thread
+from ppl.runner.run import Run
 
 
 def sample(
@@ -30,78 +36,183 @@ def sample(
     warmup: int | None = None,
     chains: int = 4,
     cores: int | None = None,
-    seed: int | None = None,
+    seed: int | np.random.Generator | np.random.SeedSequence | None = None,
     init: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     thin: int = 1,
-    keep: Any = None,
-    average: Any = None,
+    keep: Iterable[str] | Mapping[str, int] | None = None,
+    average: Iterable[str] | None = None,
     save_warmup: bool = False,
     progress: bool = True,
+    until: Precision | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    executor: futures.Executor | None = None,
 ) -> Any:
-    """Draw from a model's posterior, and return ArviZ InferenceData with `draws` draws a chain."""
-    started = time.perf_counter()
-    model.require_data("sample")
-    assigned = assign(model, sampler)
-    selection = select(model, keep, average)
-    require_memory(model, selection, chains, draws, sum(len(s.stats) for _, s in assigned))
-    inits = [init or {}] * chains if init is None or isinstance(init, Mapping) else init
-    density = density_of(space_for(model, assigned))
-    root = np.random.SeedSequence(seed)
-    cores = cores or os.cpu_count() or 1
-    running = [
-        Chain(density, assigned, own, model.given(given, "init"), max(1, cores // chains))
-        for own, given in zip(root.spawn(chains), inits)
-    ]
-    sweeps = [chain.sweep for chain in running]
-    length = sweeps[0].warmup() if warmup is None else warmup
-    early = (
-        Recording(running, assigned, Selection(selection.keep), length // thin, thin) if save_warmup else None
-    )
-    kept = Recording(running, assigned, selection, draws, thin)
-    with Rounds(running, min(cores, chains), length + draws * thin, progress) as rounds:
-        done = 0
-        for end in sweeps[0].windows(length):
-            if end > done:
-                rounds.run(end - done, True, early.plans if early else None)
-            adapt(sweeps, done := end, length)
-        rounds.run(draws * thin, False, kept.plans)
+    """Draw from a model's posterior, and return ArviZ InferenceData. Ctrl-C returns the draws so far.
 
-    attrs = {
+    Args:
+        model: What a `@ppl.model` function returns when it is called with its data.
+        sampler: A name, a sampler, or a dict from variables to either. The rest get their defaults.
+        draws: How many to keep of each chain. With `until`, the least number.
+        warmup: Iterations to tune in and discard. None goes on until the chains agree, within a cap.
+        chains: How many chains, each from its own start.
+        cores: How many threads; by default, one for each core. It never changes the draws.
+        seed: Decides the draws. With None a fresh one is taken, and recorded in the result.
+        init: Starting values by name, or a list of such dicts, one for each chain.
+        thin: Iterations from one draw to the next.
+        keep: The names to store, or a dict from names to a further thinning. By default, all.
+        average: Names to store as a running mean; for a field, as each site's probabilities.
+        save_warmup: Whether to store the warm-up's draws too.
+        progress: Whether to show the progress of a long run.
+        until: A `Precision` to go on to.
+        checkpoint: A folder to stream the run to. The same call again goes on where it stopped.
+        executor: Runs the chains elsewhere: a process pool, a Dask cluster, MPI.
+    """
+    started = time.perf_counter()
+    model = arguments.checked_model(model)
+    draws, chains = checked_count(draws, "draws"), checked_count(chains, "chains")
+    cores = None if cores is None else checked_count(cores, "cores")
+    progress = checked_flag(progress, "progress")
+    if executor is not None and not isinstance(executor, futures.Executor):
+        hint = " Pass client.get_executor()." if hasattr(executor, "get_executor") else ""
+        raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}.{hint}")
+    job = Job(
+        model,
+        assign(model, sampler),
+        chains,
+        arguments.checked_seed(seed),
+        arguments.checked_inits(model, init, chains),
+        None if warmup is None else checked_count(warmup, "warmup", 0),
+        checked_count(thin, "thin"),
+        *arguments.checked_selection(model, keep, average),
+        checked_flag(save_warmup, "save_warmup"),
+    )
+    checked_count(draws * job.thin, "draws * thin")
+    if until is not None:
+        check_precision(until, job)
+        draws = min(draws, until.max_draws)
+    results.load_container()
+
+    with contextlib.ExitStack() as stack:
+        stored = None if checkpoint is None else stack.enter_context(open_for_writing(checkpoint))
+        if stored and stored.about and seed is None:
+            job = dataclasses.replace(job, seed=stored.about["seed"])
+        layout = Layout(job, job.density)
+        if stored:
+            _claim(stored, layout)
+        stack.enter_context(one_blas_thread())
+        run = stack.enter_context(contextlib.closing(Run(layout, draws, cores, executor, stored, progress)))
+        stack.enter_context(one_blas_thread())  # Compiling the model may have loaded another BLAS.
+        outcome = _complete(run, draws, until)
+    outcome.attrs["sampling_time"] = time.perf_counter() - started
+    result = _result(run, outcome)
+    for message in outcome.warnings:
+        warnings.warn(message, SamplingWarning, stacklevel=2)
+    return result
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> Any:
+    """The draws in a checkpoint, as InferenceData. It needs no model, and the run may still be going."""
+    stored = Checkpoint(checked_folder(path))
+    if not stored.about:
+        raise FileNotFoundError(f"There is no checkpoint at {stored.folder}: it has no {STATE}.")
+    about, position = stored.about, stored.state["position"]
+    draws, groups = position["drawn"] // about["thin"], {}
+    attrs = about["attrs"] | {"draws": draws, "warmup": position["warmed"]}
+    phases = {"": draws, "warmup_": position["warmed"] // about["thin"]}
+    for prefix in phases if about["save_warmup"] else [""]:
+        arrays = results.read_groups(stored, stored.tracks, about["chains"], phases[prefix], prefix)
+        datasets = results.draw_datasets(arrays, stored.tracks, dict(about["labels"]), attrs)
+        groups.update({prefix + name: dataset for name, dataset in datasets.items()})
+    return results.inference_data(groups, attrs)
+
+
+@dataclasses.dataclass
+class _Outcome:
+    groups: results.Groups
+    attrs: dict[str, Any]
+    warnings: list[str]
+
+
+def _claim(stored: Checkpoint, layout: Layout) -> None:
+    """Label a new checkpoint as this run's, or make sure that an old one is."""
+    job, settings = layout.job, _settings(layout.job)
+    if not stored.about:
+        about = {name: getattr(job, name) for name in ("chains", "seed", "thin", "save_warmup")}
+        about["labels"] = list(job.model.dimensions.labels.items())
+        stored.describe(about | {"attrs": settings, "fingerprint": fingerprint(job)}, layout.tracks)
+        return
+    release = "inference_library_version"
+    same_release = stored.about["attrs"][release] == settings[release]
+    require_same_run(stored.folder, stored.about["fingerprint"], fingerprint(job), same_release)
+    if stored.tracks != layout.tracks:
+        raise ValueError(
+            f"The run in {stored.folder} cannot go on: it stored other statistics than this one would. Its "
+            "draws are intact: ppl.read_checkpoint returns them."
+        )
+
+
+def _complete(run: Run, draws: int, until: Precision | None) -> _Outcome:
+    """Run to the end, or to Ctrl-C."""
+    job, short = run.job, ""
+    try:
+        run.warm_up()
+        if until is None:
+            run.draw(draws)
+        else:
+            draws, short = review.draw_until(run, draws, until)
+        run.save()
+        if job.average and run.averaged[0] > draws:
+            raise ValueError(
+                f"The checkpoint's averages are over {run.averaged[0]} draws, and cannot be taken back to "
+                f"{draws}. Ask for at least as many as it has."
+            )
+        groups = review.groups_of(run, draws)
+        outcome = _Outcome(groups, _settings(job), [short] * bool(short) + review.complaints(run, groups))
+        interrupted = False
+    except KeyboardInterrupt:
+        draws, interrupted = run.at.drawn // job.thin, True
+        when = f"after {draws:,} draws a chain" if run.at.warm else "in warm-up, before the first draw"
+        advice = " The same call goes on from the checkpoint." * bool(run.checkpoint)
+        message = f"Sampling was interrupted {when}. The result holds the draws so far, unchecked.{advice}"
+        outcome = _Outcome(review.groups_of(run, draws), _settings(job), [message])
+    attrs = outcome.attrs
+    attrs.update(draws=draws, warmup=run.at.warmed, interrupted=int(interrupted), sampling_time=0.0)
+    if job.warmup is None:
+        attrs["warmup_agreed"] = int(run.at.agreed)
+    if until is not None:
+        attrs.update(until=repr(until), precision_reached=int(not short and not interrupted))
+    found = [] if interrupted else reports(run.sweeps)  # A step that was stopped leaves its state half made.
+    for names, report in zip(per_block(job.assigned, found, attrs), found):
+        attrs.update({names[key]: results.attribute(value) for key, value in report.items()})
+    return outcome
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    return {
         "inference_library": "ppl",
         "inference_library_version": results.version("ppl-mcmc"),
-        "samplers": json.dumps([{"variables": names, "sampler": repr(s)} for names, s in assigned]),
-        "seed": str(root.entropy),
-        "warmup": length,
-        "thin": thin,
-        "sampling_time": time.perf_counter() - started,
+        "model": job.model.name,
+        "samplers": json.dumps([{"variables": names, "sampler": _named(s)} for names, s in job.assigned]),
+        "seed": job.seed if job.seed < 2**63 else str(job.seed),
+        "chains": job.chains,
+        "thin": job.thin,
     }
-    found = reports(sweeps)
-    for names, report in zip(per_block(assigned, found), found):
-        attrs.update({names[key]: value for key, value in report.items()})
-    groups = {}
-    for prefix, recording in (("", kept), ("warmup_", early)):
-        if recording:
-            values, stats = recording.values(recording.draws), recording.stats(recording.draws)
-            for every in sorted({selection.base, *selection.keep.values()}):
-                leading = {"chain": np.arange(chains), "draw": np.arange(every - 1, recording.draws, every)}
-                own = {name: values[name] for name, k in selection.keep.items() if k == every}
-                suffix = f"_every_{every}" * (every != selection.base)
-                groups[f"{prefix}posterior{suffix}"] = results.dataset(model, own, leading, attrs)
-                if not suffix:
-                    groups[f"{prefix}sample_stats"] = results.dataset(model, stats, leading, dims={})
-                if not suffix and not prefix:
-                    moving = [
-                        n for n in own if n in model.latents and kind_of(model.variables[n]) == "continuous"
-                    ]
-                    judged = {name: x for name, x in own.items() if model.variables[name].kind != "field"}
-                    for message in check_health(judged, stats, continuous=moving):
-                        warnings.warn(message, SamplingWarning, stacklevel=2)
-    means = kept.means([draws] * chains)
-    axes = {n: (*model.variables[n].dims, *[f"{n}_value"] * bool(model.variables[n].values)) for n in means}
-    groups["posterior_mean"] = results.dataset(
-        model, means, {"chain": np.arange(chains)}, dims=axes
-    ).assign_coords(
-        {f"{n}_value": np.array(v.values, v.dtype) for n in means if (v := model.variables[n]).values}
-    )
-    groups["observed_data"] = results.observed_data(model)
-    return results.inference_data(groups, attrs)
+
+
+def _named(sampler: Any) -> str:
+    """With its settings, but never with an address."""
+    return type(sampler).__name__ if type(sampler).__repr__ is object.__repr__ else repr(sampler)
+
+
+def _result(run: Run, outcome: _Outcome) -> Any:
+    job, tracks, labels = run.job, run.layout.tracks, run.job.model.dimensions.labels
+    groups = results.draw_datasets(outcome.groups, tracks, labels, outcome.attrs)
+    if job.save_warmup:
+        early = review.groups_of(run, run.at.warmed // job.thin, "warmup_")
+        for name, dataset in results.draw_datasets(early, tracks, labels, outcome.attrs).items():
+            groups[f"warmup_{name}"] = dataset
+    if job.average:
+        sums = [recorder.sums for recorder in run.recorders]
+        groups["posterior_mean"] = results.mean_dataset(job.model, sums, run.averaged)
+    groups["observed_data"] = results.observed_data(job.model)
+    return results.inference_data(groups, outcome.attrs)

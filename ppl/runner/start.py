@@ -19,7 +19,7 @@ RADII = (2.0, 2.0, 0.5, 5.0, 0.1, 12.0)
 def find_start(
     replica: Replica, given: Mapping[str, Array], rng: np.random.Generator, log_density: Callable[[], float]
 ) -> None:
-    """Set every value of a replica so that `log_density()` is finite. Only what is at fault is drawn again."""
+    """Set every value of a replica so that `log_density()` is finite. Only what is at fault is redrawn."""
     model = replica.space.model
     redraw: dict[str, Array | bool] = dict.fromkeys(model.latents, True)
     for attempt in range(ATTEMPTS):

@@ -1,0 +1,128 @@
+"""What a run was asked to do: the arguments of `sample` that decide its draws, checked."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ppl.modeling.joint import Model
+from ppl.native.memory import Array
+from ppl.plugin.assignment import Assigned, space_for
+from ppl.plugin.density import Density, density_of
+from ppl.runner.chain import Chain
+
+MAX_COUNT = 2**62  # The driver counts in 64 bits.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Job:
+    """All that another process needs to make any chain of the run."""
+
+    model: Model
+    assigned: Sequence[Assigned]
+    chains: int
+    seed: int
+    inits: Sequence[Mapping[str, Array]]
+    """One for all chains, or one for each."""
+    warmup: int | None
+    thin: int
+    keep: Mapping[str, int]
+    """Each stored name, with its further thinning."""
+    average: tuple[str, ...]
+    save_warmup: bool
+
+    @property
+    def base(self) -> int:
+        """The least further thinning: that of the posterior group and of the statistics."""
+        return min(self.keep.values(), default=1)
+
+    @property
+    def density(self) -> Density:
+        return density_of(space_for(self.model, self.assigned))
+
+    def chain(self, density: Density, index: int, threads: int = 1) -> Chain:
+        seed = np.random.SeedSequence(self.seed, spawn_key=(index,))
+        return Chain(density, self.assigned, seed, self.inits[index % len(self.inits)], threads)
+
+
+def checked_model(model: Any) -> Model:
+    if not isinstance(model, Model):
+        if callable(model):
+            name = getattr(model, "__name__", "model")
+            raise TypeError(
+                f"sample takes a model, but {name} is a function. Mark it with @ppl.model, and call it with "
+                f"its data: ppl.sample({name}(...))."
+            )
+        raise TypeError(f"sample takes what a @ppl.model function returns, not {type(model).__name__}.")
+    model.require_data("sample")
+    if not any(model.variables[name].node.size for name in model.latents):
+        raise ValueError(
+            f"The model {model.name} has no latent variable to sample. Declare a ppl.prior or a ppl.field."
+        )
+    return model
+
+
+def checked_count(value: Any, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        hint = f" Write {int(value):_}." if isinstance(value, float) and value.is_integer() else ""
+        raise TypeError(f"{name} must be a whole number, not {value!r}.{hint}")
+    if not least <= value < MAX_COUNT:
+        raise ValueError(f"{name} must be at least {least}{' and below 2**62' * (value > 1)}, not {value}.")
+    return int(value)
+
+
+def checked_flag(value: Any, name: str) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def checked_seed(seed: Any) -> int:
+    """The whole number that a seed stands for: a fresh one for None, and the next from a Generator."""
+    if isinstance(seed, np.random.SeedSequence) or seed is None:
+        seed = np.random.default_rng(seed)
+    if isinstance(seed, np.random.Generator):
+        return int(seed.integers(2**63))
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
+        raise TypeError(
+            f"seed must be one whole number, a Generator or None, not {seed!r}. It serves all the chains."
+        )
+    if seed < 0:
+        raise ValueError(f"seed must not be negative, but is {seed}.")
+    return int(seed)
+
+
+def checked_inits(model: Model, init: Any, chains: int) -> list[dict[str, Array]]:
+    if init is None or isinstance(init, Mapping):
+        return [model.given(init or {}, "init")]
+    if not isinstance(init, list | tuple):
+        raise TypeError(
+            f"init must be a dict from names to values, or a list with one for each chain, not {init!r}."
+        )
+    if len(init) != chains:
+        raise ValueError(f"init has {len(init)} entries for {chains} chains. Give one dict, or one for each.")
+    return [model.given({} if own is None else own, f"init[{k}]") for k, own in enumerate(init)]
+
+
+def checked_selection(model: Model, keep: Any, average: Any) -> tuple[dict[str, int], tuple[str, ...]]:
+    """The names to keep, with their further thinning, and those to average, in the model's order."""
+    recorded = {name: 1 for name, v in model.variables.items() if v.latent or v.kind in ("energy", "derived")}
+    if isinstance(average, Mapping):
+        raise TypeError("average takes a list of names. Only keep takes a dict, of thinnings.")
+    averaged = {model.lookup(name, recorded, "average").name for name in _names(average, "average")}
+    wanted = {name: 1 for name in recorded if name not in averaged} if keep is None else {}
+    for name in _names(keep, "keep"):
+        model.lookup(name, recorded, "keep")
+        wanted[name] = checked_count(keep[name], f"keep[{name!r}]") if isinstance(keep, Mapping) else 1
+    return {n: wanted[n] for n in recorded if n in wanted}, tuple(n for n in recorded if n in averaged)
+
+
+def _names(names: Any, where: str) -> list[str]:
+    if names is None:
+        return []
+    listed = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    for name in listed:
+        if not isinstance(name, str):
+            raise TypeError(f"{where} takes the names of variables, as text, not {name!r}.")
+    return listed

@@ -1,0 +1,155 @@
+"""What is stored of a run: tracks of rows, one row a draw, whose columns are variables and statistics."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl.expressions.node import Shape
+from ppl.modeling.joint import Model
+from ppl.native.memory import Array
+from ppl.plugin.assignment import Assigned
+from ppl.plugin.density import Density
+from ppl.runner.job import Job
+
+LP = "/lp"  # The log-density on the user's scale. No variable can have this name.
+STATS = "sample_stats"
+WATCHED_ELEMENTS = 1024
+
+
+class Column(NamedTuple):
+    group: str
+    name: str
+    dtype: str
+    shape: Shape = ()
+    dims: tuple[str, ...] = ()
+
+    @property
+    def stored(self) -> np.dtype[np.generic]:
+        """A truth value takes a word, as the other numbers of its row do."""
+        return np.dtype(np.int64 if self.dtype == "bool" else self.dtype)
+
+
+class Track(NamedTuple):
+    """A row for every `every`-th draw. Its columns' elements all have the same number of bytes."""
+
+    every: int
+    columns: tuple[Column, ...]
+
+    @property
+    def width(self) -> int:
+        """The bytes of a row."""
+        return sum(math.prod(column.shape) * column.stored.itemsize for column in self.columns)
+
+    def split(self, rows: Array) -> Iterator[tuple[Column, Array]]:
+        """Views (chain, draw, ...) of each column of some rows, which are bytes (chain, draw, width)."""
+        start = 0
+        for column in self.columns:
+            stored = column.stored
+            end = start + math.prod(column.shape) * stored.itemsize
+            yield column, rows[..., start:end].view(stored).reshape(*rows.shape[:2], *column.shape)
+            start = end
+
+
+class Layout:
+    """The `tracks` of a job, by name, and where the driver finds each: in `programs`, `fields` or "stats".
+
+    `judged` are the quantities by which chains are compared, whatever is kept, so that `keep` never changes
+    the length of the warm-up. `watched` are evenly spaced elements of them, few enough to hold in memory.
+    """
+
+    def __init__(self, job: Job, density: Density) -> None:
+        self.job, self.density = job, density
+        model, base = job.model, job.base
+        lp = [] if any(group.latents for group in model.normalisers) else [LP]
+        by_thinning: dict[int, list[str]] = {base: []}
+        self.fields: dict[str, str] = {}
+        for name, every in job.keep.items():
+            if model.variables[name].kind == "field":
+                self.fields[f"field{len(self.fields)}"] = name
+            else:
+                by_thinning.setdefault(every, []).append(name)
+        by_thinning[base] += lp
+        self.programs = {f"values{every}": tuple(names) for every, names in by_thinning.items() if names}
+        self.tracks = {
+            key: Track(job.keep.get(names[0], base), tuple(map(self._column, names)))
+            for key, names in (self.programs | {key: (name,) for key, name in self.fields.items()}).items()
+        }
+        if columns := self._stat_columns():
+            self.tracks["stats"] = Track(base, columns)
+
+        self.judged = (*_judged(model), *lp)
+        kept = self.programs.get(f"values{base}", ())
+        self.watch_program = kept if set(self.judged) <= set(kept) else self.judged
+        self.watched = _spaced_elements(model, self.judged, self.watch_program)
+        self.unkept = _unkept(model, self.judged, set(kept))
+
+    def _column(self, name: str) -> Column:
+        if name == LP:
+            return Column(STATS, "lp", "float64")
+        variable, every = self.job.model.variables[name], self.job.keep[name]
+        group = "posterior" if every == self.job.base else f"posterior_every_{every}"
+        return Column(group, name, _NAMES[variable.dtype], variable.shape, variable.dims)
+
+    def _stat_columns(self) -> tuple[Column, ...]:
+        assigned = self.job.assigned
+        names = per_block(assigned, [sampler.stats for _, sampler in assigned], ["lp", "failed_solves"])
+        kinds = {own[key]: kind for own, (_, s) in zip(names, assigned) for key, kind in s.stats.items()}
+        if self.density.fallible:
+            kinds["failed_solves"] = int
+        return tuple(Column(STATS, name, _NAMES[np.dtype(kind)]) for name, kind in kinds.items())
+
+    def sizes(self, draws: int) -> dict[str, int]:
+        """The bytes that this many draws of every chain take, by what they are of."""
+        sizes: Counter[str] = Counter()
+        for track in self.tracks.values():
+            for column in track.columns:
+                subject = "the statistics" if column.group == STATS else repr(column.name)
+                row = math.prod(column.shape) * column.stored.itemsize
+                sizes[subject] += self.job.chains * (draws // track.every) * row
+        return sizes
+
+
+# NumPy works a dtype's name out in Python each time, which a thousand variables make slow.
+_NAMES = {np.dtype(name): name for name in ("bool", "int8", "int16", "int32", "int64", "float64")}
+
+
+def per_block(
+    assigned: Sequence[Assigned], keys: Sequence[Iterable[str]], taken: Iterable[str]
+) -> list[dict[str, str]]:
+    """A unique name for each block's keys: prefixed by its first variable if it is shared, or `taken`."""
+    times = Counter([*(key for own in keys for key in own), *taken])
+    return [
+        {key: f"{names[0]}_{key}" if times[key] > 1 else key for key in own}
+        for (names, _), own in zip(assigned, keys)
+    ]
+
+
+def size_of(model: Model, name: str) -> int:
+    return 1 if name == LP else model.variables[name].node.size
+
+
+def _judged(model: Model) -> list[str]:
+    """The latent variables; but a field by way of the energies and the derived quantities."""
+    has_field = any(model.variables[name].kind == "field" for name in model.latents)
+    kinds = ("prior", "energy", "derived") if has_field else ("prior",)
+    return [name for name, variable in model.variables.items() if variable.kind in kinds]
+
+
+def _spaced_elements(model: Model, judged: Sequence[str], program: Sequence[str]) -> dict[str, range]:
+    """Which of the program's numbers to watch, for each judged name."""
+    spans, start = {}, 0
+    for name in program:
+        spans[name] = range(start, start + size_of(model, name))
+        start = spans[name].stop
+    quota = max(8, WATCHED_ELEMENTS // max(1, len(judged)))
+    return {name: spans[name][:: max(1, math.ceil(len(spans[name]) / quota))] for name in judged}
+
+
+def _unkept(model: Model, judged: Sequence[str], kept: set[str]) -> list[str]:
+    """What must be watched after the warm-up too, since the kept draws say nothing of it."""
+    kinds = {name: model.variables[name].kind for name in judged if name != LP}
+    summarised = any(kind != "prior" and name in kept for name, kind in kinds.items())
+    return [name for name, kind in kinds.items() if name not in kept and (kind == "prior" or not summarised)]

@@ -1,0 +1,76 @@
+"""Judging a run by its draws: whether it is precise enough to stop, and what to warn of."""
+
+from ppl.diagnostics import check_health
+from ppl.native.memory import Array
+from ppl.plugin.space import kind_of
+from ppl.runner.layout import STATS
+from ppl.runner.precision import Precision, next_length, shortfall
+from ppl.runner.results import Groups, read_groups
+from ppl.runner.run import Run
+
+
+def draw_until(run: Run, draws: int, until: Precision) -> tuple[int, str]:
+    """Draw, and go on until the draws are precise. Returns their number, and what they fall short in, if any.
+
+    A resumed run takes up the length that it was on its way to, and so stops where an unbroken one would.
+    """
+    draws = max(draws, min(run.at.goal, until.max_draws))
+    while True:
+        run.draw(draws)
+        groups = groups_of(run, draws)
+        kept = {n: x for group, own in groups.items() if group != STATS for n, x in own.items()}
+        unkept = _unkept(run)
+        factor, reason = shortfall(until, kept, _kept(run, groups) | unkept, unkept, _continuous(run))
+        if factor <= 1:
+            return draws, ""
+        if draws >= until.max_draws:
+            return draws, f"The run stopped at max_draws={draws}, short of its precision: {reason}."
+        longer = next_length(draws, factor, until)
+        try:
+            run.require_memory(longer)
+        except MemoryError as error:
+            return draws, f"The run stopped at {draws} draws, short of its precision: {reason}. {error}"
+        draws = run.at.goal = longer
+
+
+def groups_of(run: Run, draws: int, prefix: str = "") -> Groups:
+    return read_groups(run.store, run.layout.tracks, run.job.chains, draws, prefix)
+
+
+def complaints(run: Run, groups: Groups) -> list[str]:
+    """A message for each fault of a finished run."""
+    messages = []
+    if not run.at.agreed:
+        messages.append(
+            f"The chains did not agree after {run.at.warmed:,} iterations of warm-up, which is the cap, so "
+            "the draws may still depend on where they started. Give a longer warmup=, or use a sampler that "
+            'mixes better; if the chains sit in different modes, try "tempering".'
+        )
+    judged = _kept(run, groups) | _unkept(run)
+    return messages + check_health(judged, groups.get(STATS, {}), continuous=_continuous(run))
+
+
+def _kept(run: Run, groups: Groups) -> dict[str, Array]:
+    """The kept draws to judge by. A field's are too many, and its log-density stands in for them."""
+    variables, stats = run.job.model.variables, groups.get(STATS, {})
+    kept = {name: x for name, x in groups.get("posterior", {}).items() if variables[name].kind != "field"}
+    if "lp" in stats and not any(variables[name].kind in ("prior", "energy") for name in kept):
+        kept["the log-density"] = stats["lp"]
+    return kept
+
+
+def _unkept(run: Run) -> dict[str, Array]:
+    """The watched draws of what is not kept, under names that say which elements they are."""
+    found, start, unkept = {}, 0, set(run.layout.unkept)
+    for name, span in run.layout.watched.items() if unkept else ():
+        draws, start = run.watch[..., start : start + len(span)], start + len(span)
+        if name in unkept and span.step > 1:
+            found[f"{name}.flat[::{span.step}]"] = draws
+        elif name in unkept:
+            found[name] = draws.reshape(*draws.shape[:2], *run.job.model.variables[name].shape)
+    return found
+
+
+def _continuous(run: Run) -> dict[str, None]:
+    model = run.job.model
+    return {name: None for name in model.latents if kind_of(model.variables[name]) == "continuous"}

@@ -1,0 +1,253 @@
+"""A run: warm-up in stages and then draws, both made of rounds, after any of which it can be saved.
+
+Tuning and judging happen at fixed iterations. The clock decides only where else a round ends, which
+changes no draw.
+"""
+
+import contextlib
+import math
+import signal
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from concurrent import futures
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from ppl.diagnostics import agree
+from ppl.native.memory import Array
+from ppl.plugin.sweep import adapt
+from ppl.runner.checkpoint import Checkpoint
+from ppl.runner.driver import FAILURES
+from ppl.runner.fingerprint import require_same_density
+from ppl.runner.layout import Layout
+from ppl.runner.progress import Progress
+from ppl.runner.recording import WATCH, Recorder, Round, Tape
+from ppl.runner.remote import Remote
+from ppl.runner.resources import available_cores, require_memory
+from ppl.runner.store import MemoryStore
+from ppl.runner.threads import Threads, holds_gil
+
+STAGES = 5
+"""Of a warm-up that the run chooses. Each is twice as long as the last, so the cap is 31 times the first."""
+WATCHED_DRAWS = 2048
+"""A chain's most. Beyond it, every other one is dropped."""
+ROUND_SECONDS, ROUND_BYTES = 1.0, 2**26
+"""The size of a round that ends in a checkpoint or in a message from a worker."""
+
+
+@dataclass
+class Position:
+    """How far all chains are, in iterations."""
+
+    warmed: int = 0
+    warm: bool = False
+    agreed: bool = False
+    drawn: int = 0
+    goal: int = 0
+    """The number of draws that a stopping rule last asked for."""
+
+
+class Run:
+    """Chains at their start, or where the checkpoint left them. `draws` is how many are expected of each."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        draws: int,
+        cores: int | None,
+        executor: futures.Executor | None,
+        checkpoint: Checkpoint | None,
+        progress: bool,
+    ) -> None:
+        self.layout, self.job, self.checkpoint = layout, layout.job, checkpoint
+        self.store = checkpoint or MemoryStore()
+        self.at, self._draws = Position(), draws
+        self._in_rounds = checkpoint is not None or executor is not None
+        self._round_length = 1.0
+        self._stage_end = self.job.warmup or 0
+        self.require_memory(draws)
+
+        chains, usable = self.job.chains, cores or available_cores()
+        threads = max(1, usable // chains) if executor is None else 1
+        self.recorders = [Recorder(layout, self.job.chain(layout.density, k, threads)) for k in range(chains)]
+        self.sweeps = [recorder.chain.sweep for recorder in self.recorders]
+        self._unwatch()
+        self.averaged = [0] * chains
+        """How many draws are in each chain's sums. They differ after Ctrl-C."""
+        if checkpoint and checkpoint.state:
+            self._restore(checkpoint.state)
+        else:
+            self.save()
+
+        python = holds_gil(self.recorders[0].chain)
+        workers = 1 if python and cores is None else min(usable, chains)
+        self._crew = Threads(workers, not python) if executor is None else Remote(executor, cores or 1)
+        self._progress = Progress(progress, chains * (self.at.warmed + self.at.drawn))
+
+    def close(self) -> None:
+        self._crew.close()
+        self._progress.close()
+
+    def require_memory(self, draws: int) -> None:
+        """Refuse to go on to this many draws if they will not fit, with the warm-up's and the averages."""
+        job, sizes = self.job, Counter[str]()
+        # Rounds are joined at the end, for which they are held twice.
+        copies = 2 if self._in_rounds or self.at.drawn else 1
+        if self.checkpoint is None:
+            sizes.update({subject: copies * size for subject, size in self.layout.sizes(draws).items()})
+            if job.save_warmup:
+                saved = self.layout.sizes(self._stage_end // job.thin)
+                sizes["the warm-up draws (save_warmup)"] = 2 * sum(saved.values())
+        for name in job.average:  # The sums, and then the means.
+            variable = job.model.variables[name]
+            cells = variable.node.size * (2 * len(variable.values) or 3)
+            sizes[f"the average of {name!r}"] = 8 * job.chains * cells
+        sizes["the chains themselves"] = job.chains * 8192
+        require_memory(sizes)
+
+    def warm_up(self) -> None:
+        """Tune for `job.warmup` iterations, or in growing stages until the chains agree."""
+        if self.at.warm:
+            self._stage_end = self.at.warmed
+            return
+        first = self.sweeps[0].warmup() if self.job.warmup is None else self.job.warmup
+        judging = self.job.warmup is None and first > 0 and bool(self.layout.judged)
+        for stage in range(STAGES if judging else 1):
+            length = first << stage
+            self._stage_end = 2 * length - first
+            if self.at.warmed <= self._stage_end:
+                self._stage(self._stage_end - length, length, judging)
+                self.at.agreed = not judging or agree(self.watch)
+                if self.at.agreed:
+                    break
+        self.at.warm = True
+        self._unwatch()
+        for recorder in self.recorders:
+            recorder.chain.control[FAILURES] = 0
+
+    def _stage(self, start: int, length: int, judging: bool) -> None:
+        if self.job.save_warmup:
+            self.require_memory(self._draws)
+        if self.at.warmed == start:
+            self._unwatch()
+            adapt(self.sweeps, 0, length)
+        for window in self.sweeps[0].windows(length):
+            while self.at.warmed < start + window:
+                self._round(True, start + window, start + length // 2, int(judging))
+                if self.at.warmed == start + window:
+                    adapt(self.sweeps, window, length)
+                self._save_if_due()
+
+    def draw(self, draws: int) -> None:
+        """Go on until each chain has this many draws."""
+        self._draws, job = draws, self.job
+        while self.at.drawn < draws * job.thin:
+            self._round(False, draws * job.thin, 0, job.thin * job.base * bool(self.layout.unkept))
+            self._save_if_due()
+
+    def _round(self, tune: bool, goal: int, watch_from: int, watch_unit: int) -> None:
+        """Advance all chains towards an iteration, and store what they record: on Ctrl-C too."""
+        start = self.at.warmed if tune else self.at.drawn
+        end = min(goal, start + self._longest_round(tune)) if self._in_rounds else goal
+        before, every = (_watch_every(at - watch_from, watch_unit) for at in (start, end))
+        tape = Tape(self.recorders, Round(tune, start, end, watch_from, every))
+        try:
+            seconds = self._crew.run(tape, lambda: self._show(tape))
+        except KeyboardInterrupt:
+            self._store(tape)
+            raise
+        if min(tape.counts()) < end - start:
+            raise RuntimeError("Compiled code stopped a chain with a fatal error, and gave no reason.")
+        self._store(tape)
+        if WATCH in tape.raw:
+            older = self.watch[:, every // before - 1 :: every // before]
+            self.watch = np.concatenate([older, tape.raw[WATCH].view(np.float64)], axis=1)
+        affordable = ROUND_SECONDS * (end - start) / max(seconds, 1e-9)
+        self._round_length = min(affordable, max(self._round_length, 8.0 * (end - start)))
+
+    def _longest_round(self, tune: bool) -> int:
+        job, tracks = self.job, self.layout.tracks.values()
+        per_iteration = job.chains * sum(track.width / track.every for track in tracks) / job.thin
+        stores = per_iteration and (job.save_warmup or not tune)
+        return max(1, int(min(self._round_length, ROUND_BYTES / per_iteration if stores else math.inf)))
+
+    def _store(self, tape: Tape) -> None:
+        span, counts = tape.span, tape.counts()
+        end = span.start + min(counts)
+        with _interrupts_held():
+            for key, rows in tape.finish(end).items():
+                self.store.append("warmup_" * span.tune + key, rows)
+            self._show(tape)
+            if span.tune:
+                self.at.warmed = end
+            else:
+                self.at.drawn = end
+                self.averaged = [(span.start + count) // self.job.thin for count in counts]
+
+    def _show(self, tape: Tape) -> None:
+        chains, span = self.job.chains, tape.span
+        done = chains * (span.start + (0 if span.tune else self.at.warmed)) + sum(tape.counts())
+        total = chains * (self._stage_end + self._draws * self.job.thin)
+        self._progress.show("Warm-up" if span.tune else "Sampling", done, total)
+
+    def _unwatch(self) -> None:
+        self.watch: Array = np.empty((self.job.chains, 0, sum(map(len, self.layout.watched.values()))))
+
+    def _save_if_due(self) -> None:
+        if self.checkpoint and self.checkpoint.due():
+            self.save()
+
+    def save(self) -> None:
+        """Commit the checkpoint, if there is one. Every chain must be at the end of a round."""
+        if self.checkpoint:
+            self.checkpoint.commit(
+                {
+                    "position": asdict(self.at),
+                    "watch": self.watch,
+                    "log_densities": [recorder.chain.log_density() for recorder in self.recorders],
+                    "chains": [recorder.snapshot() for recorder in self.recorders],
+                }
+            )
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        assert self.checkpoint
+        self.at, self.watch = Position(**state["position"]), state["watch"]
+        self.averaged = [self.at.drawn // self.job.thin] * self.job.chains
+        for recorder, saved in zip(self.recorders, state["chains"]):
+            try:
+                recorder.restore(saved)
+            except (ValueError, TypeError) as error:
+                raise ValueError(
+                    f"The run in {self.checkpoint.folder} cannot go on. {error} Its draws are intact: "
+                    "ppl.read_checkpoint returns them."
+                ) from error
+        found = [recorder.chain.log_density() for recorder in self.recorders]
+        require_same_density(self.checkpoint.folder, state["log_densities"], found)
+
+
+def _watch_every(iterations: int, unit: int) -> int:
+    """The unit, doubled until few enough of these iterations are watched. Zero for a unit of zero."""
+    return unit and unit << (max(0, iterations - 1) // (unit * WATCHED_DRAWS)).bit_length()
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Put Ctrl-C off to the end of a short block, which would otherwise lose the round that it stores."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    heard: list[Any] = []
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler):
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: heard.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if heard:
+        handler(*heard[0])
