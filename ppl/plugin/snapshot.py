@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl.native.memory import aligned_copy
 from ppl.native.record import Record
 from ppl.plugin.block import Block
 from ppl.plugin.sampler import Sampler
@@ -148,7 +149,7 @@ def _restore_mapping(current: Any, saved: dict[Any, Any]) -> Any:
                 continue
             if np.array_equal(old, item, equal_nan=True):
                 continue
-        new = restore(old, item)
+        new = aligned_copy(item) if isinstance(item, np.ndarray) else restore(old, item)
         same_handles = isinstance(old, list) and len(old) == len(new)
         if new is not old and not same_handles:
             current[name] = new

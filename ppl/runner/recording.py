@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl.compiler.program import Program
 from ppl.expressions import movement, ops, sums
-from ppl.expressions.node import Node, placeholder
+from ppl.expressions.node import placeholder
 from ppl.modeling.variables import Variable
 from ppl.native.memory import Array, address_of, aligned
 from ppl.plugin.density import Density
@@ -192,13 +192,8 @@ def _decoded(codes: Array, field: Variable) -> Array:
 
 def _program(density: Density, names: Sequence[str], cached: bool) -> Program:
     space = density.space
-
-    def node(name: str) -> Node:
-        if name != LP:
-            return space.recorded(name)
-        if cached:
-            return ops.add(_CACHED, sums.total(sums.pieces(space.corrections())))
-        return sums.total(sums.pieces(space.user_terms.values()))
-
-    nodes = tallied(space, [node(name) for name in names])
+    nodes = tallied(space, [space.recorded(name) for name in names if name != LP])
+    if LP in names:  # Always the last.
+        total = _CACHED if cached else density.summed(density.pieces)
+        nodes = [*nodes, ops.add(total, sums.total(sums.pieces(space.corrections())))]
     return Program(vector=movement.concatenate([movement.reshape(n, (n.size,)) for n in nodes]))
