@@ -50,8 +50,19 @@ def _blas_libraries(_modules: int) -> list[Any]:
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
+def _set_threads(library: Any, count: int) -> None:
+    library.set_num_threads(count)
+    if hasattr(
+        library, "clear_controlling_thread"
+    ):  # Else threadpoolctl 3.8 heeds no other thread from now on.
+        library.clear_controlling_thread()
+
+
 class _BlasLimit:
-    """The limit is the whole process's, so the first run to start sets it and the last to end lifts it."""
+    """The first to enter sets the limit, and the last to leave lifts it, since it may be the whole process's.
+
+    It may also be one thread's, as with MKL, so each thread that runs a chain enters too.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -66,14 +77,13 @@ class _BlasLimit:
                 for library in _blas_libraries(len(sys.modules)):
                     if (threads := library.get_num_threads()) != 1:
                         self._before.setdefault(library.filepath, (library, threads))
-                        library.set_num_threads(1)
+                        _set_threads(library, 1)
             yield
         finally:
             with self._lock:
                 self._runs -= 1
                 while self._before and not self._runs:
-                    library, threads = self._before.popitem()[1]
-                    library.set_num_threads(threads)
+                    _set_threads(*self._before.popitem()[1])
 
 
 one_blas_thread = _BlasLimit()

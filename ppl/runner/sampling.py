@@ -101,7 +101,6 @@ def sample(
             _claim(stored, layout)
         stack.enter_context(one_blas_thread())
         run = stack.enter_context(contextlib.closing(Run(layout, draws, cores, executor, stored, progress)))
-        stack.enter_context(one_blas_thread())  # Compiling the model may have loaded another BLAS.
         outcome = _complete(run, draws, until)
     outcome.attrs["sampling_time"] = time.perf_counter() - started
     result = _result(run, outcome)

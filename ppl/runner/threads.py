@@ -10,6 +10,7 @@ from ppl.plugin.snapshot import blocks_in
 from ppl.runner.chain import Chain
 from ppl.runner.driver import PAUSE, STOP
 from ppl.runner.recording import Tape
+from ppl.runner.resources import one_blas_thread
 
 TICK = 0.1
 """Seconds between looks at the chains. If they outnumber the cores, they take turns of this length."""
@@ -69,6 +70,7 @@ class Threads:
         self._pool.shutdown(wait=not self._abandoned)
 
 
+@one_blas_thread()
 def _work(tape: Tape, waiting: deque[int]) -> float:
     started = time.perf_counter()
     while True:

@@ -61,8 +61,8 @@ def test_what_is_not_a_model_to_sample():
 
     @ppl.model
     def impossible():
-        a = ppl.prior("a", ppl.Uniform(0, 1))
-        ppl.likelihood("y", ppl.Uniform(0, a), [0.5, 3.0])
+        a = ppl.prior("a", ppl.Normal(0, 1))
+        ppl.likelihood("y", ppl.Uniform(a, a + 1), [0.0, 3.0])
 
     with pytest.raises(TypeError, match=r"ppl.sample\(line\(...\)\)"):
         ppl.sample(line)
