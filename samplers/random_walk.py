@@ -73,6 +73,12 @@ class RandomWalk(Sampler):
             raise ValueError(f"RandomWalk's scale names {list(given)}, but it moves {list(target.names)}.")
         scales = np.empty(target.dim)
         for part in target.parts:
+            dist = target.replica.space.model.variables[part.name].dist
+            if dist is not None and dist.support.free_shape(part.shape) != part.shape:
+                raise ValueError(
+                    f"A move of a fixed scale would always break the constraint on {part.name!r}. "
+                    "Leave RandomWalk's scale out."
+                )
             try:
                 own = np.broadcast_to(np.asarray(given[part.name], float), part.shape)
             except (TypeError, ValueError):

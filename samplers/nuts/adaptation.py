@@ -17,12 +17,12 @@ from ppl.samplers.nuts.tuning import LONGEST_STEP, SETTLING
 GROWTH = 2.5
 USUAL_DRAWS = 1000
 """The fit's budget assumes this many, since the draws must not depend on how many are asked for."""
-LARGE_ERROR_RATE, POWER, FLOOR = 0.01, 0.25, 0.5
+LARGE_ERROR_RATE = 0.01
 """The share of transitions that may have a large energy error, at a `target_accept` of 0.8."""
 
 
 def window_ends(length: int) -> list[int]:
-    """Each window is longer than all before it. What follows the last one tunes the step size alone."""
+    """Windows grow geometrically. What follows the last one tunes the step size alone."""
     ends, end = [], length - max(length // 6, min(length // 2, 50))
     while end >= 15:
         ends.append(end)
@@ -30,7 +30,7 @@ def window_ends(length: int) -> list[int]:
     return ends[::-1]
 
 
-def refit(pool: Pool, form: str, gradient_cost: float, last: bool) -> None:
+def refit(pool: Pool, form: str, gradient_cost: float) -> None:
     """Give a pool's chains a new metric, and a step size to start from."""
     first = pool.teachers[0]
     dim, steps = first["position"].size, USUAL_DRAWS * sum(state["n_steps"] for state in pool.members)
@@ -46,8 +46,7 @@ def refit(pool: Pool, form: str, gradient_cost: float, last: bool) -> None:
     changes = dict(
         basis=basis,
         weights=weights,
-        # Steps fitted to a frequency gain energy on a long way down, which would hold back a late chain.
-        frequency=frequency if last else 0.0,
+        frequency=frequency,
         longest_step=LONGEST_STEP / frequency,
         log_step=log_step,
         step_size=0.0,
@@ -73,8 +72,8 @@ def fix_steps(states: Sequence[State]) -> None:
 
 
 def _caution(states: Sequence[State]) -> float:
-    """A factor for the step. Divergences are too rare to count in a short window, but their forerunners are not."""
+    """A factor for the step. Divergences are too rare to count in a window, but large errors foretell them."""
     rate = LARGE_ERROR_RATE * ((1 - states[0]["target_accept"]) / 0.2) ** 3
     allowed = max(1.0, rate * sum(state["tuned"] - SETTLING for state in states))
     seen = sum(state["large_errors"] for state in states)
-    return float(max(FLOOR, (allowed / seen) ** POWER)) if seen > allowed else 1.0
+    return float(max(0.5, (allowed / seen) ** 0.25)) if seen > allowed else 1.0

@@ -106,12 +106,15 @@ class NUTS(Sampler):
         ends = window_ends(length)
         remaining = sum(end > done for end in ends)
         for pool in pools(targets, states) if done else ():
-            refit(pool, self.metric, targets[0].function(True).program.cost, last=not remaining)
+            refit(pool, self.metric, targets[0].function(True).program.cost)
         span = next_end(ends, done, length) - done
         open_window(states, span, skip=span // 2 if states[0]["travelling"] else span // 8)
         depth = EARLY_DEPTH + len(ends) - remaining if remaining > 1 else self.max_treedepth
         for state in states:
             state["tuning_depth"] = min(depth, self.max_treedepth)
+            if remaining:
+                # Steps fitted to a frequency gain energy on a long way down, which holds back a late chain.
+                state["frequency"] = state["step_size"] = 0.0
 
     def report(self, targets: Sequence[Target], states: Sequence[State]) -> Mapping[str, Any]:
         forms = [
