@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from ppl.plugin import State, Target, inline
-from ppl.samplers.continuous.blas import one_thread
 from ppl.samplers.continuous.history import kept_draws, new_history, next_end, open_window
 from ppl.samplers.continuous.pooling import Pool, pools
 
@@ -62,7 +61,7 @@ def _turn_pool(pool: Pool, between_chains: bool) -> None:
     draws -= draws.mean(axis=(0, 1) if between_chains else 0, keepdims=True)
     dim = draws.shape[-1]
     old = pool.teachers[0]["spreads"][:, None] * pool.teachers[0]["directions"]
-    with one_thread(dim), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         try:
             white = np.linalg.solve(old.T, draws.reshape(-1, dim).T)
             # The old shape counts as some draws, so that a short window cannot flatten any direction.

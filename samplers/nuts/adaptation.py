@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ppl.plugin import State
-from ppl.samplers.continuous.blas import one_thread
 from ppl.samplers.continuous.history import kept_draws
 from ppl.samplers.continuous.pooling import Pool
 from ppl.samplers.nuts.integrator import SCALE, laid_out
@@ -35,7 +34,7 @@ def refit(pool: Pool, form: str, gradient_cost: float) -> None:
     first = pool.teachers[0]
     dim, steps = first["position"].size, USUAL_DRAWS * sum(state["n_steps"] for state in pool.members)
     budget = Budget(gradient_cost, steps, len(first["basis"]))
-    with one_thread(dim), np.errstate(all="ignore"):
+    with np.errstate(all="ignore"):
         metric = fit_metric(kept_draws(pool.teachers), first["rows"][SCALE, :dim], form, budget)
         basis, weights = laid_out(metric.directions, metric.stretches, metric.dense)
         frequency = (float(metric.curvatures.sum()) / dim) ** 0.5

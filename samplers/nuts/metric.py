@@ -12,6 +12,7 @@ import numpy as np
 
 from ppl.plugin import Array
 from ppl.samplers.nuts.integrator import GROUP
+from ppl.samplers.nuts.tuning import REACH
 
 STEP_COST, ELEMENT_COST, PRODUCT_COST = 3000.0, 40.0, 2.5
 """In a gradient's operations: a step's fixed work, its work an element, and one multiply-add of the metric."""
@@ -85,11 +86,8 @@ def fisher_axes(rows: Array, ridge: float) -> tuple[Array, Array]:
 def _rescale(rows: Array, old_scale: Array) -> Metric:
     """The diagonal metric. The rows are put in its coordinates."""
     positions, gradients = _mean_squares(rows)
-    scale = (positions / gradients) ** 0.25
-    if not math.isfinite(np.log(scale).sum()):
-        # Where the gradient is constant the draws' own spread serves; where they never moved, the old scale.
-        for fallback in (np.sqrt(positions), old_scale):
-            scale = np.where((scale > 0) & (scale < math.inf), scale, fallback)
+    scale = np.minimum((positions / gradients) ** 0.25, np.maximum(old_scale, REACH * np.sqrt(positions)))
+    scale = np.where((scale > 0) & (scale < math.inf), scale, old_scale)
     # At equilibrium -Cov(x, g) is the identity. Dividing by what it is turns the variances of gradients
     # into curvatures even while the chains travel, or barely move.
     variances = gradients * scale**2

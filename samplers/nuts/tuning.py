@@ -19,6 +19,8 @@ LARGE_ERROR = 3.0
 """An energy error that a Gaussian all but never gives: a sign of regions too stiff for the step."""
 PATIENCE, MOST_REPEATS = 5, 30
 """A travelling chain repeats its transition until this many bring no gain, or for this many in all."""
+REACH = 2.0
+"""A scale grows to at most this times the distance covered: a straight tail says nothing of where it ends."""
 TRAIL = 5
 """How many of its latest points a travelling chain takes its scales from."""
 SETTLING = 8
@@ -40,9 +42,12 @@ def _tune_scales(state: Any, target: Any) -> None:
         for k in range(count):
             moves += (trail[k, 0, i] - state.position[i]) ** 2
             changes += (trail[k, 1, i] - gradient[i]) ** 2
-        variance = math.sqrt(moves / changes) if count > 1 else 1 / max(abs(gradient[i]), 1e-2)
-        if 0 < variance < math.inf:
-            scale[i] = math.sqrt(variance)
+        if count == 1:
+            scale[i] = 1 / math.sqrt(max(abs(gradient[i]), 0.1))
+        elif moves > 0 and moves + changes < math.inf:
+            scale[i] = min(
+                math.sqrt(math.sqrt(moves / changes)), max(scale[i], REACH * math.sqrt(moves / count))
+            )
 
 
 @jit
