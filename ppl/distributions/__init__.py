@@ -53,9 +53,15 @@ from ppl.distributions.mixture import (
     ZeroInflatedNegativeBinomial,
     ZeroInflatedPoisson,
 )
+from ppl.distributions.multivariate import LKJCholesky, LKJCorr, MvNormal, MvStudentT
+from ppl.distributions.multivariate_contrasts import ICAR, ZeroSumNormal
 from ppl.distributions.restricted import Censored, Ordered, Truncated, TruncatedNormal
+from ppl.distributions.timeseries import AR, GaussianRandomWalk, Recursive
+from ppl.distributions.timeseries_hidden import HiddenMarkov
 
 __all__ = [
+    "AR",
+    "ICAR",
     "Bernoulli",
     "Beta",
     "BetaBinomial",
@@ -71,23 +77,29 @@ __all__ = [
     "Exponential",
     "Flat",
     "Gamma",
+    "GaussianRandomWalk",
     "Geometric",
     "Gumbel",
     "HalfCauchy",
     "HalfFlat",
     "HalfNormal",
     "HalfStudentT",
+    "HiddenMarkov",
     "Hurdle",
     "HurdleGamma",
     "HurdleLogNormal",
     "HurdleNegativeBinomial",
     "HurdlePoisson",
     "InverseGamma",
+    "LKJCholesky",
+    "LKJCorr",
     "Laplace",
     "LogNormal",
     "Logistic",
     "Mixture",
     "Multinomial",
+    "MvNormal",
+    "MvStudentT",
     "NegativeBinomial",
     "Normal",
     "NormalMixture",
@@ -95,6 +107,7 @@ __all__ = [
     "OrderedLogistic",
     "Pareto",
     "Poisson",
+    "Recursive",
     "SkewNormal",
     "StudentT",
     "Truncated",
@@ -106,5 +119,6 @@ __all__ = [
     "ZeroInflatedBinomial",
     "ZeroInflatedNegativeBinomial",
     "ZeroInflatedPoisson",
+    "ZeroSumNormal",
     "supports",
 ]

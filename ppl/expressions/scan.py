@@ -31,21 +31,21 @@ def scan(
     Each of `init`, `xs` and y may be an array, None, or a tuple or dict of them. Without `xs`, give `length`.
     `step` may use any variable of the model. It is traced, not run at each step, so it must have no side effects.
     """
-    firsts, arrays = _leaves(init, "init of scan"), _leaves(xs, "xs of scan")
+    firsts, arrays = leaves(init, "init of scan"), leaves(xs, "xs of scan")
     count = _length(arrays, length)
     rows = [tracer(array.shape[1:], *_kind(array)) for array in arrays]
 
     def trace(currents: list[Node]) -> tuple[list[Node], Nested]:
-        result = step(_filled(init, iter(currents)), _filled(xs, iter(rows)))
+        result = step(filled(init, iter(currents)), filled(xs, iter(rows)))
         if not isinstance(result, tuple) or len(result) != 2:
             raise TypeError(
                 "scan's step must return a pair, (carry, output). To keep the carry, return it twice."
             )
-        if _outline(result[0]) != _outline(init):
+        if outline(result[0]) != outline(init):
             raise ValueError(
-                f"scan's step returns a carry of shape {_outline(result[0])}, but init has {_outline(init)}."
+                f"scan's step returns a carry of shape {outline(result[0])}, but init has {outline(init)}."
             )
-        return _leaves(result[0], "carry of scan"), result[1]
+        return leaves(result[0], "carry of scan"), result[1]
 
     # A carry that starts as a whole number may become a float, or leave its range: widen until it fits.
     kinds = [_kind(first) for first in firsts]
@@ -55,18 +55,18 @@ def scan(
         before, kinds = kinds, [_widened(*pair, attempt > 1) for pair in zip(currents, followings)]
         if kinds == before:
             break
-    kept = _leaves(outputs, "output of scan")
+    kept = leaves(outputs, "output of scan")
 
     # A draw that is made inside the step is another node each time that the step is traced.
     again, other_outputs = trace(currents)
-    common = set(walk([*again, *_leaves(other_outputs, "output of scan")]))
+    common = set(walk([*again, *leaves(other_outputs, "output of scan")]))
     draws = [node for node in walk([*followings, *kept]) if STREAM in node.args and node not in common]
 
     carries = [Carry(x, cast(a, x.dtype), cast(b, x.dtype)) for x, a, b in zip(currents, firsts, followings)]
     lasts, stacked, _ = Recurrence(
         count, reverse, carries, dict(zip(rows, arrays)), kept, draws=draws
     ).build()
-    return _filled(init, map(_ranged, lasts, currents)), _filled(outputs, map(_ranged, stacked, kept))
+    return filled(init, map(_ranged, lasts, currents)), filled(outputs, map(_ranged, stacked, kept))
 
 
 def _length(arrays: list[Node], length: int | None) -> int:
@@ -104,27 +104,27 @@ def _ranged(result: Node, source: Node) -> Node:
     return ops.minimum(ops.maximum(result, int(low)), int(high)) if high - low < 2**53 else result
 
 
-def _leaves(nested: Nested, what: str) -> list[Node]:
+def leaves(nested: Nested, what: str) -> list[Node]:
     if isinstance(nested, dict):
         nested = tuple(nested[key] for key in sorted(nested))
     if isinstance(nested, tuple):
-        return [leaf for item in nested for leaf in _leaves(item, what)]
+        return [leaf for item in nested for leaf in leaves(item, what)]
     return [] if nested is None else [as_node(nested, what)]
 
 
-def _outline(nested: Nested) -> Any:
+def outline(nested: Nested) -> Any:
     """The nesting, with each array's shape in its place."""
     if isinstance(nested, dict):
-        return {key: _outline(item) for key, item in nested.items()}
+        return {key: outline(item) for key, item in nested.items()}
     if isinstance(nested, tuple):
-        return [_outline(item) for item in nested]
+        return [outline(item) for item in nested]
     return None if nested is None else as_node(nested, "carry of scan").shape
 
 
-def _filled(nested: Nested, leaves: Iterator[Node]) -> Nested:
+def filled(nested: Nested, leaves: Iterator[Node]) -> Nested:
     """The same nesting, with other arrays."""
     if isinstance(nested, dict):
-        return {key: _filled(nested[key], leaves) for key in sorted(nested)}
+        return {key: filled(nested[key], leaves) for key in sorted(nested)}
     if isinstance(nested, tuple):
-        return getattr(nested, "_make", tuple)([_filled(item, leaves) for item in nested])
+        return getattr(nested, "_make", tuple)([filled(item, leaves) for item in nested])
     return None if nested is None else Tensor(next(leaves))

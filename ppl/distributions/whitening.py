@@ -1,0 +1,78 @@
+"""Distributions of whole arrays that are a map of a simpler one, which gives draws and non-centring."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ppl.distributions.base import Distribution, Standardized
+from ppl.expressions import functions as fn
+from ppl.expressions.node import Shape
+from ppl.expressions.random import Random
+from ppl.expressions.shaping import broadcast_to, moveaxis
+from ppl.expressions.tensor import Tensor, as_tensor
+
+
+class Mapped(Distribution):
+    """`to_value(z)`, where the `standard_` methods describe z."""
+
+    def to_value(self, z: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def to_standard(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def standard_density(self, z: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def standard_draw(self, rng: Random, shape: Shape) -> Tensor:
+        return rng.normal(shape)
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        return self.to_value(self.standard_draw(rng, shape))
+
+    def standardized(self) -> Standardized:
+        return Standardized(_Standard(self), self.to_value, self.to_standard)
+
+
+class _Standard(Distribution):
+    """The law of z. Where the parameters are invalid, it too has no density."""
+
+    def __init__(self, of: Mapped) -> None:
+        self.of, self.support = of, of.support
+
+    @property
+    def event_ndim(self) -> int:
+        return self.of.event_ndim
+
+    def conditions(self) -> Iterator[Tensor]:
+        return self.of.conditions()
+
+    def density(self, x: Tensor) -> Tensor:
+        return self.of.standard_density(x)
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        return self.of.standard_draw(rng, shape)
+
+
+class Causal(Mapped):
+    """Each element along the last axis depends on z up to there only, so a start can be continued."""
+
+    time_axis = -1
+
+    def standard_rest(self, rng: Random, start: Tensor, shape: Shape) -> Tensor:
+        """A draw of z whose later elements follow their law given `start`."""
+        return rng.normal(shape)
+
+    def continued(self, rng: Random, past: Tensor, shape: Shape) -> Tensor:
+        """A draw of this shape, given that it starts with `past`."""
+        whole, known = padded(past, shape, -1)
+        z = self.to_standard(whole)
+        rest = self.standard_rest(rng, z[..., : past.shape[-1]], shape)
+        return fn.where(known, whole, self.to_value(fn.where(known, z, rest)))
+
+
+def padded(past: Tensor, shape: Shape, axis: int) -> tuple[Tensor, Tensor]:
+    """A series made longer by repeating its last step, and which steps are its own."""
+    steps, count = np.arange(shape[axis]), past.shape[axis]
+    whole = moveaxis(moveaxis(past, axis, -1)[..., np.minimum(steps, count - 1)], -1, axis)
+    return broadcast_to(whole, shape), as_tensor((steps < count).reshape(-1, *[1] * (-1 - axis)))
