@@ -47,12 +47,12 @@ def test_draws(form, n, assert_moments):
 def process(x, y=None, nu=None):
     length, mu = ppl.prior("length", ppl.Normal(1, 2)), ppl.prior("mu", ppl.Normal(0, 2))
     cov = np.exp(-abs(x[:, None] - x) / length)
-    ppl.likelihood("y", ppl.MvNormal(mu, cov) if nu is None else ppl.MvStudentT(nu, mu=mu, scale=cov), y)
+    ppl.likelihood("y", ppl.MvNormal(mu, cov) if nu is None else ppl.MvStudentT(nu, mu=mu, scale=cov), y, dims={"x": x})
 
 
 @pytest.mark.parametrize("n", [3, 9, 30])
 def test_gradients_and_invalid_matrices(n, assert_gradient):
-    model = pickle.loads(pickle.dumps(process(np.arange(n), RNG.normal(size=(4, n)))))
+    model = pickle.loads(pickle.dumps(process(np.arange(n), RNG.normal(size=n))))
     assert_gradient(model, {"length": 1.7, "mu": 0.3})
     assert model.log_density({"length": -1.0, "mu": 0.0}) == -np.inf
 
