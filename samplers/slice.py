@@ -153,7 +153,7 @@ def _move(state: Any, target: Any, rng: Stream, direction: int) -> float:
             for i in _changing(state, direction):
                 state.position[i] = np.floor(state.lifted[i]) if state.whole[i] else state.lifted[i]
             state.log_density = height
-            return distance
+            return float(distance)
         left, right = (distance, right) if distance < 0 else (left, distance)
     return 0.0
 

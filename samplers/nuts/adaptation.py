@@ -16,6 +16,8 @@ from ppl.samplers.nuts.tuning import LONGEST_STEP, SETTLING
 GROWTH = 2.5
 USUAL_DRAWS = 1000
 """The fit's budget assumes this many, since the draws must not depend on how many are asked for."""
+HALF_SWING, STEP_OF_SEVEN = 3.0, 0.7
+"""In radians of the typical oscillation: a trajectory's least length, and the best step if it takes seven."""
 LARGE_ERROR_RATE = 0.01
 """The share of transitions that may have a large energy error, at a `target_accept` of 0.8."""
 
@@ -47,6 +49,7 @@ def refit(pool: Pool, form: str, gradient_cost: float) -> None:
         weights=weights,
         frequency=frequency,
         longest_step=LONGEST_STEP / frequency,
+        shortest_time=HALF_SWING / frequency,
         log_step=log_step,
         step_size=0.0,
         travelling=False,
@@ -67,7 +70,11 @@ def fix_steps(states: Sequence[State]) -> None:
             s for f, step, s in tuned if s is state or (f == frequency != 0 and step < own + math.log(2))
         ]
         step = min(math.exp(statistics.fmean(s["mean_log_step"] for s in alike)), state["longest_step"])
-        state["final_step"] = step * _caution(alike)
+        step *= _caution(alike)
+        # Where three steps fall just short, seven would come all the way round. Shorter ones cost no more.
+        state["final_step"] = (
+            STEP_OF_SEVEN / frequency if STEP_OF_SEVEN < step * frequency < HALF_SWING / 3 else step
+        )
 
 
 def _caution(states: Sequence[State]) -> float:

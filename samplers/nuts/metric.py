@@ -16,7 +16,7 @@ from ppl.samplers.nuts.tuning import REACH
 
 STEP_COST, ELEMENT_COST, PRODUCT_COST = 3000.0, 40.0, 2.5
 """In a gradient's operations: a step's fixed work, its work an element, and one multiply-add of the metric."""
-FIT_COST, FIT_SHARE = 100.0, 0.1
+FIT_COST, FIT_SHARE = 100.0, 0.15
 """A fit in m dimensions costs this times m cubed, and may take this share of the work that it serves."""
 MOST_NUMBERS, FEWEST_DIRECTIONS = 2**20, 16
 """The basis has at most this many numbers or, if that is more, this many directions."""
@@ -110,7 +110,9 @@ def _mean_squares(rows: Array) -> Array:
 def _search_size(dim: int, count: int, step_cost: float, budget: Budget) -> int:
     """In how many dimensions to look: all if that can succeed and pay, else well beyond what has paid so far."""
     affordable = int((FIT_SHARE * budget.steps * step_cost / FIT_COST) ** (1 / 3))
-    limit = min(max(2 * FEWEST_DIRECTIONS, affordable), max(FEWEST_DIRECTIONS, MOST_NUMBERS // dim))
+    limit = min(
+        max(2 * FEWEST_DIRECTIONS, affordable, budget.rank), max(FEWEST_DIRECTIONS, MOST_NUMBERS // dim)
+    )
     return (
         dim if dim <= min(limit, max(count, 32)) else min(limit, FEWEST_DIRECTIONS + 2 * budget.rank, dim - 1)
     )

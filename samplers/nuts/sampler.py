@@ -73,6 +73,7 @@ class NUTS(Sampler):
             weights=np.empty(0),
             frequency=0.0,
             kick=0.0,
+            shortest_time=0.0,
             drift=0.0,
             max_treedepth=depth,
             tuning_depth=depth,

@@ -45,9 +45,24 @@ def _momentum_row(state: Any, leaf: int, depth: int) -> int:
     return _level_row(state, trailing_zeros((leaf + odd) | (1 << depth)), odd)
 
 
+@inline
+def _may_turn(state: Any, leaves: int) -> bool:
+    """In few dimensions a short stretch often turns by chance, at the end of a swing. It is not checked.
+
+    The rule looks at a subtree's size alone, so it is the same from each of its leaves, as balance demands.
+    """
+    return (leaves - 1) * state.step_size >= state.shortest_time  # type: ignore[no-any-return]
+
+
 @jit
-def _join(width: int, older: tuple[int, int, int], newer: tuple[int, int, int], out: int) -> bool:
+def _join(
+    width: int, older: tuple[int, int, int], newer: tuple[int, int, int], out: int, check: bool
+) -> bool:
     """Sum the momenta of two adjacent subtrees. Whether they turn: together, or either with one leaf more."""
+    if not check:
+        for i in range(0, width, VECTOR_WIDTH):
+            store(out, i, load(older[SUM], i) + load(newer[SUM], i))
+        return False
     a = b = c = d = e = f = zero_vector()
     for i in range(0, width, VECTOR_WIDTH):
         start, before, old = load(older[FIRST], i), load(older[LAST], i), load(older[SUM], i)
@@ -57,11 +72,8 @@ def _join(width: int, older: tuple[int, int, int], newer: tuple[int, int, int], 
         a, b = a + whole * start, b + whole * end
         c, d = c + left * start, d + left * after
         e, f = e + right * before, f + right * end
-    if sum_vector(a) <= 0 or sum_vector(b) <= 0:
-        return True
-    if older[FIRST] == older[LAST]:  # Between single leaves, the three checks are one.
-        return False
-    return bool(min(min(sum_vector(c), sum_vector(d)), min(sum_vector(e), sum_vector(f))) <= 0)
+    together = min(sum_vector(a), sum_vector(b))
+    return bool(min(together, sum_vector(c), sum_vector(d), sum_vector(e), sum_vector(f)) <= 0)
 
 
 @inline
@@ -97,7 +109,7 @@ def _close_subtrees(state: Any, leaf: int, depth: int) -> bool:
             _level_row(state, level, SUM) if level else start,
         )
         out = _level_row(state, levels, SUM)
-        if _join(state.width, waiting, (first, last, total), out):
+        if _join(state.width, waiting, (first, last, total), out, _may_turn(state, 2 * size)):
             return True
         first, total = start, out
     return False
@@ -151,7 +163,13 @@ def transition(state: Any, target: Any, rng: Stream) -> None:
             momentum,
             _level_row(state, depth, SUM) if depth else momentum,
         )
-        if _join(state.width, (row(state, MOMENTA + 1 - side), near, total), half, total):
+        if _join(
+            state.width,
+            (row(state, MOMENTA + 1 - side), near, total),
+            half,
+            total,
+            _may_turn(state, 2 << depth),
+        ):
             outcome = TURNING
         copy_row(state, near, momentum)
         depth += 1
