@@ -91,6 +91,18 @@ def store(_: Any, destination: Any, lanes: Any) -> Any:
     return types.void(types.int64, lanes), emit
 
 
+@intrinsic
+def prefetch(_: Any, source: Any) -> Any:
+    """Ask for the cache line at an address, which need not be valid."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        place = builder.inttoptr(args[0], cgutils.voidptr_t)
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [place, _INDEX(0), _INDEX(3), _INDEX(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), emit
+
+
 def _masked(builder: Any, name: str, args: Any, value: Any) -> Any:
     """A masked load or store of those of the 64 bytes from `start` that lie inside the array."""
     base, start, size = args[:3]

@@ -37,6 +37,7 @@ from ppl.samplers.lattice.lanes import (
     load_streams,
     look_up,
     next_bits,
+    prefetch,
     reinterpret,
     store,
     store_pairs,
@@ -82,6 +83,7 @@ def threshold_work(form: Pairwise, stencil: Stencil, rule: int) -> dict[str, Any
             "thresholds": aligned(LANES, np.uint16),
             "remainders": np.zeros(LANES),
             "seeds": aligned((parts, 40), np.uint64),
+            "ahead": n // form.graph.shape[0] + 2048,  # Past the farthest neighbour.
             "codes": 0,
             "stage": 0,
             "threads": 1,
@@ -184,6 +186,7 @@ def _sweep_part(plan: Any, part: int, results: int) -> None:
     n, codes, all_rows, all_offsets = plan.n, plan.codes, address(plan.rows), address(plan.offsets)
     table, seeds = load(address(plan.thresholds), np.uint16, LANES), address(plan.seeds) + 320 * part
     streams, batches = load_streams(seeds, 8), pointer(address(plan.batches), np.int64)
+    ahead = plan.ahead
     for batch in range(plan.stages[plan.stage, part], plan.stages[plan.stage, part + 1]):
         first, count, begin = batches[3 * batch], batches[3 * batch + 1], batches[3 * batch + 2]
         visits = pointer(address(plan.visits) + 4 * first, np.uint32)
@@ -194,6 +197,7 @@ def _sweep_part(plan: Any, part: int, results: int) -> None:
                 own, place = _table_index(codes, start, n, rows, offsets, True)
             else:
                 own, place = _table_index(codes, start, n, rows, offsets, False)
+            prefetch(codes + start + ahead)
             words, streams = next_bits(streams)
             noise, threshold = reinterpret(words, np.uint16), look_up(table, place)
             store(results + 64 * visit, where(noise < threshold, own ^ _factors(rows, 0), own))
