@@ -1,4 +1,4 @@
-"""General conditionals: each change's gain against NumPy on the whole model, and sweeps against enumeration."""
+"""General conditionals: each change's gain against NumPy on the whole model."""
 
 import ctypes
 
@@ -9,8 +9,6 @@ from numba import types
 
 import ppl
 from ppl import plugin
-from ppl.native.jit import c_function
-from ppl.native.record import RecordType
 
 
 def _walk(work):
@@ -32,7 +30,7 @@ def assert_gains_are_exact(target):
     work = plugin.Record(
         {"sites": sites, "position": states[row] * 1.0, "moves": moves, "gains": np.zeros(300)}
     )
-    function = c_function(_walk, types.int64(RecordType(work.layout)))
+    function = plugin.c_function(_walk, types.int64(plugin.RecordType(work.layout)))
     ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(function.address)(work.address)
     for (site, choice, keep), gain in zip(moves, work["gains"]):
         choices = np.array(np.unravel_index(row, sites["choices"]))

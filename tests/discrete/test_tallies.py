@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from discrete.spellings import SPELLINGS, noise, spelt, target_of
+from discrete.spellings import SPELLINGS, enumerated, noise, spelt, target_of
 
 import ppl
 from ppl.compiler.program import Program
@@ -36,6 +36,10 @@ def assert_tallies_agree(target, nodes):
 def test_spellings(name):
     target = target_of(spelt(name), a=0.6)
     assert_tallies_agree(target, [ppl.Tensor(target.replica.space.user_terms["H"]).sum().node])
+    states, exact = enumerated(target)
+    rows = np.argsort(-exact)[[0, 5, 11, 17, 40]]
+    found = np.array([target.log_density(states[row]) for row in rows])
+    np.testing.assert_allclose(found - found[0], exact[rows] - exact[rows[0]], atol=1e-10)
 
 
 @pytest.mark.parametrize("values", [(-1, 1), (0, 1, 3)])

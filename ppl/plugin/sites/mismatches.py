@@ -1,14 +1,16 @@
 """Counting the pairs of a field's sites that differ, or the sites that differ from a value, 64 at a time."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
-from ppl.expressions.node import Node
+from ppl.expressions import movement, ops
+from ppl.expressions.movement import Read
+from ppl.expressions.node import Input, Node, const, evaluate
 from ppl.expressions.routines import Routine, compiled
 from ppl.native.jit import intrinsic
 from ppl.native.memory import Array, address_of, pointer
@@ -70,15 +72,28 @@ class Mismatches(Routine):
     pairs: Pairs
     side: int = 0
     code: int = -1
+    start: int = 0  # Where the field begins in the argument.
     reads_codes = True
 
     def __call__(self, codes: Node) -> Node:
-        return Node(self, (codes,), (), "int")
+        """Only an Input itself reaches a routine as bytes. For other arrays this is the plain sum."""
+        start = self.start
+        if isinstance(codes.op, Read) and movement.is_contiguous(codes.op.placement, codes.shape):
+            start, codes = start + codes.op.placement.offset, codes.args[0]
+        if isinstance(codes.op, Input) and codes.op.codes:
+            return Node(replace(self, start=start), (codes,), (), "int")
+        return replace(self, start=start)._plainly(codes)
+
+    def _plainly(self, codes: Node) -> Node:
+        ends = [movement.take(codes, const(sites + self.start)) for sites in self.pairs.listed().T]
+        other = ends[1 - self.side] if self.code < 0 else self.code
+        return movement.sum_over(ops.not_equal(ends[self.side], other))
+
+    def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
+        return self(args[0])
 
     def evaluate(self, node: Node, *values: Any) -> Array:
-        ends = values[0].reshape(len(values[0]), -1)[:, self.pairs.listed()]
-        other = ends[..., 1 - self.side] if self.code < 0 else self.code
-        return np.asarray((ends[..., self.side] != other).sum(1), float)
+        return evaluate([self._plainly(node.args[0])], {node.args[0]: values[0]}, batched=True)[0]
 
     def address(self, node: Node) -> int:
         return compiled(_count_mismatches)
@@ -86,7 +101,15 @@ class Mismatches(Routine):
     def sizes(self, node: Node) -> tuple[int, ...]:
         windows, singles = self.pairs.windows, self.pairs.singles
         filled = 0 if self.code < 0 else address_of(_FILLED) + WINDOW * self.code
-        return address_of(windows), len(windows), address_of(singles), len(singles), self.side, filled
+        return (
+            address_of(windows),
+            len(windows),
+            address_of(singles),
+            len(singles),
+            self.side,
+            filled,
+            self.start,
+        )
 
 
 @intrinsic
@@ -103,7 +126,7 @@ def _unequal(_: Any, first: Any, second: Any, bits: Any) -> Any:
 
 
 def _count_mismatches(words: Any) -> int:
-    codes, windows, singles = words[1], pointer(words[2], np.int64), pointer(words[4], np.int32)
+    codes, windows, singles = words[1] + words[8], pointer(words[2], np.int64), pointer(words[4], np.int32)
     x, side, filled, count = pointer(codes, np.uint8), words[6], words[7], 0
     if filled:
         for k in range(words[3]):

@@ -13,7 +13,7 @@ import numpy as np
 from ppl.compiler.program import Program
 from ppl.expressions import movement, ops, sums
 from ppl.expressions.movement import Indexed
-from ppl.expressions.node import Node, const, placeholder, substitute, value_of, walk
+from ppl.expressions.node import Input, Node, const, placeholder, substitute, value_of, walk
 from ppl.expressions.sums import Piece
 from ppl.native.memory import Array
 from ppl.plugin.sites.products import SitePart, site_table
@@ -30,6 +30,7 @@ from ppl.plugin.sites.terms import (
     step_to,
     summands,
 )
+from ppl.plugin.space import MAX_FINITE
 
 if TYPE_CHECKING:
     from ppl.plugin.density import Density
@@ -57,7 +58,7 @@ class Network:
                 continue
             term = reader.term(whole)
             source = term.moving[0].source if term.moving else whole
-            if len(term.ends or ()) == 1 and term.size * len(levels_of(source)) in TABULATED:
+            if len(term.ends or ()) == 1 and term.size * _choices(source) in TABULATED:
                 tabulated[source].append((term.table(), term.moving[0], term.shape))
             elif self._is_readable(term):
                 terms.append(term)
@@ -179,15 +180,21 @@ class Network:
 
     def _site_arrays(self, tables: dict[Node, Node]) -> dict[str, Array]:
         """Each site's least value, its number of values, and the start and stride of its column of a table."""
-        columns = np.zeros((4, self.sites), np.int32)
-        for raw in self._raws:
-            own, levels = columns[:, self._starts[raw] : self._starts[raw] + raw.size], levels_of(raw)
-            own[1] = len(levels)
+        lowest, (choices, column, stride) = np.zeros(self.sites), np.zeros((3, self.sites), np.int32)
+        for raw in filter(_choices, self._raws):
+            own = slice(self._starts[raw], self._starts[raw] + raw.size)
+            lowest[own], choices[own] = levels_of(raw)[0], _choices(raw)
             if raw in tables:
-                width = tables[raw].shape[1]
-                own[2], own[3] = self._starts[tables[raw]] + np.arange(raw.size) % width, width
-        lowest = np.repeat([float(levels_of(raw)[0]) for raw in self._raws], [raw.size for raw in self._raws])
-        return {"lowest": lowest, "choices": columns[1], "column": columns[2], "stride": columns[3]}
+                stride[own] = width = tables[raw].shape[1]
+                column[own] = self._starts[tables[raw]] + np.arange(raw.size) % width
+        return {"lowest": lowest, "choices": choices, "column": column, "stride": stride}
+
+
+def _choices(raw: Node) -> int:
+    """How many values an element has, or 0 if they are too many to list."""
+    assert isinstance(raw.op, Input)
+    low, high = raw.op.bounds
+    return int(high - low) + 1 if high - low < MAX_FINITE else 0
 
 
 def _stripped(slot: Slot) -> Slot:

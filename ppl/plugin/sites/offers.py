@@ -16,13 +16,14 @@ U = np.uint64  # An unsigned index spares Numba's test for a negative one.
 
 
 def conditionals(target: "Target") -> dict[str, Any]:
-    """The `sites` of a field, or of a block of priors with finitely many values. Keep it in a kernel's state.
+    """The `sites` of a field, or of a block of discrete priors. Keep it in a kernel's state.
 
     Site i, of `sites.n`, is element i of the position. It has `sites.choices[i]` values, numbered from 0.
+    An "integer" has 0 there, and its choice is the value itself, which the caller keeps within its bounds.
     Call `load_sites` when `target.changed`, move by `offer` and `settle`, and end with `store_sites`.
     """
-    if odd := [part for part in target.parts if part.kind != target.parts[0].kind]:
-        raise ValueError(f"{odd[0].name!r} and {target.names[0]!r} must be in different blocks.")
+    if len({part.kind == "field" for part in target.parts}) > 1:
+        raise ValueError(f"A field and a prior cannot share a block, as in {target.names}.")
     replica, names = target.replica, target.names
     network = replica.density.cached(("network", names), lambda: Network(replica.density, names))
     values = aligned(network.store.size)

@@ -1,0 +1,231 @@
+"""The exchange algorithm (Murray, Ghahramani and MacKay, 2006), for variables on which a field's Z depends.
+
+A proposal comes with an auxiliary field, drawn from the field's own law at the proposed values. The ratio
+of that field's weights under the old and the new values takes the place of the ratio of the two Z.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from ppl import plugin
+from ppl.diagnostics import ess
+from ppl.plugin import OK, Array, Auxiliary, Kernel, Sampler, State, Stream, Target, copy_all, entry, inline
+from ppl.samplers.continuous.directions import displace, new_directions, turn, turning_points
+from ppl.samplers.continuous.history import remember
+from ppl.samplers.field import FieldSampler
+
+TARGET_ACCEPT = 0.35
+FIRST_SWEEPS, FEWEST_SWEEPS = 16, 8
+SHORTEST_WARMUP = 20
+MEMORIES = 3
+"""Sweeps for each unit of the autocorrelation time. That is twice the time in which a memory falls by e, so
+about e^-6 of the start remains, and the posterior's variance is too large by that share."""
+PILOT_TIMES = 16
+"""How many autocorrelation times the second half of a pilot run must span."""
+
+
+@dataclass(frozen=True)
+class Exchange(Sampler):
+    """Random-walk moves, one along each of the block's directions in an iteration.
+
+    The auxiliary field starts at the current one and takes `sweeps` steps of the default field sampler.
+    By default warm-up measures how many it needs, and refuses if that is more than `max_sweeps`.
+    """
+
+    sweeps: int | None = None
+    max_sweeps: int = 1000
+
+    handles = frozenset({"continuous", "finite", "integer"})
+    needs = frozenset({"log_density", "normaliser"})
+    stats = {"acceptance_rate": float}
+
+    def __post_init__(self) -> None:
+        for name, value in (
+            ("sweeps", 1 if self.sweeps is None else self.sweeps),
+            ("max_sweeps", self.max_sweeps),
+        ):
+            if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+                raise ValueError(f"Exchange's {name} must be a whole number of at least 1, not {value!r}.")
+
+    def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
+        auxiliary = Auxiliary(target, FieldSampler(cluster=True), rng)
+        whole = np.zeros(target.dim, bool)
+        for part in target.parts:
+            whole[part.slice] = part.kind != "continuous"
+        return dict(
+            new_directions(target.dim, turning=not whole.any()),
+            position=position,
+            previous=position.copy(),
+            proposal=position.copy(),
+            whole=whole,
+            log_density=0,  # Without Z it cannot rank the chains, so to `turn` all are level.
+            auxiliary={
+                name: getattr(auxiliary, name) for name in ("sweep", "density", "parameters", "fields")
+            },
+            auxiliary_sweeps=int(self.sweeps or min(FIRST_SWEEPS, self.max_sweeps)),
+            pilot_stream=plugin.new_stream(np.random.SeedSequence(rng.integers(2**63, size=2).tolist())),
+        )
+
+    def kernel(self, target: Target, state: State) -> Kernel:
+        return exchange
+
+    def warmup(self, target: Target) -> int:
+        return 400
+
+    def windows(self, target: Target, length: int) -> list[int]:
+        return [*turning_points(length * 3 // 4), length // 2]
+
+    def adapt(self, targets: Sequence[Target], states: Sequence[State], done: int, length: int) -> None:
+        if self.sweeps is None and length < SHORTEST_WARMUP:
+            raise ValueError(
+                f"Exchange needs a warm-up of at least {SHORTEST_WARMUP} iterations, to learn how long the "
+                f"auxiliary field for {targets[0].names[0]!r} must run. Or set that with Exchange(sweeps=)."
+            )
+        ends = turning_points(length * 3 // 4)
+        if ends and done in (0, *ends):
+            turn(targets, states, ends, done)
+        if self.sweeps is None and done in (length // 2, length):
+            # Halfway the chains may still be far out, where slow mixing is no reason to refuse.
+            most = self.max_sweeps if done == length else min(self.max_sweeps, 4 * FIRST_SWEEPS)
+            needed = [_sweeps_needed(target, state, most) for target, state in zip(targets, states)]
+            if done == length and max(needed) > most:
+                raise ValueError(_refusal(targets[needed.index(max(needed))], states[0], most))
+            earlier = states[0]["auxiliary_sweeps"] if done == length else 0
+            for state in states:
+                state["auxiliary_sweeps"] = min(max(*needed, earlier, FEWEST_SWEEPS), most)
+
+    def report(self, targets: Sequence[Target], states: Sequence[State]) -> Mapping[str, Any]:
+        paths = [report["path"] for report in plugin.reports([states[0]["auxiliary"]["sweep"]])]
+        return {"auxiliary_sweeps": states[0]["auxiliary_sweeps"], "auxiliary_path": "; ".join(paths)}
+
+
+def _refusal(target: Target, state: State, most: int) -> str:
+    values = target.constrain(target.position)
+    at = ", ".join(f"{name} = {np.array2string(x, precision=3, threshold=6)}" for name, x in values.items())
+    fields = ", ".join(repr(own.names[0]) for own in state["auxiliary"]["sweep"].targets)
+    return (
+        f"Exchange cannot account for Z: at {at}, the law of {fields} alone does not forget its start within "
+        f"{most} sweeps, so the posterior would be wrong. Give a prior that keeps away from such values, or "
+        "allow more with Exchange(max_sweeps=)."
+    )
+
+
+def _sweeps_needed(target: Target, state: State, most: int) -> int:
+    """How long the auxiliary field takes to forget the current one; more than `most` if it is not seen to.
+
+    Runs from the current field, from order and from noise must come to agree, which a chain that is stuck
+    in one phase would not show by itself.
+    """
+    length = 64
+    runs = _Pilot(target, state)
+    while True:
+        series = runs.extended(length)
+        series = series[..., np.isfinite(series).all((0, 1))]
+        late = series[:, length // 2 :]
+        # A statistic that is constant but for rounding tells nothing.
+        varies = np.ptp(late, axis=(0, 1)) > 1e-9 * np.maximum(np.abs(late).max((0, 1)), 1)
+        time = np.nanmax(late[..., :1].size / ess(late[..., varies], "mean"), initial=1)
+        if length // 2 >= PILOT_TIMES * time:
+            near = np.abs(series[0] - late.mean((0, 1))) <= 2 * late.std((0, 1))
+            return int(near[:, varies].argmax(0).max(initial=0)) + math.ceil(MEMORIES * time)
+        if length // 2 >= PILOT_TIMES * max(most / MEMORIES, 2):
+            return most + 1
+        length *= 2
+
+
+class _Pilot:
+    """Runs of the auxiliary field at a chain's values, that record what a move in each direction would weigh."""
+
+    def __init__(self, target: Target, state: State) -> None:
+        self.state, self.auxiliary, position = state, state["auxiliary"], target.position
+        steps = state["directions"] if state["directions"].size else np.eye(target.dim)
+        steps = np.where(state["whole"], steps, steps * state["spreads"][:, None])
+        steps *= np.where([[target.log_density(position + step) > -np.inf] for step in steps], 1, -1)
+        self.points = np.vstack([position + steps, position])
+        sweep, rng = self.auxiliary["sweep"], np.random.default_rng(state["pilot_stream"])
+        self.auxiliary["parameters"]()
+        self.auxiliary["fields"]()
+        self.codes = sweep.replica.codes
+        self.fields = [self.codes.copy()]
+        for noisy in (False, True):
+            for own in sweep.targets:
+                own.position[:] = rng.integers(own.parts[0].bounds[1] + 1, size=own.dim) if noisy else 0
+            allowed = self.auxiliary["density"]() > -np.inf
+            self.fields.append((self.codes if allowed else self.fields[0]).copy())
+        self.series = np.zeros((len(self.fields), 0, target.dim))
+
+    def extended(self, length: int) -> Array:
+        """The first `length` steps, as (run, step, direction)."""
+        new = np.zeros((len(self.fields), length - self.series.shape[1], self.series.shape[2]))
+        handles = tuple(self.auxiliary[name].address for name in ("sweep", "density", "parameters"))
+        for field, rows in zip(self.fields, new):
+            self.codes[:] = field
+            for part in np.split(rows, len(rows) // 64):  # Python sees Ctrl-C between the parts.
+                _record(*handles, self.state["position"], self.points, self.state["pilot_stream"], part)
+            field[:] = self.codes
+        self.series = np.concatenate([self.series, new], axis=1)
+        return self.series
+
+
+@inline
+def _weight_at(density: int, parameters: int, position: Array, point: Array) -> float:
+    """Move the block to a point, and return the auxiliary field's log-weight there."""
+    for i in range(position.size):
+        position[i] = point[i]
+    copy_all(parameters)
+    return plugin.evaluate(density, position, position)
+
+
+@entry
+def _record(
+    sweep: int, density: int, parameters: int, position: Array, points: Array, rng: Stream, rows: Array
+) -> None:
+    """The last of the points is the block's own value."""
+    for step in range(len(rows)):
+        plugin.advance(sweep, rng, False, True)
+        own = plugin.evaluate(density, position, position)
+        for point in range(len(points)):
+            weight = _weight_at(density, parameters, position, points[point])
+            if point < rows.shape[1]:
+                rows[step, point] = weight - own
+
+
+def exchange(state: Any, target: Any, rng: Stream) -> int:
+    auxiliary, position, previous, proposal = state.auxiliary, state.position, state.previous, state.proposal
+    current, state.acceptance_rate = plugin.log_density(target, position), 0.0
+    for direction in range(target.dim):
+        for i in range(target.dim):
+            previous[i] = proposal[i] = position[i]
+        distance = state.spreads[direction] * plugin.normal(rng)
+        if state.whole[direction]:
+            distance = np.trunc(distance) + math.copysign(1.0, distance)
+        displace(state, position, direction, distance, proposal)
+        proposed, rate = plugin.log_density(target, proposal), 0.0
+        if proposed > -math.inf:
+            copy_all(auxiliary.fields)
+            _weight_at(auxiliary.density, auxiliary.parameters, position, proposal)
+            for sweep in range(state.auxiliary_sweeps):
+                if plugin.stopped(target):
+                    return OK
+                if plugin.advance(auxiliary.sweep, rng, False, sweep == 0) != OK:
+                    return 0
+            change = proposed - current - plugin.evaluate(auxiliary.density, position, position)
+            change += _weight_at(auxiliary.density, auxiliary.parameters, position, previous)
+            rate = 1.0 if change >= 0 else math.exp(change) if change > -700 else 0.0
+        if plugin.uniform(rng) < rate:
+            current = proposed
+            for i in range(target.dim):
+                position[i] = proposal[i]
+        state.acceptance_rate += rate / target.dim
+        if target.tune:
+            gain = 1 / math.sqrt(1 + state.sweeps / 2)
+            state.spreads[direction] *= math.exp(gain * (rate - TARGET_ACCEPT))
+    if target.tune:
+        state.sweeps += 1
+        remember(state, 0)
+    return OK
