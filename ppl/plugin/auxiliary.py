@@ -18,7 +18,7 @@ from ppl.plugin.space import space_of
 from ppl.plugin.sweep import Sweep
 from ppl.plugin.target import Target
 
-__all__ = ["Auxiliary", "copy_all"]
+__all__ = ["Auxiliary", "Copies", "copy_all"]
 
 
 class Auxiliary:
@@ -45,8 +45,8 @@ class Auxiliary:
         self.sweep = Sweep(density, [Assigned((name,), sampler) for name in self.names], replica.control)
         own, used = self.sweep.replica, set(inputs_of(density.terms))
         priors = [name for name, raw in own.space.raw.items() if raw in used and name not in self.names]
-        self.parameters = _Copies((own[name], replica[name]) for name in priors)
-        self.fields = _Copies(
+        self.parameters = Copies((own[name], replica[name]) for name in priors)
+        self.fields = Copies(
             (own[name], replica[name] if name in replica.space.raw else _observed_codes(model, name))
             for name in self.names
         )
@@ -56,8 +56,8 @@ class Auxiliary:
         self.sweep.start(rng)
 
 
-class _Copies:
-    """Pairs of arrays, each to be overwritten by the other."""
+class Copies:
+    """Pairs (to, source) of arrays. A call, or `copy_all` on this handle, overwrites each `to`."""
 
     def __init__(self, pairs: Iterable[tuple[Array, Array]]) -> None:
         self._pairs = list(pairs)

@@ -37,7 +37,7 @@ def test_spellings(name):
     target = target_of(spelt(name), a=0.6)
     assert_tallies_agree(target, [ppl.Tensor(target.replica.space.user_terms["H"]).sum().node])
     states, exact = enumerated(target)
-    rows = np.argsort(-exact)[[0, 5, 11, 17, 40]]
+    rows = np.argsort(-exact)[[0, 5, 11, 17, 30]]
     found = np.array([target.log_density(states[row]) for row in rows])
     np.testing.assert_allclose(found - found[0], exact[rows] - exact[rows[0]], atol=1e-10)
 
