@@ -78,11 +78,19 @@ STAN = {
         data { int N; int K; vector[N] y; }
         parameters { simplex[K] theta1; simplex[K] theta2; positive_ordered[K] mu; }
         model {
-          matrix[K, K] moves = append_row(theta1', theta2');
-          matrix[K, N] evidence;
-          for (k in 1:K) evidence[k] = -0.5 * square(y - mu[k])';
+          vector[N] first = -0.5 * square(y - mu[1]);
+          vector[N] second = -0.5 * square(y - mu[2]);
+          vector[K] from1 = log(theta1);
+          vector[K] from2 = log(theta2);
+          real w1 = first[1];
+          real w2 = second[1];
+          for (t in 2:N) {
+            real next1 = log_sum_exp(w1 + from1[1], w2 + from2[1]) + first[t];
+            w2 = log_sum_exp(w1 + from1[2], w2 + from2[2]) + second[t];
+            w1 = next1;
+          }
           mu ~ normal([3, 10]', 1);
-          target += hmm_marginal(evidence, moves, rep_vector(1.0 / K, K));
+          target += log_sum_exp(w1, w2);
         }""",
     "gp_pois_regr-gp_regr": """
         data { int N; array[N] real x; vector[N] y; }
