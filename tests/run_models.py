@@ -41,6 +41,42 @@ def two_modes():
     ppl.factor("wells", np.logaddexp(-((x - 30) ** 2), -((x + 30) ** 2)))
 
 
+@ppl.model
+def switch():
+    z = ppl.prior("z", ppl.Bernoulli(0.3), shape=3)
+    ppl.prior("count", ppl.Poisson(4.0))
+    ppl.prior("x", ppl.Normal(2 * z.sum(), 1.5))
+
+
+@ppl.model
+def ridge():
+    """Correlated enough for a metric that is not diagonal."""
+    x = ppl.prior("x", ppl.Normal(0, 3), shape=6)
+    ppl.likelihood("total", ppl.Normal(x.sum(), 0.05), 1.0)
+
+
+@ppl.external
+def well(x, depth):
+    return -depth * np.abs(x) ** 1.5
+
+
+@ppl.model
+def outside(depth=2.0):
+    x = ppl.prior("x", ppl.Normal(0, 3))
+    _, path = ppl.scan(lambda last, shock: (0.5 * last + shock,) * 2, x, Y)
+    ppl.factor("well", well(path[1], depth))
+
+
+@ppl.model
+def magnet():
+    """A field whose site terms follow another block."""
+    h = ppl.prior("h", ppl.Normal(0, 2))
+    x = ppl.field("x", ppl.Lattice((5, 6), periodic=False))
+    u, v = x.pairs()
+    ppl.energy("H", -(u * v).sum(), beta=0.3)
+    ppl.likelihood("y", ppl.Normal(h * x, 1.5), Y.reshape(5, 6))
+
+
 @dataclass(frozen=True)
 class Walk(ppl.Sampler):
     """A Python sampler that tunes, pools, and keeps a Generator and a growing list in its state."""

@@ -6,6 +6,7 @@ wrote, not the densities that this release builds from it, so a later release us
 
 import dataclasses
 import hashlib
+import inspect
 from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from types import FunctionType
@@ -31,7 +32,7 @@ def fingerprint(job: Job) -> dict[str, Any]:
     return {
         "settings": {name: repr(getattr(job, name)) for name in SETTINGS},
         "init": digest(list(job.inits)),
-        "samplers": digest([list(block) for block in job.assigned]),
+        "samplers": _Digest(surroundings=True)([list(block) for block in job.assigned]),
         "variables": {
             name: digest([v.kind, v.shape, v.dims, [labels.get(d) for d in v.dims], v.values, v.noncentered])
             for name, v in variables.items()
@@ -83,9 +84,10 @@ def require_same_density(folder: Path, stored: Sequence[float], found: Sequence[
 
 
 class _Digest:
-    """A digest of any value, by its contents."""
+    """A digest of any value, by its contents. With `surroundings`, a function's include the numbers it uses."""
 
-    def __init__(self) -> None:
+    def __init__(self, surroundings: bool = False) -> None:
+        self._surroundings = surroundings
         self._nodes: dict[Node, str] = {}
         self._open: set[int] = set()
 
@@ -134,7 +136,7 @@ class _Digest:
                 return [kind, {name: p.value for name, p in value.parameters.items()}, value.components()]
             case FunctionType():
                 numbers = [item for item in value.__code__.co_consts if type(item) in (int, float)]
-                return [value.__name__, set(numbers)]
+                return [value.__name__, set(numbers), _numbers_around(value) if self._surroundings else None]
             case type():
                 return [value.__name__]
         if hasattr(value, "tocsr"):
@@ -149,3 +151,10 @@ class _Digest:
             kind,
             {k: item for k, item in getattr(value, "__dict__", {}).items() if not k.startswith("_")},
         ]
+
+
+def _numbers_around(function: FunctionType) -> list[Any]:
+    found = inspect.getclosurevars(function)
+    named = {**found.globals, **found.nonlocals}
+    values = [*(named[name] for name in sorted(named)), *(function.__defaults__ or ())]
+    return [value for value in values if isinstance(value, int | float | np.number | np.ndarray)]
