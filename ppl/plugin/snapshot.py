@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from ppl.compiler.program import Context
 from ppl.native.memory import aligned_copy
 from ppl.native.record import Record
 from ppl.plugin.block import Block
@@ -36,6 +37,8 @@ def snapshot(value: Any, where: str = "state") -> Any:
     if isinstance(value, Mapping):
         return {"dict": [[snapshot(k), snapshot(item, f"{where}[{k!r}]")] for k, item in value.items()]}
     if hasattr(value, "address") or callable(value) or isinstance(value, Pointer | Target | Sampler):
+        if any(blocks_in(value)):
+            raise TypeError(f"{where} owns a Sweep, so it needs the methods snapshot() and restore(data).")
         return {"handle": None}
     if dataclasses.is_dataclass(value):
         return {"fields": snapshot(_fields(value), where)}
@@ -76,14 +79,20 @@ def restore(current: Any, saved: Any) -> Any:
 
 
 def blocks_in(value: Any) -> Iterator[Block]:
-    """The blocks of a sweep, and of every sweep inside their states."""
-    if isinstance(value, Sweep):
-        for block in value.blocks:
-            yield block
-            yield from blocks_in(block.state)
-    elif isinstance(value, Record | dict | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from blocks_in(item)
+    """The blocks of a sweep, and of every sweep that their states hold, directly or in a handle."""
+    pending, seen = [value], set()
+    while pending:
+        if id(item := pending.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Sweep):
+            yield from item.blocks
+            pending += [block.state for block in item.blocks]
+        elif isinstance(item, Record | dict | list | tuple):
+            members = item.values() if isinstance(item, Mapping) else item
+            pending += [member for member in members if not isinstance(member, int | float | np.ndarray)]
+        elif (hasattr(item, "address") or hasattr(item, "snapshot")) and not isinstance(item, Context):
+            pending += getattr(item, "__dict__", {}).values()
 
 
 def _require(condition: bool, otherwise: str) -> None:

@@ -62,7 +62,10 @@ def test_ctrl_c_returns_the_draws_so_far(interrupt, monkeypatch):
 
 def test_ctrl_c_does_not_wait_for_a_step_that_hangs():
     release, sent = threading.Event(), []
-    Tripwire.countdown, Tripwire.action = 9, lambda: (sent.append(time.monotonic()), ctrl_c(), release.wait(30))
+    Tripwire.countdown, Tripwire.action = (
+        9,
+        lambda: (sent.append(time.monotonic()), ctrl_c(), release.wait(30)),
+    )
     with pytest.warns(ppl.SamplingWarning, match="interrupted in warm-up"):
         idata = ppl.sample(gamma(), Tripwire())
     release.set()
@@ -191,7 +194,11 @@ def test_an_installation_that_cannot_be_written_to(tmp_path):
         "model = ppl.model(lambda: ppl.prior('x', ppl.Gamma(3, 2)))()\n"
         "print(ppl.__file__, float(ppl.sample(model, seed=1).posterior.x.mean()))"
     )
-    environment = {"HOME": str(home), "PYTHONPATH": str(tmp_path), "MPLCONFIGDIR": str(tmp_path.parent / "mpl")}
+    environment = {
+        "HOME": str(home),
+        "PYTHONPATH": str(tmp_path),
+        "MPLCONFIGDIR": str(tmp_path.parent / "mpl"),
+    }
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, cwd=tmp_path, text=True)
     file, mean = output.split()
     assert file.startswith(str(package)) and abs(float(mean) - 1.5) < 0.1
