@@ -92,7 +92,7 @@ def blocks_in(value: Any) -> Iterator[Block]:
             members = item.values() if isinstance(item, Mapping) else item
             pending += [member for member in members if not isinstance(member, int | float | np.ndarray)]
         elif (hasattr(item, "address") or hasattr(item, "snapshot")) and not isinstance(item, Context):
-            pending += getattr(item, "__dict__", {}).values()
+            pending += [*getattr(item, "sweeps", ()), *getattr(item, "__dict__", {}).values()]
 
 
 def _require(condition: bool, otherwise: str) -> None:

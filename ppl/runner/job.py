@@ -46,19 +46,25 @@ class Job:
         return Chain(density, self.assigned, seed, self.inits[index % len(self.inits)], threads)
 
 
-def checked_model(model: Any) -> Model:
-    if not isinstance(model, Model):
-        if callable(model):
-            name = getattr(model, "__name__", "model")
-            raise TypeError(
-                f"sample takes a model, but {name} is a function. Mark it with @ppl.model, and call it with "
-                f"its data: ppl.sample({name}(...))."
-            )
-        raise TypeError(f"sample takes what a @ppl.model function returns, not {type(model).__name__}.")
-    model.require_data("sample")
+def require_model(model: Any, verb: str) -> Model:
+    if isinstance(model, Model):
+        return model
+    if callable(model):
+        name = getattr(model, "__name__", "model")
+        raise TypeError(
+            f"{verb} takes a model, but {name} is a function. Mark it with @ppl.model, and call it with its "
+            f"data: ppl.{verb}({name}(...))."
+        )
+    raise TypeError(f"{verb} takes what a @ppl.model function returns, not {type(model).__name__}.")
+
+
+def checked_model(given: Any, verb: str = "sample") -> Model:
+    """A model with its data, and with something to infer."""
+    model = require_model(given, verb)
+    model.require_data(verb)
     if not any(model.variables[name].node.size for name in model.latents):
         raise ValueError(
-            f"The model {model.name} has no latent variable to sample. Declare a ppl.prior or a ppl.field."
+            f"The model {model.name} has no latent variable to {verb}. Declare a ppl.prior or a ppl.field."
         )
     return model
 

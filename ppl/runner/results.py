@@ -59,8 +59,11 @@ def labelled(
         for dim, size in zip(axes.get(name, ()), array.shape[len(leading) :]):
             if dim not in coords:
                 coords[dim] = labels[dim] if dim in labels else np.arange(size)
-    variables = {name: ((*leading, *axes.get(name, ())), array) for name, array in arrays.items()}
-    return xr.Dataset(variables, coords, dict(attrs))
+    variables = {
+        name: xr.Variable((*leading, *axes.get(name, ())), np.asarray(array), fastpath=True)
+        for name, array in arrays.items()
+    }
+    return xr.Dataset(variables, xr.Coordinates(coords) if coords else None, dict(attrs))
 
 
 def read_groups(
@@ -136,4 +139,6 @@ def inference_data(groups: Mapping[str, Any], attrs: Mapping[str, Any]) -> Any:
         return az.InferenceData(attrs=dict(attrs), **filled)
     import xarray as xr
 
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=dict(attrs)), **filled})
+    tree = xr.DataTree()  # Half the time of `from_dict`, which copies each group again.
+    tree.attrs, tree.children = dict(attrs), {name: xr.DataTree(group) for name, group in filled.items()}
+    return tree

@@ -27,7 +27,10 @@ def holds_gil(chain: Chain) -> bool:
 
 
 class Threads:
-    """`compiled` says that no step calls Python, where Ctrl-C could not be told from a failure."""
+    """A round that is known to be short runs on the caller's own thread, which meanwhile hears no Ctrl-C.
+
+    It must be `compiled`, with no call to Python, where a KeyboardInterrupt could get lost in a callback.
+    """
 
     def __init__(self, count: int, compiled: bool) -> None:
         self._count, self._compiled = count, compiled
@@ -39,7 +42,8 @@ class Threads:
         """Take every chain to the end of the round. Returns the seconds that its iterations took."""
         waiting, span = deque(range(len(tape.recorders))), tape.span
         iterations = span.end - span.start
-        if self._compiled and self._pace.get(span.tune, 1.0) * iterations < _NOT_WORTH_A_THREAD:
+        short = _NOT_WORTH_A_THREAD if self._count > 1 else TICK / 10
+        if self._compiled and self._pace.get(span.tune, 1.0) * iterations < short:
             seconds = [_work(tape, waiting)]
         else:
             seconds = self._share(tape, waiting, tick)

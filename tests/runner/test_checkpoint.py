@@ -215,7 +215,7 @@ def test_other_files_and_newer_formats_are_left_alone(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint, "FORMAT", 2)
         ppl.sample(line(), draws=5, warmup=5, checkpoint=tmp_path / "run")
-    with pytest.raises(ValueError, match="has format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
         ppl.read_checkpoint(tmp_path / "run")
 
 
