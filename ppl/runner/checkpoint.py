@@ -57,7 +57,8 @@ class Checkpoint:
         track = self.tracks[key.removeprefix("warmup_")]
         entry = self._files.get(key) or {"offset": len(_header(track, 0, chains)), "rows": 0, "crc32": 0}
         data = np.ascontiguousarray(rows.transpose(1, 0, 2)).reshape(-1)
-        with self._writing(), open(self._path(key), "r+b" if key in self._files else "wb") as file:
+        # Never truncated: an earlier, interrupted call's result may be mapped from rows past the last commit.
+        with self._writing(), open(os.open(self._path(key), os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             file.seek(entry["offset"] + entry["rows"] * chains * width)
             file.write(data.data)
             file.seek(0)

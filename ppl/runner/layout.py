@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.expressions.node import Shape
+from ppl.modeling.dimensions import check_name
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
 from ppl.plugin.assignment import Assigned
@@ -97,6 +98,10 @@ class Layout:
         assigned = self.job.assigned
         names = per_block(assigned, [sampler.stats for _, sampler in assigned], ["lp", "failed_solves"])
         kinds = {own[key]: kind for own, (_, s) in zip(names, assigned) for key, kind in s.stats.items()}
+        for name, kind in kinds.items():
+            if kind not in (float, int, bool):
+                raise TypeError(f"A sampler's statistic is a float, int or bool, but {name!r} is {kind!r}.")
+            check_name(name, "sampler's statistic")
         if self.density.fallible:
             kinds["failed_solves"] = int
         return tuple(Column(STATS, name, _NAMES[np.dtype(kind)]) for name, kind in kinds.items())
@@ -135,7 +140,8 @@ def _judged(model: Model) -> list[str]:
     """The latent variables; but a field by way of the energies and the derived quantities."""
     has_field = any(model.variables[name].kind == "field" for name in model.latents)
     kinds = ("prior", "energy", "derived") if has_field else ("prior",)
-    return [name for name, variable in model.variables.items() if variable.kind in kinds]
+    names = [name for name, variable in model.variables.items() if variable.kind in kinds]
+    return names[:: len(names) // WATCHED_ELEMENTS + 1]
 
 
 def _spaced_elements(model: Model, judged: Sequence[str], program: Sequence[str]) -> dict[str, range]:
@@ -144,8 +150,12 @@ def _spaced_elements(model: Model, judged: Sequence[str], program: Sequence[str]
     for name in program:
         spans[name] = range(start, start + size_of(model, name))
         start = spans[name].stop
-    quota = max(8, WATCHED_ELEMENTS // max(1, len(judged)))
-    return {name: spans[name][:: max(1, math.ceil(len(spans[name]) / quota))] for name in judged}
+    room = WATCHED_ELEMENTS
+    for left, name in zip(range(len(judged), 0, -1), sorted(judged, key=lambda name: len(spans[name]))):
+        share = room // left  # The small come first, and leave what they do not use to the large.
+        spans[name] = spans[name][:: max(1, math.ceil(len(spans[name]) / share))]
+        room -= len(spans[name])
+    return {name: spans[name] for name in judged}
 
 
 def _unkept(model: Model, judged: Sequence[str], kept: set[str]) -> list[str]:

@@ -249,3 +249,22 @@ def test_progress_suits_its_stream(name, kind, monkeypatch):
 
 def test_nothing_kept_leaves_the_statistics():
     assert set(groups(ppl.sample(gamma(), keep=[], draws=10))) == {"sample_stats"}
+
+
+def test_failed_solves_are_counted_for_each_draw():
+    @ppl.model
+    def explosive():
+        rate = ppl.prior("rate", ppl.Normal(0, 1))
+        y = ppl.odeint(lambda t, y: rate * y**2, 1.0, [0.0, 1.0], max_steps=200)  # Infinite at t = 1 / rate.
+        ppl.likelihood("y", ppl.Normal(y[1], 50), 2.0)
+
+    idata = ppl.sample(explosive(), ppl.samplers.RandomWalk(scale=2.0), warmup=100, draws=200, seed=1)
+    failed, accepted = idata.sample_stats.failed_solves.values, idata.sample_stats.accepted.values
+    assert set(np.unique(failed)) == {0, 1} and not (failed & accepted).any()
+
+
+def test_a_model_that_calls_python_gets_one_thread():
+    seen = set()
+    spy = ppl.external(lambda x: seen.add(threading.get_ident()) or -x * x)
+    ppl.sample(ppl.model(lambda: ppl.factor("f", spy(ppl.prior("x", ppl.Flat()))))(), draws=300, warmup=0)
+    assert len(seen - {threading.get_ident()}) == 1

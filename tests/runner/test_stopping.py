@@ -52,7 +52,7 @@ def test_what_is_watched_is_bounded_and_independent_of_rounds(monkeypatch, tmp_p
     request.getfixturevalue("short_rounds")
     ppl.sample(gamma(2048), keep=[], checkpoint=tmp_path, **options)
     for watch in watched[1:]:
-        assert np.array_equal(watch[..., :-1], full[:, 15::16, ::4])
+        assert np.array_equal(watch[..., :-1], full[:, 15::16, ::3])
 
 
 def test_until_reaches_its_ess_with_the_draws_of_a_plain_run():
