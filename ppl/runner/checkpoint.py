@@ -140,7 +140,7 @@ class Checkpoint:
             )
         self.about, self.state, self._files = manifest["about"], manifest["state"], manifest["files"]
         self.tracks = {
-            key: Track(every, tuple(Column(*c[:3], tuple(c[3]), tuple(c[4])) for c in columns))
+            key: Track(every, tuple(Column._make([*c[:3], tuple(c[3]), tuple(c[4])]) for c in columns))
             for key, (every, columns) in manifest["tracks"].items()
         }
         for key, entry in self._files.items():

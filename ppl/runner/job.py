@@ -74,7 +74,8 @@ def checked_count(value: Any, name: str, least: int = 1) -> int:
         hint = f" Write {int(value):_}." if isinstance(value, float) and value.is_integer() else ""
         raise TypeError(f"{name} must be a whole number, not {value!r}.{hint}")
     if not least <= value < MAX_COUNT:
-        raise ValueError(f"{name} must be at least {least}{' and below 2**62' * (value > 1)}, not {value}.")
+        rule = f"at least {least}" if value < least else "below 2**62"
+        raise ValueError(f"{name} must be {rule}, not {value}.")
     return int(value)
 
 

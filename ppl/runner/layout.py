@@ -152,7 +152,7 @@ def _spaced_elements(model: Model, judged: Sequence[str], program: Sequence[str]
         start = spans[name].stop
     room = WATCHED_ELEMENTS
     for left, name in zip(range(len(judged), 0, -1), sorted(judged, key=lambda name: len(spans[name]))):
-        share = room // left  # The small come first, and leave what they do not use to the large.
+        share = max(1, room // left)  # The small come first, and leave what they do not use to the large.
         spans[name] = spans[name][:: max(1, math.ceil(len(spans[name]) / share))]
         room -= len(spans[name])
     return {name: spans[name] for name in judged}

@@ -53,6 +53,9 @@ class Position:
 class Run:
     """Chains at their start, or where the checkpoint left them. `draws` is how many are expected of each."""
 
+    watch: Array
+    """Evenly spaced draws (chain, draw, element) of what is watched, in this stage or since the warm-up."""
+
     def __init__(
         self,
         layout: Layout,
@@ -194,7 +197,7 @@ class Run:
         self._progress.show("Warm-up" if span.tune else "Sampling", done, total)
 
     def _unwatch(self) -> None:
-        self.watch: Array = np.empty((self.job.chains, 0, sum(map(len, self.layout.watched.values()))))
+        self.watch = np.empty((self.job.chains, 0, sum(map(len, self.layout.watched.values()))))
 
     def _save_if_due(self) -> None:
         if self.checkpoint and self.checkpoint.due():

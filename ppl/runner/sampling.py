@@ -200,7 +200,7 @@ def _settings(job: Job) -> dict[str, Any]:
 
 def _named(sampler: Any) -> str:
     """With its settings, but never with an address."""
-    return type(sampler).__name__ if type(sampler).__repr__ is object.__repr__ else repr(sampler)
+    return type(sampler).__name__ if repr(sampler) == object.__repr__(sampler) else repr(sampler)
 
 
 def _result(run: Run, outcome: _Outcome) -> Any:

@@ -48,7 +48,7 @@ def _random(replica: Replica, name: str, rng: np.random.Generator, attempt: int)
     low, high = raw.op.bounds
     if kind == "field":
         # A hard constraint is more often met by one value on all sites than by noise.
-        return rng.integers(0, int(high) + 1, () if attempt % 8 == 7 else raw.shape, np.uint8)  # type: ignore[return-value]
+        return rng.integers(0, int(high) + 1, () if attempt % 8 == 7 else raw.shape, np.uint8)
     if kind == "continuous":
         transformed = space_of(space.model)
         free = rng.uniform(-radius, radius, transformed.raw[name].shape)

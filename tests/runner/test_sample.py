@@ -68,7 +68,7 @@ def test_what_is_not_a_model_to_sample():
         ppl.sample(line)
     with pytest.raises(ValueError, match="no latent variable"):
         ppl.sample(fixed())
-    with pytest.raises(ValueError, match="likelihood 'y' is -inf at row .*depends on 'a'"):
+    with pytest.raises(ValueError, match=r"likelihood 'y' is -inf at row .*depends on 'a'"):
         ppl.sample(impossible(), Walk())
 
 
