@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,20 @@ import numpy as np
 from ppl.plugin import (
     OK,
     Array,
+    Callback,
+    Copies,
+    Kernel,
     PathSampler,
     Rung,
     SamplerSpec,
     State,
+    Stream,
     Target,
     adapt,
     address,
     advance_rung,
+    call,
+    copy_all,
     diverged,
     entry,
     gap_at,
@@ -26,8 +32,9 @@ from ppl.plugin import (
     new_stream,
     next_step,
     path_of,
-    raise_failure,
+    require_completed,
     save_point,
+    stopped,
 )
 
 MOST_MOVES = 1024
@@ -42,12 +49,11 @@ class SMC(PathSampler):
     """A population that goes from the prior to the posterior by stages: reweight, resample, move.
 
     Each stage goes as far as leaves an effective share `threshold` of the `particles`. `sampler` moves them, and is
-    anything that `ppl.sample` takes. A chain's draws are its final particles in random order, and then those
-    of a new population.
+    anything that `ppl.sample` takes. A chain's draws are its final particles, and then those of a new population.
     """
 
     sampler: SamplerSpec = None
-    particles: int = 2000
+    particles: int = 1000
     threshold: float = 0.5
 
     stats = {"diverging": bool, "population": int}
@@ -73,118 +79,139 @@ class SMC(PathSampler):
                 f"SMC's {self.particles} particles would take {size / 1e9:.1f} GB a chain. Use fewer."
             )
         rung.start(target.replica, rng)
+        population = Population(rung, self.particles, self.threshold, rng)
         return {
             "position": position,
+            "refill": population,
             "rung": rung,
-            "stream": new_stream(np.random.SeedSequence(rng.integers(2**63, size=4))),
-            "points": np.zeros((self.particles, rung.point_size), np.uint8),
-            "divergences": np.zeros(self.particles, bool),
+            "hand_over": Copies((target.replica[name], rung.replica[name]) for name in target.names),
+            "points": population.points,
+            "divergences": population.divergences,
             "used": self.particles,
-            "estimates": np.zeros((0, 2)),  # For each population, log Z and its variance.
-            "stages": np.zeros(
-                (0, 3)
-            ),  # For each stage of the last one: coldness, effective share and moves.
+            "population": -1,
         }
+
+    def kernel(self, target: Target, state: State) -> Kernel:
+        return hand_out
 
     def warmup(self, target: Target) -> int:
         return 0
 
-    def step(
-        self, target: Target, state: State, rng: np.random.Generator, tune: bool
-    ) -> tuple[State, Mapping[str, Any]]:
-        if state["used"] == self.particles:
-            self._populate(target, state, rng)
-        rung, row = state["rung"], state["used"] % self.particles
-        rung.load(state["points"][row])
-        target.replica.copy_from(rung.replica)
-        state["position"], state["used"] = target.position.copy(), row + 1
-        return state, {"diverging": state["divergences"][row], "population": len(state["estimates"]) - 1}
+    def report(self, targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
+        estimates = [estimate for state in states for estimate in state["refill"].estimates]
+        if not (count := len(estimates)):
+            return {}
+        logs, variances = np.transpose(estimates)
+        # The stages' own variances assume perfect moves. The spread between populations assumes nothing.
+        variance = max(variances.mean(), logs.var(ddof=1) if count > 1 else 0.0) / count
+        log_z = float(np.logaddexp.reduce(logs)) - math.log(count)
+        stages = zip(("ladder", "effective_shares", "moves"), np.transpose(states[0]["refill"].stages))
+        constants = states[0]["rung"].path.constants(log_z, math.sqrt(variance))
+        return {"populations": count, **dict(stages), **constants}
 
-    def _populate(self, target: Target, state: State, rng: np.random.Generator) -> None:
-        rung, points, count = state["rung"], state["points"], self.particles
-        gaps = rung.draw(state["stream"], count, points)
-        if (survivors := np.isfinite(gaps).sum()) < FEWEST_SURVIVORS and not target.stopped:
+
+def hand_out(state: Any, target: Any, rng: Stream) -> int:
+    if state.used == len(state.points):
+        if call(state.refill, (0,)) != OK:
+            return 0
+        if stopped(target):
+            return OK
+        state.used, state.population = 0, state.population + 1
+    load_point(state.rung, address(state.points[state.used]))
+    copy_all(state.hand_over)
+    state.diverging, state.used = state.divergences[state.used], state.used + 1
+    return OK
+
+
+class Population:
+    """One chain's particles. As a handle, a C function that fills `points` with a new, finished population."""
+
+    def __init__(self, rung: Rung, count: int, threshold: float, rng: np.random.Generator) -> None:
+        self.rung, self.sweeps, self.threshold, self.rng = rung, [rung.sweep], threshold, rng
+        self.points, self.divergences = np.zeros((count, rung.point_size), np.uint8), np.zeros(count, bool)
+        self.estimates: list[tuple[float, float]] = []
+        """Each population's log Z, and the variance of that."""
+        self.stages: list[tuple[float, float, int]] = []
+        """The last population's coldness, effective share and number of moves at each stage."""
+        self._callback = Callback(self._fill, 1)
+        self.address = self._callback.address
+
+    def snapshot(self) -> Any:
+        return self.estimates, self.stages
+
+    def restore(self, data: Any) -> None:
+        self.estimates, self.stages = data
+
+    @property
+    def _stopped(self) -> bool:
+        return bool(self.rung.replica.control[0])
+
+    def _fill(self, _: int) -> int:
+        points, count, rng = self.points, len(self.points), self.rng
+        stream = new_stream(np.random.SeedSequence(rng.integers(2**63, size=4)))
+        gaps = self.rung.draw(stream, count, points)
+        if (survivors := np.isfinite(gaps).sum()) < FEWEST_SURVIVORS and not self._stopped:
             raise ValueError(
                 f"The model rules out all but {survivors} of SMC's {count} draws from the prior. Use more "
                 "particles, or priors that keep to the region of finite density."
             )
         coldness, log_z, variance, stages = 0.0, 0.0, 0.0, []
-        while coldness < 1 and not target.stopped:
+        while coldness < 1 and not self._stopped:
             step = next_step(gaps, self.threshold, 1 - coldness)
             coldness = 1.0 if step == 1 - coldness else coldness + step
             weights = np.exp(step * (gaps - gaps.max()))
             effective = weights.sum() ** 2 / (weights @ weights)
             log_z += step * gaps.max() + math.log(weights.mean())
             variance += 1 / effective - 1 / count
-            ends = np.cumsum(weights)
-            chosen = rng.permutation(
-                ends.searchsorted((np.arange(count) + 1 - rng.random()) / count * ends[-1])
-            )
+            ends, marks = np.cumsum(weights), (np.arange(count) + 1 - rng.random()) / count
+            chosen = ends.searchsorted(marks * ends[-1])  # Systematic resampling.
             points[:], gaps = points[chosen], gaps[chosen]
-            rung.coldness[...] = coldness
-            _tune(state)
-            stages.append((coldness, effective / count, _rejuvenate(state, gaps)))
-        if not target.stopped:
-            state["estimates"] = np.vstack([state["estimates"], (log_z, variance)])
-            state["stages"] = np.array(stages)
+            self.rung.coldness[...] = coldness
+            self._tune(stream)
+            stages.append((coldness, effective / count, self._rejuvenate(stream, gaps)))
+        # Relatives stay next to each other, so that the error they share shows as autocorrelation, and error
+        # bars allow for it. A random first particle makes every draw's law the population's.
+        shift = rng.integers(count)
+        points[:], self.divergences[:] = np.roll(points, shift, 0), np.roll(self.divergences, shift)
+        if not self._stopped:
+            self.estimates, self.stages = [*self.estimates, (log_z, variance)], stages
+        return OK
 
-    def report(self, targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
-        logs, variances = np.concatenate([state["estimates"] for state in states]).T
-        if not (count := len(logs)):
-            return {}
-        # The stages' own variances assume perfect moves. The spread between populations assumes nothing.
-        variance = max(variances.mean(), logs.var(ddof=1) if count > 1 else 0.0) / count
-        constants = states[0]["rung"].path.constants(
-            float(np.logaddexp.reduce(logs)) - math.log(count), math.sqrt(variance)
-        )
-        stages = dict(zip(("ladder", "effective_shares", "moves"), states[0]["stages"].T.copy()))
-        return {"populations": count, **stages, **constants}
+    def _tune(self, stream: Array) -> None:
+        """A warm-up of the wrapped sampler that takes each step from another particle, and moves none."""
+        length = min(self.rung.sweep.warmup(), len(self.points))
+        copies = self.rng.choice(self.points, length, replace=False)
+        adapt(self.sweeps, 0, length)
+        for start, end in itertools.pairwise(self.rung.sweep.windows(length)):
+            self._move(stream, copies[start:end], np.zeros(end - start), 1, tune=True)
+            if not self._stopped:
+                adapt(self.sweeps, end, length)
 
+    def _rejuvenate(self, stream: Array, gaps: Array) -> int:
+        """Double the moves until each watched number has forgotten its start, or has stopped leaving it.
 
-def _tune(state: State) -> None:
-    """A warm-up of the wrapped sampler that takes each step from another particle, and moves none."""
-    rung, points = state["rung"], state["points"]
-    length = min(rung.sweep.warmup(), len(points))
-    adapt([rung.sweep], 0, length)
-    for start, end in itertools.pairwise(rung.sweep.windows(length)):
-        _move(state, points[start:end].copy(), np.zeros(end - start), 1, tune=True)
-        if not rung.replica.control[0]:
-            adapt([rung.sweep], end, length)
+        Diffusion doubles the squared distance with the moves. Particles held in separate modes do not.
+        """
+        reals = self.points[:, : self.rung.replica.reals.nbytes].view(float)
+        watched = reals[:, :: max(1, -(-reals.shape[1] // WATCHED))]
+        ordered = np.sort(np.vstack([gaps, watched.T]))
 
+        def ranks() -> Array:
+            return np.array([row.searchsorted(now) for row, now in zip(ordered, (gaps, *watched.T))], float)
 
-def _rejuvenate(state: State, gaps: Array) -> int:
-    """Double the moves until each watched number has forgotten its start, or has stopped drifting from it.
+        first, moves, before = ranks(), 0, np.zeros(len(ordered))
+        while moves < MOST_MOVES and not self._stopped:
+            self._move(stream, self.points, gaps, max(moves, 1), tune=False)
+            moves = max(2 * moves, 1)
+            distance = np.mean((ranks() - first) ** 2, 1)
+            if ((distance >= 0.85 * 2 * first.var(1)) | (distance <= 1.15 * before)).all():
+                break
+            before = distance
+        return moves
 
-    Diffusion doubles the squared distance with the moves. Particles that are held in separate modes do not.
-    """
-    reals = state["points"][:, : state["rung"].replica.reals.nbytes].view(float)
-    watched = reals[:, :: max(1, -(-reals.shape[1] // WATCHED))]
-    start = np.vstack([gaps, watched.T])
-    ordered = np.sort(start)
-
-    def ranks() -> Array:
-        return np.array([row.searchsorted(now) for row, now in zip(ordered, (gaps, *watched.T))], float)
-
-    first, moves, before = ranks(), 0, np.zeros(len(start))
-    while moves < MOST_MOVES and not state["rung"].replica.control[0]:
-        _move(state, state["points"], gaps, max(moves, 1), tune=False)
-        moves = max(2 * moves, 1)
-        distance = np.mean((ranks() - first) ** 2, 1)
-        if ((distance >= 0.85 * 2 * first.var(1)) | (distance <= 1.15 * before)).all():
-            break
-        before = distance
-    return moves
-
-
-def _move(state: State, points: Array, gaps: Array, moves: int, tune: bool) -> None:
-    rung = state["rung"]
-    control = rung.replica.control
-    completed = _move_each(
-        rung.address, state["stream"], control, points, gaps, state["divergences"], moves, tune
-    )
-    raise_failure()
-    if not completed:
-        raise RuntimeError("A compiled step inside SMC raised the exception above, or did not return OK.")
+    def _move(self, stream: Array, points: Array, gaps: Array, moves: int, tune: bool) -> None:
+        rung, control = self.rung.address, self.rung.replica.control
+        require_completed(_move_each(rung, stream, control, points, gaps, self.divergences, moves, tune))
 
 
 @entry

@@ -15,6 +15,7 @@ from ppl.plugin import (
     OK,
     Array,
     Assigned,
+    Copies,
     Kernel,
     Path,
     PathSampler,
@@ -28,7 +29,7 @@ from ppl.plugin import (
     address,
     address_of,
     advance_rung,
-    copy_bytes,
+    copy_all,
     diverged,
     gap_at,
     inline,
@@ -42,8 +43,10 @@ from ppl.plugin import (
     uniform,
 )
 
-MOST_RUNGS = 256
-BATCHES = 16
+MOST_RUNGS, MOST_GIVEN = 256, 4096
+LADDER_BYTES = 2**29
+"""Warm-up gives a chain no more rungs than fit in this, at about 32 bytes a site and 2 kB a parameter."""
+BATCHES = 8
 FEWEST_TRIPS = 20
 UNSEEN, COOLING, WARMING = range(3)  # Which end of the ladder a rung's point has touched last.
 
@@ -65,9 +68,11 @@ class Tempering(PathSampler):
 
     def __post_init__(self) -> None:
         if self.rungs is not None and not (
-            isinstance(self.rungs, int | np.integer) and 2 <= self.rungs <= 4096
+            isinstance(self.rungs, int | np.integer) and 2 <= self.rungs <= MOST_GIVEN
         ):
-            raise ValueError(f"Tempering's rungs must be a whole number from 2 to 4096, not {self.rungs!r}.")
+            raise ValueError(
+                f"Tempering's rungs must be a whole number from 2 to {MOST_GIVEN}, not {self.rungs!r}."
+            )
         if self.reference not in ("prior", "fitted"):
             raise ValueError(f"Tempering's reference must be 'prior' or 'fitted', not {self.reference!r}.")
 
@@ -77,13 +82,15 @@ class Tempering(PathSampler):
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
         assigned, path = self.inner(target), self._path(target)
         first = path.first_step(assigned)
-        count = self.rungs or min(16, 4 + int(-math.log(first)))
         ladder = Ladder(path, assigned, target, rng)
+        count = self.rungs or min(16, ladder.most, 4 + int(-math.log(first)))
         ladder.arrange(first * np.expm1(np.linspace(0, math.log1p(1 / first), count)))
+        pairs = [(target.replica[name], ladder.rungs[-1].replica[name]) for name in target.names]
         return {
             "position": position,
             "ladder": ladder,
-            "copies": ladder.copies,
+            "hand_over": Copies(pairs),
+            "take_over": Copies((inner, outer) for outer, inner in pairs),
             "parity": 0,
             **_blank(ladder),
         }
@@ -147,9 +154,24 @@ class Ladder:
         self.rungs = [Rung(path, assigned, target.replica.control) for _ in range(2)]
         self.rungs[0].coldness[...] = 0.0
         self.rungs[1].start(target.replica, rng)
-        self._table = np.zeros(4096, np.int64)
+        each = 32 * target.replica.codes.size + 2048 * target.replica.reals.size
+        self.most = min(MOST_RUNGS, max(8, LADDER_BYTES // each))
+        self._table = np.zeros(MOST_GIVEN, np.int64)
         self.address = address_of(self._table)
-        self.copies = _Copies([(target.replica[name], self.rungs[1].replica[name]) for name in target.names])
+
+    @property
+    def sweeps(self) -> list[Sweep]:
+        return [rung.sweep for rung in self.rungs]
+
+    def snapshot(self) -> Any:
+        return np.array([float(rung.coldness) for rung in self.rungs]), [
+            rung.snapshot() for rung in self.rungs
+        ]
+
+    def restore(self, data: Any) -> None:
+        self.arrange(data[0])
+        for rung, saved in zip(self.rungs, data[1]):
+            rung.restore(saved)
 
     def arrange(self, coldness: Array) -> None:
         """Each new coldness takes over the nearest rung, with its tuning, or else starts from that rung's values."""
@@ -167,15 +189,6 @@ class Ladder:
             middle.append(rung)
         self.rungs = [reference, *middle, old[-1]]
         self._table[: len(self.rungs)] = [rung.address for rung in self.rungs]
-
-
-class _Copies:
-    """A handle: how many variables there are, then each one's address in the chain, in the coldest rung, and size."""
-
-    def __init__(self, pairs: Sequence[tuple[Array, Array]]) -> None:
-        rows = [(address_of(outer), address_of(inner), outer.nbytes) for outer, inner in pairs]
-        self._table = np.array([len(rows), *itertools.chain(*rows)])
-        self.address = address_of(self._table)
 
 
 def _assign(arrays: Sequence[Array], values: Sequence[Array]) -> None:
@@ -217,7 +230,7 @@ def _respaced(states: Sequence[State], count: int | None) -> Array:
     barrier = np.cumsum(
         [0, *(math.sqrt(2 / math.pi) * NormalDist().inv_cdf((1 + rate) / 2) for rate in rates)]
     )
-    count = count or min(MOST_RUNGS, max(3, math.ceil(2 * barrier[-1]) + 1))
+    count = count or min(states[0]["ladder"].most, max(3, math.ceil(2 * barrier[-1]) + 1))
     # The barrier grows as the coldness near zero, and mostly as its log beyond the first rung.
     unit = max(coldness[1], 1e-300)
     spread = np.interp(np.linspace(0, barrier[-1], count), barrier, np.log1p(coldness / unit))
@@ -225,7 +238,7 @@ def _respaced(states: Sequence[State], count: int | None) -> Array:
 
 
 def _fit_reference(states: Sequence[State]) -> None:
-    """Match the posterior draws of all chains. A scale shrinks by stages, while modes may still turn up."""
+    """Centre it on the draws of all chains. It never narrows: it would then find no mode but those it has."""
     coldest = states[0]["ladder"].rungs[-1]
     means, squares = np.stack([state["moments"] for state in states], 1)
     spread = np.sqrt(squares.mean(0) / max(states[0]["steps"], 1) + means.var(0))
@@ -234,7 +247,7 @@ def _fit_reference(states: Sequence[State]) -> None:
         centre, width = (
             array[start : start + scale.size].reshape(scale.shape) for array in (means.mean(0), spread)
         )
-        fitted = centre, np.maximum(width, scale / 2)
+        fitted = centre, np.maximum(width, scale)
         for rung in (rung for state in states for rung in state["ladder"].rungs):
             _assign(rung.reference()[name], fitted)
 
@@ -297,14 +310,6 @@ def _swap_neighbours(state: Any, rng: Stream) -> None:
     state.parity, state.swap_rate = 1 - state.parity, total / (len(gaps) - 1)
 
 
-@inline
-def _copy(copies: int, outwards: bool) -> None:
-    table = pointer(copies, np.int64)
-    for k in range(table[0]):
-        outer, inner = table[1 + 3 * k], table[2 + 3 * k]
-        copy_bytes(outer if outwards else inner, inner if outwards else outer, table[3 + 3 * k])
-
-
 def temper(state: Any, target: Any, rng: Stream) -> int:
     rungs, gaps, moments, last = (
         pointer(state.ladder, np.int64),
@@ -313,7 +318,7 @@ def temper(state: Any, target: Any, rng: Stream) -> int:
         len(state.gaps) - 1,
     )
     if target.changed:
-        _copy(state.copies, False)
+        copy_all(state.take_over)
         state.moved[last] = True
     gaps[0] = redraw(rungs[0], rng)
     for k in range(1, last + 1):
@@ -334,5 +339,5 @@ def temper(state: Any, target: Any, rng: Stream) -> int:
             change = point[i] - moments[0, i]
             moments[0, i] += change / state.steps
             moments[1, i] += change * (point[i] - moments[0, i])
-    _copy(state.copies, True)
+    copy_all(state.hand_over)
     return OK

@@ -16,7 +16,7 @@ from ppl.expressions import movement, ops, sums
 from ppl.expressions.node import Node, const, placeholder, substitute
 from ppl.expressions.random import STREAM, Random
 from ppl.expressions.tensor import Tensor
-from ppl.native.failure import raise_failure
+from ppl.native.failure import Callback, raise_failure
 from ppl.native.jit import entry, inline, jit
 from ppl.native.memory import Array, address, address_of, call, copy_bytes, pointer, poll
 from ppl.native.random import Stream, below, new_stream
@@ -25,11 +25,13 @@ from ppl.plugin.density import Density, Replica
 from ppl.plugin.kernel import advance
 from ppl.plugin.registry import find_sampler
 from ppl.plugin.sampler import KINDS, Sampler, SamplerSpec
+from ppl.plugin.snapshot import restore, snapshot
 from ppl.plugin.space import Space, kind_of
 from ppl.plugin.sweep import Sweep
 from ppl.plugin.target import Target
 
 __all__ = [
+    "Callback",
     "Path",
     "PathSampler",
     "Rung",
@@ -39,14 +41,14 @@ __all__ = [
     "load_point",
     "next_step",
     "path_of",
-    "raise_failure",
     "redraw",
+    "require_completed",
     "save_point",
 ]
 
 COLDNESS = placeholder("/coldness")
-FIRST_SCALE = 30.0
-"""A fitted reference starts this wide, on the unconstrained scale, so that it reaches distant modes."""
+WIDE, WIDE_IN_LOGS = 30.0, 3.0
+"""A fitted reference starts this wide, so that it reaches distant modes: as a number, or on a log scale."""
 
 
 def path_of(space: Space, fit_all: bool = False, annealed: bool = False) -> "Path":
@@ -89,8 +91,11 @@ class Path:
                     ops.multiply(ops.maximum(ops.subtract(COLDNESS, 1.0), 0.0), space.user_terms[name])
                 )
         parameters: dict[Node, Any] = {COLDNESS: 1.0}
-        for location, scale in self.fitted.values():
-            parameters |= {location: np.zeros(location.shape), scale: np.full(scale.shape, FIRST_SCALE)}
+        for name, (location, scale) in self.fitted.items():
+            width = (
+                WIDE if space.values[name] is space.raw[name] or variables[name].noncentered else WIDE_IN_LOGS
+            )
+            parameters |= {location: np.zeros(location.shape), scale: np.full(scale.shape, width)}
         self.density = Density(space, terms, parameters)
 
     def _refer(self, name: str, fit: bool) -> Node | None:
@@ -239,6 +244,12 @@ class Rung:
             name: (arrays[location], arrays[scale]) for name, (location, scale) in self.path.fitted.items()
         }
 
+    def snapshot(self) -> Any:
+        return snapshot(self.sweep)
+
+    def restore(self, data: Any) -> None:
+        restore(self.sweep, data)
+
     def load(self, point: Array) -> None:
         reals, codes = self.replica.reals, self.replica.codes
         reals[:], codes[:] = point[: reals.nbytes].view(float), point[reals.nbytes :][: codes.size]
@@ -250,6 +261,13 @@ class Rung:
         _draw_many(self.address, stream, address_of(self.replica.control), gaps, kept)
         raise_failure()
         return gaps
+
+
+def require_completed(completed: bool) -> None:
+    """After a compiled loop of `advance_rung`, raise whatever went wrong in it."""
+    raise_failure()
+    if not completed:
+        raise RuntimeError("A compiled step raised the exception above, or did not return OK.")
 
 
 @inline

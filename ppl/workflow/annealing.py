@@ -9,23 +9,25 @@ import numpy as np
 
 from ppl.expressions.data import as_array
 from ppl.modeling.joint import Model
-from ppl.native.failure import raise_failure
 from ppl.native.jit import entry
 from ppl.native.memory import Array, address, address_of, call, pointer
 from ppl.native.random import new_stream
 from ppl.plugin.assignment import Assigned, assign, space_for
 from ppl.plugin.kernel import OK
-from ppl.plugin.paths import Path, Rung, advance_rung, path_of, save_point
+from ppl.plugin.paths import Path, Rung, advance_rung, path_of, require_completed, save_point
 from ppl.plugin.registry import builtin
-from ppl.plugin.sampler import SamplerSpec
+from ppl.plugin.sampler import Sampler, SamplerSpec
 from ppl.plugin.space import kind_of
 from ppl.plugin.sweep import adapt
+from ppl.runner.job import checked_count, checked_seed
 from ppl.runner.start import find_start
 from ppl.workflow.batches import child, in_threads
 from ppl.workflow.modes import Mode, Point, best_of, scorer
 
 SWEEPS, RESTARTS = 1000, 8
 PROBES = 128
+MOST_SLICED = 32
+"""A slice steps over valleys at which a trajectory turns back, but costs an evaluation for each number."""
 STAGE = 100
 """A sampler of continuous variables is tuned again in each stage of this many sweeps."""
 
@@ -50,7 +52,10 @@ def anneal(
     model.require_constant_normaliser("anneal")
     if not model.latents:
         raise ValueError("anneal has nothing to move: the model has no latent variable.")
-    restarts, root = restarts or RESTARTS, np.random.SeedSequence(seed)
+    for name, count in (("sweeps", sweeps), ("restarts", restarts), ("cores", cores)):
+        if count is not None:
+            checked_count(count, name)
+    restarts, root = restarts or RESTARTS, np.random.SeedSequence(checked_seed(seed))
     given = model.given({} if init is None else init, "init")
     powers = None if schedule is None else _given_schedule(schedule, sweeps)
     first = _first_lane(model, sampler, given, child(root, 0))
@@ -84,13 +89,18 @@ def _first_lane(
         assigned = assign(model, spec)
         return _Lane(path_of(space_for(model, assigned), annealed=True), assigned, given, seed)
 
-    fields = [name for name in model.latents if kind_of(model.variables[name]) == "field"]
-    if sampler is not None or not fields:
+    if sampler is not None:
         return lane(sampler)
+    fields, continuous = (
+        tuple(name for name in model.latents if kind_of(model.variables[name]) == kind)
+        for kind in ("field", "continuous")
+    )
+    few = 0 < sum(model.variables[name].node.size for name in continuous) <= MOST_SLICED
+    spec: dict[Any, Sampler] = {continuous: builtin("slice")} if few else {}
     try:  # Single sites are the cheapest move, and cluster moves gain nothing in a glass.
-        return lane(dict.fromkeys(fields, builtin("single-site")))
-    except ValueError:  # They cannot keep a fixed total.
-        return lane(None)
+        return lane(spec | dict.fromkeys(fields, builtin("single-site")))
+    except ValueError:  # They cannot keep a fixed total. Any other fault comes up again.
+        return lane(spec)
 
 
 class _Lane:
@@ -155,10 +165,7 @@ class _Lane:
             adapt([sweep], 0, len(stage))
             for start, end in itertools.pairwise(sweep.windows(len(stage))):
                 handles = rung.address, address_of(rung.coldness), self.score.address, self.gain
-                completed = _cool(*handles, self.stream, control, stage[start:end], self.best, record)
-                raise_failure()
-                if not completed:
-                    raise RuntimeError("A compiled step raised the exception above, or did not return OK.")
+                require_completed(_cool(*handles, self.stream, control, stage[start:end], self.best, record))
                 adapt([sweep], end, len(stage))
         rung.load(self.best)
         self.point.replica.copy_from(rung.replica)

@@ -1,6 +1,5 @@
 """Expressions evaluated at every draw: compiled once, run in bounded chunks, on all cores."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from ppl.native.failure import raise_failure
 from ppl.native.jit import entry
 from ppl.native.memory import Array, address_of, aligned, aligned_copy, call, copy_bytes, pointer, poll
 from ppl.native.random import new_stream
+from ppl.runner.resources import USABLE_SHARE, available_cores, one_blas_thread, total_memory
 
 T = TypeVar("T")
 CHUNK_NUMBERS = 2**18
@@ -23,11 +23,9 @@ CHUNK_OPERATIONS = 2**26
 def in_threads(job: Callable[[int, Array], T], count: int, cores: int | None = None) -> list[T]:
     """`job(k, control)` for each k. An error or Ctrl-C raises `control[0]`, which long jobs poll."""
     control = aligned(2, np.int64)
-    if count == 1:
-        cores = 1
-    with futures.ThreadPoolExecutor(cores or os.cpu_count(), "ppl") as pool:
+    with one_blas_thread(), futures.ThreadPoolExecutor(cores or available_cores(), "ppl") as pool:
         try:
-            return list(pool.map(job, range(count), [control] * count))
+            return list(pool.map(one_blas_thread()(job), range(count), [control] * count))
         except BaseException:
             control[0] = 1
             raise
@@ -38,10 +36,20 @@ def child(seed: np.random.SeedSequence, k: int) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, k))
 
 
+def require_room(count: int, bytes_each: int) -> None:
+    if count * bytes_each > USABLE_SHARE * total_memory():
+        raise MemoryError(
+            f"The result would take {count * bytes_each / 1e9:,.1f} GB for {count:,} draws, and this machine has "
+            f"{total_memory() / 1e9:,.1f} GB. Use fewer draws, as in idata.sel(draw=slice(None, None, 10)), "
+            "or fewer rows at a time."
+        )
+
+
 def over_draws(
     nodes: Sequence[Node], inputs: Mapping[Node, Array], count: int, seed: np.random.SeedSequence
 ) -> list[Array]:
     """Each node's value at `count` draws, on a new first axis. Inputs have that axis too, or one of length 1."""
+    require_room(count, 8 * sum(node.size for node in nodes))
     program = Program(outputs=nodes)
     used = {node: inputs[node] for node in program.inputs if node is not STREAM}
     shared = {node: aligned_copy(array, float) for node, array in used.items() if len(array) == 1}

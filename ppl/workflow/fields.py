@@ -23,7 +23,7 @@ from ppl.plugin.sites.tallies import tallied
 from ppl.plugin.space import space_of
 from ppl.plugin.sweep import Sweep
 from ppl.runner.start import find_start
-from ppl.workflow.batches import child, in_threads
+from ppl.workflow.batches import child, in_threads, require_room
 
 CHAINS = 4
 PILOTS = 7
@@ -39,6 +39,8 @@ def draw_fields(
     seed: np.random.SeedSequence,
 ) -> dict[str, Array]:
     """Fields that share some energies. `parameters` has all else in those, with a first axis of `count` or 1."""
+    variables = [model.variables[name] for name in names]
+    require_room(count, sum(v.node.size * v.dtype.itemsize for v in variables))
     law = _Law(model, names, energies, parameters)
     varying = any((array != array[:1]).any() for array in parameters.values())
     pilots = law.extremes(count) if varying else [0]
@@ -46,7 +48,6 @@ def draw_fields(
     burn_in = max(transient + gap for transient, gap in measured)
     # When the parameters change, each draw starts as far from its law as the first does.
     gap = burn_in if varying else measured[0][1]
-    variables = [model.variables[name] for name in names]
     results = {v.name: np.empty((count, *v.shape), v.dtype) for v in variables}
     levels = {v.name: np.array(v.values, v.dtype) for v in variables}
 

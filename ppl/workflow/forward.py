@@ -82,6 +82,9 @@ class Forward:
                 past = (..., slice(extension.steps), *[slice(None)] * (-1 - dist.time_axis))
                 old = dist.continued(rng, old[past], variable.shape)
             value = fn.where(extension.new, value, old)
+        if variable.missing is not None and self.verb == "predict":
+            # A gap is filled given the data that it depends on, and not given their replicates.
+            value = fn.where(variable.missing, Tensor(self.model.bind([value.node])[0]), value)
         conditions = [condition.all() for condition in (*dist.conditions(), value == value)]
         return [value.node, functools.reduce(Tensor.__and__, conditions).node]
 

@@ -17,6 +17,8 @@ from ppl.plugin.sampler import Sampler
 from ppl.plugin.sites.tallies import tallied
 from ppl.plugin.space import Space, kind_of, space_of
 from ppl.plugin.target import Target
+from ppl.runner.job import checked_inits, checked_seed
+from ppl.runner.resources import one_blas_thread
 from ppl.runner.start import find_start
 from ppl.workflow.batches import typed
 
@@ -50,12 +52,14 @@ def optimize(
         raise ValueError("optimize has nothing to move: the model has no latent variable.")
     for name in (name for name in model.latents if kind_of(model.variables[name]) != "continuous"):
         raise ValueError(f"optimize moves continuous variables, but {name!r} is discrete. Use ppl.anneal.")
-    inits = [init] if init and isinstance(init, Mapping) else list(init or [{}] * STARTS)
+    inits = checked_inits(model, init, max(1, len(init)) if isinstance(init, list | tuple) else 1)
+    inits = [{}] * STARTS if init is None else inits
     modes = []
-    for given, rng in zip(inits, np.random.default_rng(seed).spawn(len(inits))):
+    for given, rng in zip(inits, np.random.default_rng(checked_seed(seed)).spawn(len(inits))):
         point = Point(space_of(model))
-        find_start(point.replica, model.given(given, "init"), rng, point.score)  # type: ignore[arg-type]
-        modes.append(point.mode())
+        find_start(point.replica, given, rng, point.score)
+        with one_blas_thread():
+            modes.append(point.mode())
     return best_of(modes)
 
 

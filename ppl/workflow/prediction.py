@@ -15,6 +15,7 @@ from ppl.modeling.joint import Model
 from ppl.modeling.variables import Variable
 from ppl.native.memory import Array
 from ppl.runner import results
+from ppl.runner.job import checked_count, checked_seed
 from ppl.workflow.batches import over_draws
 from ppl.workflow.fitted import Fit
 from ppl.workflow.forward import Forward
@@ -30,7 +31,8 @@ def simulate(
 
     `given` fixes variables. What comes after them in the model follows; what comes before is not conditioned.
     """
-    variables, root = model.variables, np.random.SeedSequence(seed)
+    variables, root = model.variables, np.random.SeedSequence(checked_seed(seed))
+    draws = checked_count(draws, "draws")
     fixed = model.given({} if given is None else given, "given", _of_kind(model, RANDOM))
     for name, value in fixed.items():
         if (dist := variables[name].dist) and (bad := dist.support.violations(value)).any():
@@ -57,7 +59,11 @@ def predict(model: Model, idata: Any, *, seed: int | None = None) -> Any:
     That group also has any latent variable that is new or has new labels, and any derived quantity that the
     posterior does not already hold. A fitted value is never drawn again.
     """
-    fit, root, variables = Fit(model, idata, "predict"), np.random.SeedSequence(seed), model.variables
+    fit, root, variables = (
+        Fit(model, idata, "predict"),
+        np.random.SeedSequence(checked_seed(seed)),
+        model.variables,
+    )
     aligned = [*filter(fit.kept, fit.fitted), *(n for n in _observable(model) if fit.continues(variables[n]))]
     extended = {name: found for name in aligned if (found := fit.alignment(name).extension)}
     known = {name for name in fit.fitted if name not in extended}

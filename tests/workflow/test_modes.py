@@ -39,7 +39,9 @@ def test_a_badly_scaled_regression_reaches_least_squares():
 
     exact, squares, *_ = np.linalg.lstsq(x, y, rcond=1e-15)
     values = ppl.optimize(model(), seed=1).values
-    assert np.allclose(values["b"], exact, 1e-4, 0) and values["variance"] == pytest.approx(squares[0] / 50, 1e-5)
+    assert np.allclose(values["b"], exact, 1e-4, 0) and values["variance"] == pytest.approx(
+        squares[0] / 50, 1e-5
+    )
 
 
 def test_init_chooses_the_hill():
@@ -65,7 +67,9 @@ def test_a_density_without_a_maximum_draws_a_warning(noncentered):
 def glass(couplings, shape=(4, 4), beta=1.0, balanced=False):
     x = ppl.field("x", ppl.Lattice(shape, periodic=True))
     u, v = x.pairs()
-    ppl.energy("H", -(couplings * u * v).sum(), beta=ppl.prior("beta", ppl.Gamma(2, 2)) if beta is None else beta)
+    ppl.energy(
+        "H", -(couplings * u * v).sum(), beta=ppl.prior("beta", ppl.Gamma(2, 2)) if beta is None else beta
+    )
     ppl.derived("m", x.mean())
     if balanced:
         ppl.factor("balance", np.where(x.sum() == 0, 0, -np.inf))
@@ -89,7 +93,9 @@ def test_anneal_keeps_the_best_state_seen_whatever_the_cores():
     model = glass(np.random.default_rng(2).normal(size=512), (16, 16))
     runs = [ppl.anneal(model, sweeps=50, restarts=7, cores=cores, seed=3) for cores in (1, 2)]
     energies = [[restart.values["H"] for restart in run.restarts] for run in runs]
-    assert energies[0] == energies[1] and len(set(energies[0])) == 7 and runs[0].values["H"] == min(energies[0])
+    assert (
+        energies[0] == energies[1] and len(set(energies[0])) == 7 and runs[0].values["H"] == min(energies[0])
+    )
     melted = ppl.anneal(model, schedule=(3, 1e-3), sweeps=200, seed=3)
     assert melted.values["H"] < 0.9 * runs[0].values["H"]
     kept = ppl.anneal(model, "gibbs", schedule=[1e-3] * 5, init={"x": runs[0].values["x"]}, seed=3)

@@ -32,14 +32,20 @@ def separated(where):
     if where == "prior":
         ppl.prior("x", modes)
     else:
-        ppl.factor("modes", modes.logp(ppl.prior("x", ppl.Flat() if where == "flat" else ppl.Uniform(-40, 40))))
+        ppl.factor(
+            "modes", modes.logp(ppl.prior("x", ppl.Flat() if where == "flat" else ppl.Uniform(-40, 40)))
+        )
 
 
 @ppl.model
 def ising(beta, shape=(4, 4), image=None):
     x = ppl.field("x", ppl.Lattice(shape, periodic=True))
     u, v = x.pairs()
-    ppl.energy("H", -(u * v).sum() - 0.03 * x.sum(), beta=ppl.prior("beta", ppl.Gamma(2, 2)) if beta is None else beta)
+    ppl.energy(
+        "H",
+        -(u * v).sum() - 0.03 * x.sum(),
+        beta=ppl.prior("beta", ppl.Gamma(2, 2)) if beta is None else beta,
+    )
     ppl.derived("m", x.mean())
     if image is not None:
         ppl.likelihood("y", ppl.Normal(x, 2), image)
@@ -51,7 +57,9 @@ def test_evidence_of_a_skewed_model(kind, inner):
     idata = ppl.sample(skewed(), kind(inner), seed=1)
     assert matches(idata, "log_evidence", -2.87500001899) and near(idata, "m", 2.75)
     assert near(idata, lambda d: (d.m - 2.75) ** 2, 0.25)
-    assert idata["sample_stats"]["lp"][1, 7] == pytest.approx(skewed().log_density({"m": idata["posterior"]["m"][1, 7]}))
+    assert idata["sample_stats"]["lp"][1, 7] == pytest.approx(
+        skewed().log_density({"m": idata["posterior"]["m"][1, 7]})
+    )
 
 
 @BOTH
@@ -80,7 +88,7 @@ def test_evidence_under_a_vague_hierarchy(kind):
     ],
 )
 def test_weights_of_separated_modes(sampler, where, log_z):
-    idata = ppl.sample(separated(where), sampler, init={"x": -20}, seed=3)
+    idata = ppl.sample(separated(where), sampler, init={"x": -20}, draws=3000, seed=3)
     assert near(idata, lambda d: d.x > 0, 0.7) and ppl.expectation(idata, lambda d: d.x > 0).mcse < 0.04
     assert idata.attrs["log_z"] == pytest.approx(log_z, abs=4.5 * idata.attrs["log_z_error"] + 1e-9)
     assert "log_evidence" not in idata.attrs
@@ -106,7 +114,9 @@ def test_blocks_a_field_and_a_wall(kind):
 
     masses = np.array([[0.7], [0.3]]) * special.ndtr(np.array([[0, 1], [2, 3]]) - 1)
     idata = ppl.sample(model(), kind({"x": "slice"}), seed=5)
-    assert near(idata, "z", masses[1].sum() / masses.sum()) and near(idata, "s", masses[:, 1].sum() / masses.sum())
+    assert near(idata, "z", masses[1].sum() / masses.sum()) and near(
+        idata, "s", masses[:, 1].sum() / masses.sum()
+    )
     assert matches(idata, "log_z", np.log(masses.sum()))
 
 
@@ -139,7 +149,9 @@ def test_each_stage_of_smc_meets_its_target():
 
 @pytest.mark.parametrize("dist", [ppl.Flat(), ppl.Ordered(ppl.Normal([0, 1], 2))], ids=repr)
 def test_no_evidence_without_a_normalised_prior(dist):
-    model = ppl.model(lambda: ppl.likelihood("y", ppl.Normal(ppl.prior("x", dist, shape=2), 0.5), [-30, 30]))()
+    model = ppl.model(
+        lambda: ppl.likelihood("y", ppl.Normal(ppl.prior("x", dist, shape=2), 0.5), [-30, 30])
+    )()
     idata = ppl.sample(model, "tempering", seed=1)
     assert "'x'" in idata.attrs["no_evidence"] and not {"log_z", "log_evidence"} & set(idata.attrs)
     with pytest.raises(ValueError, match="improper or has none"):
@@ -163,3 +175,37 @@ def test_the_error_of_the_evidence_is_calibrated(kind):
     runs = [ppl.sample(model, kind(), seed=seed).attrs for seed in range(100)]
     scores = np.array([(run["log_evidence"] + 2.87500001899) / run["log_evidence_error"] for run in runs])
     assert abs(scores.mean()) < 0.45 and 0.65 < scores.std() < 1.35
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sampler", "prior"), [(SMC(), ppl.Uniform(-20, 20)), (Tempering(), ppl.Flat())], ids=repr
+)
+def test_the_error_of_a_modes_weight_is_calibrated(sampler, prior):
+    @ppl.model
+    def model():
+        x = ppl.prior("x", prior, shape=5)
+        narrow, wide = ppl.Normal(-8, 0.5).logp(x).sum(), ppl.Normal(8, 0.8).logp(x).sum()
+        ppl.factor("modes", np.logaddexp(np.log(0.3) + narrow, np.log(0.7) + wide))
+
+    built = model()
+    found = [
+        ppl.expectation(ppl.sample(built, sampler, seed=k), lambda d: d.x[..., 0] > 0) for k in range(40)
+    ]
+    scores = np.array([(estimate.mean - 0.7) / estimate.mcse for estimate in found])
+    assert abs(scores.mean()) < 0.7 and scores.std() < 1.6
+
+
+@pytest.mark.parametrize("sampler", [Tempering(), SMC(particles=60)], ids=repr)
+def test_a_checkpoint_resumes_to_the_same_draws(sampler, tmp_path):
+    @ppl.model
+    def model():
+        x = ppl.prior("x", ppl.Normal(0, 50) if isinstance(sampler, SMC) else ppl.Flat(), shape=3)
+        ppl.factor("f", -((x - ppl.field("s", 3)) ** 4))
+
+    options = {"seed": 1, "chains": 2, "warmup": 200}
+    ppl.sample(model(), sampler, draws=70, checkpoint=tmp_path / "run", **options)
+    resumed = ppl.sample(model(), sampler, draws=150, checkpoint=tmp_path / "run", **options)
+    whole = ppl.sample(model(), sampler, draws=150, **options)
+    assert np.array_equal(resumed["posterior"]["x"], whole["posterior"]["x"])
+    assert resumed.attrs["log_z"] == whole.attrs["log_z"]

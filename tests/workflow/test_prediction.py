@@ -265,3 +265,56 @@ def test_a_field_follows_each_draw_of_its_parameters():
     assert near(error, 0) and near(error * (prior["beta"].values[0] - 0.5), 0)
     replicas = ppl.predict(ising(observed=np.ones((3, 3))), result(beta=((), 0.435)), seed=3)
     assert near(replicas["posterior_predictive"]["H"] / 9, -1.5925)
+
+
+def test_a_gap_is_imputed_given_the_data_that_it_depends_on():
+    @ppl.model
+    def model():
+        x = ppl.likelihood("x", ppl.Normal(0, 3), [1.0, 5.0])
+        ppl.likelihood("y", ppl.Normal(ppl.prior("a", ppl.Normal()) * x, 0.5), [2, np.nan], missing="omit")
+
+    group = ppl.predict(model(), result(a=((), 2.0)), seed=1)["posterior_predictive"]
+    assert near((group["y"][..., 1] - 10) ** 2, 0.25)
+    assert near((group["y"][..., 0] - 2 * group["x"].values[..., 0]) ** 2, 0.25)
+
+
+@ppl.model
+def walks(time, rows=("p",)):
+    ppl.prior(
+        "x", ppl.GaussianRandomWalk(0.5, 2, init_dist=ppl.Normal(0, 3)), dims={"row": rows, "time": time}
+    )
+
+
+def test_a_latent_series_goes_on_from_its_draws():
+    fitted = result({"row": ["p"], "time": [1990, 1991, 1992]}, x=(["row", "time"], [[7.0, 9.0, 20.0]]))
+    x = ppl.predict(walks(range(1990, 1996), ["new", "p"]), fitted, seed=1)["posterior_predictive"][
+        "x"
+    ].values
+    assert (
+        (x[..., 1, :3] == [7, 9, 20]).all()
+        and near(x[..., 1, 5], 21.5)
+        and near((x[..., 1, 5] - 21.5) ** 2, 12)
+    )
+    assert near(x[..., 0, 2], 1) and near((x[..., 0, 2] - 1) ** 2, 17)
+    with pytest.raises(ValueError, match="all 3 fitted steps"):
+        ppl.predict(walks([1993, 1994]), fitted)
+
+
+def test_an_observed_series_goes_on_from_its_data_and_is_scored_by_step():
+    @ppl.model
+    def model(steps, y=None):
+        rho = ppl.prior("rho", ppl.Uniform(-1, 1), shape=1)
+        ppl.likelihood("y", ppl.AR(rho, 0.5, init_dist=ppl.Normal(0, 2)), y, dims={"time": steps})
+
+    fitted = ppl.sample(model(12, Y), seed=1)
+    rho = fitted["posterior"]["rho"].values
+    y = ppl.predict(model(14), fitted, seed=1)["posterior_predictive"]["y"].values
+    assert (y[..., :12] == Y).all() and near((y[..., 12:] - rho * y[..., 11:13]) ** 2, 0.25)
+    assert near(ppl.predict(model(12), fitted, seed=1)["posterior_predictive"]["y"][..., 0] ** 2, 4)
+    scores = ppl.log_likelihood(model(12, Y), fitted)["log_likelihood"]["y"]
+    assert np.allclose(scores[..., 1:], stats.norm(rho * Y[:-1], 0.5).logpdf(Y[1:]))
+
+
+def test_a_result_too_large_for_memory_is_refused():
+    with pytest.raises(MemoryError, match="GB"):
+        ppl.simulate(line(X), draws=10**12)
