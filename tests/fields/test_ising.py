@@ -11,6 +11,9 @@ from ppl.models.phase_transition import exact_torus
 from ppl.samplers.swap import Swap
 from ppl.samplers.wolff import Wolff
 
+# Local sweeps are slow to reverse the magnetisation, and are rightly warned of it.
+pytestmark = pytest.mark.filterwarnings("ignore::ppl.SamplingWarning")
+
 SAMPLERS = ["gibbs", "single-site", "swendsen-wang", "wolff", None]
 CRITICAL = np.arcsinh(1) / 2
 
