@@ -47,7 +47,7 @@ def main() -> None:
         print(f"  covariance at lag {lag:2}: {products[lag]}, exact {exact[lag]:.3f}")
 
     series = draws[0, -1]
-    fit = ppl.sample(coefficient(series), seed=2)
+    fit = ppl.sample(coefficient(series), draws=4000, seed=2)
     grid = np.linspace(-1, 1, 4001)[1:-1]
     logs = np.array([log_density(series, phi) for phi in grid])
     density = np.exp(logs - logs.max())

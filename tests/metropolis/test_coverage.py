@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::ppl.SamplingWarning")
 
 LAW = stats.gamma(3, scale=1 / 2)
 TRUTH = {"x": LAW.mean(), "square": LAW.moment(2), "tail": 0.02}
-STEPS = {"well-mixing": 2.0, "slowly-mixing": 0.3}  # Autocorrelation times of about 6 and 60.
+STEPS = {"well-mixing": 2.0, "slowly-mixing": 0.3}
 
 
 @ppl.model
