@@ -38,7 +38,7 @@ def main() -> None:
     paths = ppl.sample(path(PHI, LENGTH), seed=1)
     draws = paths.posterior["x"].values
     lags = np.arange(31)
-    products = [covariance(paths, lag) for lag in lags]
+    products = [covariance(paths, lag) for lag in lags.tolist()]
     exact = PHI**lags / (1 - PHI**2)
     print(
         f"A path of {LENGTH} values; least ESS {ppl.diagnostics.ess(draws).min():.0f} of {draws[..., 0].size}"
