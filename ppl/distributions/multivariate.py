@@ -9,7 +9,7 @@ from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import StudentT
 from ppl.distributions.multivariate_supports import Correlation, CorrelationFactor, LowerFactor, Symmetric
 from ppl.distributions.supports import positive
-from ppl.distributions.whitening import Causal
+from ppl.distributions.whitening import Extensible, Mapped
 from ppl.expressions import functions as fn
 from ppl.expressions import linalg, reductions
 from ppl.expressions.matrix_ops import transposed
@@ -20,7 +20,7 @@ from ppl.expressions.special import LOG_SQRT_2PI
 from ppl.expressions.tensor import Operand, Tensor, as_tensor
 
 
-class Elliptical(Causal):
+class Elliptical(Mapped, Extensible):
     """`mu + L z`, where the density of z depends on its length alone."""
 
     def locate(self, mu: Operand, **matrices: Operand) -> None:
@@ -34,10 +34,7 @@ class Elliptical(Causal):
             raise ValueError(f"{kind}'s mu has shape {centre.shape}, but its {self.form} has {matrix.shape}.")
         self.mu = self.parameter("mu", centre if centre.ndim else centre[None], event_ndim=1)
         self.matrix = self.parameter(self.form, matrix, LowerFactor() if self.form == "chol" else Symmetric())
-        if self.form == "tau":  # Factored from the other end, so that this is the inverse of L.
-            self.factor = transposed(linalg.factor_of(matrix[..., ::-1, ::-1]))[..., ::-1, ::-1]
-        else:
-            self.factor = matrix if self.form == "chol" else linalg.factor_of(matrix)
+        self.factor = matrix if self.form == "chol" else linalg.factor_of(matrix)
 
     def check(self) -> None:
         super().check()
@@ -50,27 +47,67 @@ class Elliptical(Causal):
     def conditions(self) -> Iterator[Tensor]:
         yield from super().conditions()
         if self.form != "chol" and not self.factor.node.constant:
-            last = 0 if self.form == "tau" else -1
-            yield self.factor[..., last, last] > 0
+            yield self.factor[..., -1, -1] > 0
 
-    def radial_density(self, squared_length: Tensor) -> Tensor:
+    def radial_density(self, squared_length: Tensor, count: Operand) -> Tensor:
+        """The log-density of `count` elements of z."""
         raise NotImplementedError
 
+    def spread_given(self, rng: Random, squared_length: Operand, count: Operand, shape: Shape) -> Tensor:
+        """For each event, a draw of the standard deviation of z's elements, given `count` of them."""
+        return as_tensor(1.0)
+
     def standard_density(self, z: Tensor) -> Tensor:
-        return self.radial_density(reductions.sum(fn.square(z), -1))
+        return self.radial_density(fn.square(z).sum(-1), z.shape[-1])
+
+    def standard_draw(self, rng: Random, shape: Shape) -> Tensor:
+        return rng.normal(shape) * self.spread_given(rng, 0.0, 0, shape[:-1])[..., None]
 
     def density(self, x: Tensor) -> Tensor:
         if self.form == "tau":
             return self.standard_density(self.to_standard(x)) + fn.log(linalg.diagonal(self.factor)).sum(-1)
         terms = linalg.factor_terms if self.form == "chol" else linalg.covariance_terms
         squared_length, log_determinant = terms(self.matrix, x - self.mu)
-        return self.radial_density(squared_length) - 0.5 * log_determinant
+        return self.radial_density(squared_length, x.shape[-1]) - 0.5 * log_determinant
 
     def to_value(self, z: Tensor) -> Tensor:
-        return self.mu + (linalg.solve_lower if self.form == "tau" else linalg.times)(self.factor, z)
+        if self.form == "tau":
+            return self.mu + linalg.solve_lower(self.factor, z, transpose=True)
+        return self.mu + linalg.times(self.factor, z)
 
     def to_standard(self, x: Tensor) -> Tensor:
-        return (linalg.times if self.form == "tau" else linalg.solve_lower)(self.factor, x - self.mu)
+        if self.form == "tau":
+            return linalg.times(transposed(self.factor), x - self.mu)
+        return linalg.solve_lower(self.factor, x - self.mu)
+
+    def _covariance(self) -> Tensor:
+        if self.form == "tau":
+            return linalg.inv(self.matrix)
+        return self.factor @ transposed(self.factor) if self.form == "chol" else self.matrix
+
+    def _present(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Which elements are not NaN; and a matrix and residuals in which the others are independent zeros."""
+        present = x == x
+        pairs = present[..., None] & present[..., None, :]
+        residuals = fn.where(present, fn.where(present, x, 0.0) - self.mu, 0.0)
+        return present, fn.where(pairs, self._covariance(), np.eye(x.shape[-1])), residuals
+
+    def log_prob_present(self, x: Tensor) -> Tensor:
+        """Each event's log-density, with its NaN elements integrated out."""
+        present, matrix, residuals = self._present(x)
+        squared_length, log_determinant = linalg.covariance_terms(matrix, residuals)
+        return self.guarded(self.radial_density(squared_length, present.sum(-1)) - 0.5 * log_determinant)
+
+    def imputed(self, rng: Random, x: Tensor) -> Tensor:
+        """A free draw, moved by regression on its misfit where x is present."""
+        present, matrix, residuals = self._present(x)
+        factor = linalg.factor_of(matrix)
+        squared_length = linalg.factor_terms(factor, residuals)[0]
+        spread = self.spread_given(rng, squared_length, present.sum(-1), x.shape[:-1])
+        free = self.to_value(rng.normal(x.shape) * spread[..., None])
+        misfit = linalg.solve_lower(factor, fn.where(present, x - free, 0.0))
+        move = linalg.times(self._covariance(), linalg.solve_lower(factor, misfit, transpose=True))
+        return fn.where(present, x, free + move)
 
 
 class MvNormal(Elliptical):
@@ -81,8 +118,8 @@ class MvNormal(Elliptical):
     ) -> None:
         self.locate(mu, cov=cov, tau=tau, chol=chol)
 
-    def radial_density(self, squared_length: Tensor) -> Tensor:
-        return -0.5 * squared_length - self.event_shape[0] * LOG_SQRT_2PI
+    def radial_density(self, squared_length: Tensor, count: Operand) -> Tensor:
+        return -0.5 * squared_length - as_tensor(count) * LOG_SQRT_2PI
 
 
 class MvStudentT(Elliptical):
@@ -100,23 +137,17 @@ class MvStudentT(Elliptical):
         self.nu = self.parameter("nu", nu, positive)
         self.locate(mu, scale=scale, tau=tau, chol=chol)
 
-    def radial_density(self, squared_length: Tensor) -> Tensor:
-        n = self.event_shape[0]
+    def radial_density(self, squared_length: Tensor, count: Operand) -> Tensor:
         # The gammas' ratio, as a product of those in single t densities, which stay exact for a huge nu.
-        degrees = self.nu[..., None] + np.arange(n)
+        earlier = np.arange(self.event_shape[0])
+        degrees = self.nu[..., None] + earlier
         peaks = StudentT(nu=degrees).density(as_tensor(0.0)) + 0.5 * fn.log(degrees / self.nu[..., None])
-        return peaks.sum(-1) - 0.5 * (self.nu + n) * fn.log1p(squared_length / self.nu)
+        peak = fn.where(as_tensor(count)[..., None] > earlier, peaks, 0.0).sum(-1)
+        return peak - 0.5 * (self.nu + count) * fn.log1p(squared_length / self.nu)
 
-    def _spread(self, rng: Random, seen: int, squared_length: Operand, shape: Shape) -> Tensor:
-        log_chi_squared = rng.log_gamma((self.nu + seen) / 2, shape[:-1]) + math.log(2)
-        scale = fn.sqrt(self.nu + squared_length) * fn.exp(-0.5 * log_chi_squared)
-        return rng.normal(shape) * scale[..., None]
-
-    def standard_draw(self, rng: Random, shape: Shape) -> Tensor:
-        return self._spread(rng, 0, 0.0, shape)
-
-    def standard_rest(self, rng: Random, start: Tensor, shape: Shape) -> Tensor:
-        return self._spread(rng, start.shape[-1], fn.square(start).sum(-1), shape)
+    def spread_given(self, rng: Random, squared_length: Operand, count: Operand, shape: Shape) -> Tensor:
+        log_chi_squared = rng.log_gamma((self.nu + count) / 2, shape) + math.log(2)
+        return fn.sqrt(self.nu + squared_length) * fn.exp(-0.5 * log_chi_squared)
 
 
 class LKJCholesky(Distribution):

@@ -10,11 +10,12 @@ import numpy as np
 from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import Normal
 from ppl.distributions.supports import Integers, Interval
-from ppl.distributions.whitening import Causal, padded
+from ppl.distributions.whitening import Extensible, Mapped, padded
 from ppl.expressions import functions as fn
-from ppl.expressions import reductions
+from ppl.expressions import reductions, shaping
 from ppl.expressions.bodies import Body, tracer
 from ppl.expressions.bounds import bounds
+from ppl.expressions.gradient import gradient
 from ppl.expressions.node import Node, Shape, substitute
 from ppl.expressions.random import Random
 from ppl.expressions.scan import Nested, filled, leaves, outline, scan
@@ -23,10 +24,9 @@ from ppl.expressions.special import LOG_SQRT_2PI
 from ppl.expressions.tensor import Operand, Tensor, as_tensor
 
 
-class Series(Distribution):
+class Series(Extensible):
     """One event is a whole series, whose length is the variable's. Subclasses write `step_densities`."""
 
-    time_axis = -1
     shortest = 1
 
     @property
@@ -56,7 +56,7 @@ class Series(Distribution):
         return self.step_densities(x) + self.guarded(as_tensor(0.0))[..., None]
 
 
-class AR(Series, Causal):
+class AR(Series, Mapped):
     """x[t] = rho[0] x[t - 1] + rho[1] x[t - 2] + ... + Normal(0, sigma) noise, along the last axis.
 
     With `constant`, rho[0] is an intercept and the lags follow it. The first values, one for each lag, have
@@ -147,15 +147,78 @@ class AR(Series, Causal):
         return self._joined(x[..., : self.order], self._noise(x))
 
     def to_value(self, z: Tensor) -> Tensor:
-        def step(lags: tuple[Tensor, ...], push: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
-            for weight, lag in reversed(list(zip(self.weights, lags))):  # The newest value is needed last.
-                push = push + weight * lag
-            return (push, *lags[:-1]), push
+        return self._pushed(z, self._pushes(z[..., self.order :]))
 
-        first = z[..., : self.order]
-        pushes = self.intercept[..., None] + self.sigma[..., None] * z[..., self.order :]
-        rest = scan(step, tuple(reductions.unstack(first)[::-1]), moveaxis(pushes, -1, 0))[1]
+    def _pushes(self, noise: Tensor) -> Tensor:
+        return self.intercept[..., None] + self.sigma[..., None] * noise
+
+    def _pushed(self, x: Tensor, pushes: Tensor, present: Tensor | None = None) -> Tensor:
+        """x's first values, then each later one from its push and its lags, unless it is `present` in x."""
+
+        def step(lags: tuple[Tensor, ...], row: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], Tensor]:
+            value = row[0]
+            for weight, lag in reversed(list(zip(self.weights, lags))):  # The newest value is needed last.
+                value = value + weight * lag
+            value = value if present is None else fn.where(row[1], row[2], value)
+            return (value, *lags[:-1]), value
+
+        first = x[..., : self.order]
+        rows = [pushes, *(() if present is None else (a[..., self.order :] for a in (present, x)))]
+        rest = scan(step, tuple(reductions.unstack(first)[::-1]), tuple(moveaxis(a, -1, 0) for a in rows))[1]
         return self._joined(first, moveaxis(rest, 0, -1))
+
+    def _filtered(self, x: Tensor, pushes: Tensor, present: Tensor) -> Tensor:
+        """The log-density of the later values that are present, by Kalman's filter on the last few values."""
+        stack, order = np.broadcast_shapes(x.shape[:-1], self.batch_shape), self.order
+        weights = shaping.stack([broadcast_to(weight, stack) for weight in self.weights], -1)
+
+        def step(
+            state: tuple[Tensor, Tensor], row: tuple[Tensor, ...]
+        ) -> tuple[tuple[Tensor, Tensor], Tensor]:
+            (means, cov), (push, value, seen) = state, row
+            cross = (cov * weights[..., None, :]).sum(-1)
+            mean, variance = push + (weights * means).sum(-1), self.sigma**2 + (weights * cross).sum(-1)
+            column = concatenate([variance[..., None], cross[..., :-1]], -1)
+            rest = concatenate([cross[..., :-1, None], cov[..., :-1, :-1]], -1)
+            gain = fn.where(seen[..., None], column / variance[..., None], 0.0)
+            means = concatenate([mean[..., None], means[..., :-1]], -1) + gain * (value - mean)[..., None]
+            cov = concatenate([column[..., None, :], rest], -2) - gain[..., None] * column[..., None, :]
+            return (means, cov), fn.where(seen, Normal(mean, fn.sqrt(variance)).density(value), 0.0)
+
+        start = broadcast_to(x[..., order - 1 :: -1], (*stack, order)), np.zeros((*stack, order, order))
+        rows = tuple(moveaxis(a, -1, 0) for a in (pushes, x[..., order:], present[..., order:]))
+        return as_tensor(scan(step, start, rows)[1]).sum(0)
+
+    def log_prob_present(self, x: Tensor) -> Tensor:
+        """Each series' log-density, with its NaN values integrated out."""
+        self.length(x.shape)
+        present = x == x
+        started = present[..., : self.order].all(-1)
+        if not (started | ~present.any(-1)).all():
+            raise ValueError(
+                f"{type(self).__name__} needs the first {self.order} of its values to be present. Start the series "
+                "later, or make it a prior and observe it with noise."
+            )
+        x = fn.where(present, x, 0.0)
+        pushes = self._pushes(as_tensor(np.zeros(x.shape[-1] - self.order)))
+        first = fn.where(started, self._first_densities(x).sum(-1), 0.0)
+        return self.guarded(first + self._filtered(x, pushes, present))
+
+    def imputed(self, rng: Random, x: Tensor) -> Tensor:
+        """In a Gaussian model, the conditional mean under pushes with fresh noise is a conditional draw.
+
+        A push's conditional mean exceeds its own by sigma^2 times the log-density's slope, which spares a smoother.
+        """
+        present, later = x == x, np.arange(x.shape[-1]) >= self.order
+        fresh = (
+            self.standard_draw(rng, x.shape) if self.init_dist.proper else np.nan
+        )  # For a series with no data.
+        x = fn.where(present, x, fn.where(later, 0.0, fresh))
+        pushes = self._pushes(rng.normal((*x.shape[:-1], x.shape[-1] - self.order)))
+        free = tracer(pushes.shape)
+        slopes = gradient(self._filtered(x, Tensor(free), present).sum().node, [free])
+        moves = self.sigma[..., None] ** 2 * Tensor(substitute(slopes, {free: pushes.node})[0])
+        return self._pushed(x, pushes + moves, present)
 
 
 class GaussianRandomWalk(AR):

@@ -10,7 +10,6 @@ from ppl.distributions.categorical import choose, pick
 from ppl.distributions.mixture import Mixture
 from ppl.distributions.supports import Integers, logits_of, simplex
 from ppl.distributions.timeseries import Series
-from ppl.distributions.whitening import padded
 from ppl.expressions import functions as fn
 from ppl.expressions import linalg, ops, reductions
 from ppl.expressions.bodies import tracer
@@ -71,8 +70,16 @@ class HiddenMarkov(Series):
         yield from super().conditions()
         yield from (valid.all(-1) if valid.ndim else valid for valid in self.mixture.conditions())
 
-    def _evidence(self, x: Tensor) -> Tensor:
-        """Each step's log-density in each state, as (time, ..., state). The first includes `initial`."""
+    def _evidence(self, x: Tensor, gaps: bool = False) -> Tensor:
+        """Each step's log-density in each state, as (time, ..., state). The first includes `initial`.
+
+        With `gaps`, a step that is NaN says nothing.
+        """
+        event = tuple(range(self.time_axis + 1, 0))
+        absent = (x != x).any(event) if gaps else as_tensor(False)
+        if gaps and x.node.constant and (absent & (x == x).any(event)).any():
+            raise ValueError("HiddenMarkov can leave out a whole step, but not part of one.")
+        x = fn.where(x == x, x, 0) if gaps else x
         steps, parts = self.length(x.shape), self.mixture.parts
         shape = np.broadcast_shapes((*self.batch_shape, steps), x.shape[: x.ndim + self.time_axis + 1])
         if self.mixture.stacked:
@@ -80,6 +87,7 @@ class HiddenMarkov(Series):
         else:
             logs = stack([broadcast_to(part.supported(x), shape) for part in parts], -1)
         first, chances = (np.arange(steps) == 0)[:, None], self.initial[..., None, :]
+        logs = fn.where(absent[..., None], 0.0, logs)
         logs = logs + fn.where(first, fn.log(fn.where(chances > 0, chances, 1.0)), 0.0)
         logs = logs if _is_positive(self.initial.node) else fn.where(first & (chances == 0), -np.inf, logs)
         return moveaxis(broadcast_to(logs, (*shape, self.initial.shape[-1])), -2, 0)
@@ -120,33 +128,39 @@ class HiddenMarkov(Series):
     def step_densities(self, x: Tensor) -> Tensor:
         return moveaxis(self._filter(self._evidence(x))[1], 0, -1)
 
+    def log_prob_present(self, x: Tensor) -> Tensor:
+        """Each series' log-density, without its steps that are NaN."""
+        return self.guarded(self._filter(self._evidence(x, gaps=True))[1].sum(0))
+
     def draw(self, rng: Random, shape: Shape) -> Tensor:
-        return self._from(rng, self.initial, 0, shape)
-
-    def continued(self, rng: Random, past: Tensor, shape: Shape) -> Tensor:
-        whole, known = padded(past, shape, self.time_axis)
-        last = past.shape[self.time_axis] - 1
-        chances = reductions.softmax(self._filter(self._evidence(whole)[: last + 1])[0][last])
-        return fn.where(known, whole, self._from(rng, chances, last, shape))
-
-    def _from(self, rng: Random, chances: Tensor, start: int, shape: Shape) -> Tensor:
-        """A draw that is valid from step `start` on, where the states have these chances."""
-
         def step(chances: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
             state = choose(chances, u)
             return broadcast_to(pick(transposed(self.transition), state[..., None]), chances.shape), state
 
         steps, series = self.length(shape), shape[: self.time_axis]
-        count = chances.shape[-1]
-        states = scan(step, broadcast_to(chances, (*series, count)), rng.uniform((steps - start, *series)))[1]
-        states = moveaxis(states, 0, -1)[..., np.maximum(np.arange(steps) - start, 0)]
-        return Mixture(fn.astype(states[..., None] == np.arange(count), float), self.emission).draw(
-            rng, shape
-        )
+        first = broadcast_to(self.initial, (*series, self.initial.shape[-1]))
+        return self._emitted(rng, moveaxis(scan(step, first, rng.uniform((steps, *series)))[1], 0, -1), shape)
+
+    def imputed(self, rng: Random, x: Tensor) -> Tensor:
+        states = self._states(self._evidence(x, gaps=True))
+        return fn.where(x == x, x, self._emitted(rng, states.draw(rng, states.shape), x.shape))
+
+    def _emitted(self, rng: Random, states: Tensor, shape: Shape) -> Tensor:
+        certain = fn.astype(states[..., None] == np.arange(self.initial.shape[-1]), float)
+        return Mixture(certain, self.emission).draw(rng, shape)
+
+    def _states(self, evidence: Tensor) -> "HiddenStates":
+        return HiddenStates(self.transition, moveaxis(self._filter(evidence)[0], 0, -2))
+
+    def _given(self, y: Operand) -> Tensor:
+        """The evidence in a user's series, which may be a masked array."""
+        if not isinstance(y, np.ma.MaskedArray):
+            return self._evidence(self._point(y))
+        return self._evidence(fn.where(np.ma.getmaskarray(y), np.nan, self._point(y.filled(0))), gaps=True)
 
     def state_probabilities(self, y: Operand) -> Any:
         """Each state's probability at each step, given the whole series: shape (..., time, state)."""
-        evidence = self._evidence(self._point(y))
+        evidence = self._given(y)
         free = tracer(evidence.shape)  # They are the derivatives of the log-density in the evidence.
         slopes = gradient(self._filter(Tensor(free))[1].sum().node, [free])
         return numbers_if_known(moveaxis(Tensor(substitute(slopes, {free: evidence.node})[0]), 0, -2))
@@ -157,14 +171,14 @@ class HiddenMarkov(Series):
         def forward(best: Tensor, logs: Tensor) -> tuple[Tensor, Tensor]:
             return ((best + logs)[..., None] + fn.log(self.transition)).max(-2), best + logs
 
-        evidence = self._evidence(self._point(y))
+        evidence = self._given(y)
         weights = scan(forward, np.zeros(evidence.shape[1:]), evidence)[1]
         path = _backwards(self.transition, weights, lambda logs, _: logs.argmax(-1), None)
         return value_of(path.node).astype(int) if path.node.constant else path
 
     def states(self, y: Operand) -> "HiddenStates":
         """The distribution of the path of states given the series. `ppl.predict` draws from it."""
-        return HiddenStates(self.transition, moveaxis(self._filter(self._evidence(self._point(y)))[0], 0, -2))
+        return self._states(self._given(y))
 
 
 class HiddenStates(Distribution):

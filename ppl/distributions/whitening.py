@@ -1,4 +1,4 @@
-"""Distributions of whole arrays that are a map of a simpler one, which gives draws and non-centring."""
+"""What distributions of whole arrays share: a map from a simpler law, and draws of one part given the rest."""
 
 from collections.abc import Iterator
 
@@ -54,21 +54,19 @@ class _Standard(Distribution):
         return self.of.standard_draw(rng, shape)
 
 
-class Causal(Mapped):
-    """Each element along the last axis depends on z up to there only, so a start can be continued."""
+class Extensible(Distribution):
+    """A distribution that can draw some elements of an event given the others, and so continue a series."""
 
     time_axis = -1
 
-    def standard_rest(self, rng: Random, start: Tensor, shape: Shape) -> Tensor:
-        """A draw of z whose later elements follow their law given `start`."""
-        return rng.normal(shape)
+    def imputed(self, rng: Random, x: Tensor) -> Tensor:
+        """x, with its NaN elements drawn given the others."""
+        raise ValueError(f"{type(self).__name__} cannot fill gaps.")
 
     def continued(self, rng: Random, past: Tensor, shape: Shape) -> Tensor:
         """A draw of this shape, given that it starts with `past`."""
-        whole, known = padded(past, shape, -1)
-        z = self.to_standard(whole)
-        rest = self.standard_rest(rng, z[..., : past.shape[-1]], shape)
-        return fn.where(known, whole, self.to_value(fn.where(known, z, rest)))
+        whole, known = padded(past, shape, self.time_axis)
+        return self.imputed(rng, fn.where(known, whole, np.nan))
 
 
 def padded(past: Tensor, shape: Shape, axis: int) -> tuple[Tensor, Tensor]:
