@@ -30,12 +30,13 @@ def torus(*shape):
 
 
 def run(model, sampler, sweeps, warmup=0, cores=1):
-    """The whole call's seconds, and its energies."""
-    start = time.perf_counter()
+    """The whole call's seconds, and its energies. On one core, time spent waiting for it does not count."""
+    clock = time.process_time if cores == 1 else time.perf_counter
+    start = clock()
     idata = ppl.sample(
         model, sampler, draws=sweeps, warmup=warmup, chains=1, cores=cores, keep=["H"], seed=1, progress=False
     )
-    return time.perf_counter() - start, idata["posterior"]["H"].values[0]
+    return clock() - start, idata["posterior"]["H"].values[0]
 
 
 def rate(model, sampler, sites, updates, cores=1):
@@ -54,9 +55,9 @@ def mcising(side, algorithm):
 def mcising_rate(side, algorithm, updates):
     simulation, sweeps = mcising(side, algorithm), max(3, int(updates / side**2))
     simulation.sweep(sweeps, temperature=1 / BETA)
-    start = time.perf_counter()
+    start = time.process_time()
     simulation.sweep(sweeps, temperature=1 / BETA)
-    return side**2 * sweeps / (time.perf_counter() - start) / 1e9
+    return side**2 * sweeps / (time.process_time() - start) / 1e9
 
 
 def ess(energies):
@@ -68,9 +69,9 @@ def ess(energies):
 def mcising_ess_rate(algorithm, draws, interval):
     simulation = mcising(128, algorithm)
     simulation.sweep(2000 if algorithm == "wolff" else 200, temperature=1 / CRITICAL)
-    start = time.perf_counter()
+    start = time.process_time()
     result = simulation.production_sweeps(draws, interval, temperature=1 / CRITICAL, store_configs=False)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     return ess(result["energies"]) / seconds
 
 
