@@ -19,7 +19,7 @@ from ppl.plugin.registry import builtin
 from ppl.plugin.sampler import Sampler, SamplerSpec
 from ppl.plugin.space import kind_of
 from ppl.plugin.sweep import adapt
-from ppl.runner.job import checked_count, checked_seed
+from ppl.runner.job import checked_count, checked_model, checked_seed
 from ppl.runner.start import find_start
 from ppl.workflow.batches import child, in_threads
 from ppl.workflow.modes import Mode, Point, best_of, scorer
@@ -48,10 +48,7 @@ def anneal(
     `schedule` gives those powers: one for each sweep, or some that are spread over `sweeps` and joined
     geometrically, such as (hot, cold). By default it follows the scale of the model's own energy.
     """
-    model.require_data("anneal")
-    model.require_constant_normaliser("anneal")
-    if not model.latents:
-        raise ValueError("anneal has nothing to move: the model has no latent variable.")
+    checked_model(model, "anneal").require_constant_normaliser("anneal")
     for name, count in (("sweeps", sweeps), ("restarts", restarts), ("cores", cores)):
         if count is not None:
             checked_count(count, name)
@@ -129,8 +126,8 @@ class _Lane:
         """From where single changes are mostly accepted to where none that loses is; then a short quench."""
         ranges = []
         if len(self.point.moving) < len(self.path.space.raw):
-            change = self.path.density.cached("change", self._typical_change)
-            ranges.append((2 / change, 24 / change))
+            typical, small = self.path.density.cached("changes", self._changes)
+            ranges.append((2 / typical, max(24 / typical, 5 / small)))
         if self.point.moving:
             ranges.append((self.path.first_step(self.assigned), 30.0))
         hot, cold = min(low for low, _ in ranges), max(high for _, high in ranges)
@@ -139,8 +136,8 @@ class _Lane:
             np.geomspace(hot, cold, sweeps - quench), np.geomspace(100 * cold, cold, quench + 1)[-2::-1]
         )
 
-    def _typical_change(self) -> float:
-        """The root mean square change of the log-density when one discrete value changes, at random states."""
+    def _changes(self) -> tuple[float, float]:
+        """The rms and the lower quartile of the log-density's change with one value, at random states."""
         point, rng = Point(self.path.space), np.random.default_rng(0)
         names = [name for name in point.model.latents if name not in point.moving]
         sizes = np.array([point.replica[name].size for name in names])
@@ -153,8 +150,11 @@ class _Lane:
             before = point.score()
             for k in rng.choice(len(names), PROBES // 4, p=sizes / sizes.sum()):
                 changes.append(_probe(point, names[k], rng) - before)
-        felt = np.array([change for change in changes if np.isfinite(change)])
-        return math.sqrt(felt @ felt / len(felt)) if felt.any() else 1.0
+        felt = np.array([abs(change) for change in changes if np.isfinite(change)])
+        if not felt.any():
+            return 1.0, 1.0
+        typical = math.sqrt(felt @ felt / len(felt))
+        return typical, float(np.quantile(felt[felt > 1e-9 * typical], 0.25))  # Below that it is rounding.
 
     def restart(self, powers: Array, control: Array) -> Mode:
         rung, sweep = self.rung, self.rung.sweep

@@ -17,13 +17,14 @@ from ppl.plugin.sampler import Sampler
 from ppl.plugin.sites.tallies import tallied
 from ppl.plugin.space import Space, kind_of, space_of
 from ppl.plugin.target import Target
-from ppl.runner.job import checked_inits, checked_seed
+from ppl.runner.job import checked_inits, checked_model, checked_seed
 from ppl.runner.resources import one_blas_thread
 from ppl.runner.start import find_start
 from ppl.workflow.batches import typed
 
 STARTS = 4
 ROUNDS = 12
+MOST_CORNERS = 8
 MOST_SCALED = 1000
 """Up to this many coordinates, each one's curvature is measured, at the cost of one gradient."""
 
@@ -46,10 +47,7 @@ def optimize(
     seed: int | None = None,
 ) -> Mode:
     """Climb to a maximum of `model.log_density`: from `init`, from each of a list, or from four random points."""
-    model.require_data("optimize")
-    model.require_constant_normaliser("optimize")
-    if not model.latents:
-        raise ValueError("optimize has nothing to move: the model has no latent variable.")
+    checked_model(model, "optimize").require_constant_normaliser("optimize")
     for name in (name for name in model.latents if kind_of(model.variables[name]) != "continuous"):
         raise ValueError(f"optimize moves continuous variables, but {name!r} is discrete. Use ppl.anneal.")
     inits = checked_inits(model, init, max(1, len(init)) if isinstance(init, list | tuple) else 1)
@@ -121,10 +119,16 @@ class Point:
 
 
 def _climb(target: Target) -> bool:
+    smooth = target.replica.density.differentiable(target.names)
+    converged = _repeat(_quasi_newton if smooth else _simplex, target)
+    if smooth and not converged and target.dim <= MOST_CORNERS:
+        _repeat(_simplex, target)  # Gradients stall against a wall, where a simplex slides along it.
+    return converged
+
+
+def _repeat(search: Callable[[Target, Array], tuple[Array, float, bool]], target: Target) -> bool:
     """Rounds of a local search, each rescaled at the last one's end, until one gains nothing."""
-    smooth, position = target.replica.density.differentiable(target.names), target.position
-    search = _quasi_newton if smooth else _simplex
-    value = -np.inf
+    position, value = target.position, -np.inf
     for _ in range(ROUNDS):
         with np.errstate(all="ignore"):
             before, (position[:], value, level) = value, search(target, position.copy())

@@ -15,7 +15,7 @@ from ppl.modeling.joint import Model
 from ppl.modeling.variables import Variable
 from ppl.native.memory import Array
 from ppl.runner import results
-from ppl.runner.job import checked_count, checked_seed
+from ppl.runner.job import checked_count, checked_seed, require_model
 from ppl.workflow.batches import over_draws
 from ppl.workflow.fitted import Fit
 from ppl.workflow.forward import Forward
@@ -31,6 +31,7 @@ def simulate(
 
     `given` fixes variables. What comes after them in the model follows; what comes before is not conditioned.
     """
+    require_model(model, "simulate")
     variables, root = model.variables, np.random.SeedSequence(checked_seed(seed))
     draws = checked_count(draws, "draws")
     fixed = model.given({} if given is None else given, "given", _of_kind(model, RANDOM))
@@ -60,7 +61,7 @@ def predict(model: Model, idata: Any, *, seed: int | None = None) -> Any:
     posterior does not already hold. A fitted value is never drawn again.
     """
     fit, root, variables = (
-        Fit(model, idata, "predict"),
+        Fit(require_model(model, "predict"), idata, "predict"),
         np.random.SeedSequence(checked_seed(seed)),
         model.variables,
     )
@@ -106,7 +107,10 @@ def _is_new(fit: Fit, name: str, known: Collection[str]) -> bool:
         return True
     if variables[name].kind == "energy":
         return False
-    if name not in fit.posterior or fit.posterior[name].shape[2:] != variables[name].shape:
+    if name not in fit.posterior:  # In a check against the data, it is one that `keep` left out.
+        observable = _observable(fit.model)
+        return not observable or any(variables[other].data is None for other in observable)
+    if fit.posterior[name].shape[2:] != variables[name].shape:
         return True
     leading, values = fit.values(uses)
     ends = {variables[used].node: array[[0, -1]].astype(float) for used, array in values.items()}
@@ -119,7 +123,7 @@ def log_likelihood(model: Model, idata: Any) -> Any:
 
     Missing observations are left out. So is an observed field, whose density has an unknown constant.
     """
-    model.require_data("log_likelihood")
+    require_model(model, "log_likelihood").require_data("log_likelihood")
     names = _of_kind(model, ("likelihood",))
     if not names:
         raise ValueError(

@@ -136,3 +136,22 @@ def test_refusals():
     ]:
         with pytest.raises(ValueError, match=message):
             verb(model, **options)
+
+
+def test_a_peak_against_a_wall_is_found_with_a_warning():
+    model = ppl.model(
+        lambda: ppl.factor("wall", np.where(ppl.prior("x", ppl.Normal(), shape=2) < 1, -np.inf, 0))
+    )()
+    with pytest.warns(ppl.SamplingWarning, match="wall"):
+        assert np.allclose(ppl.optimize(model, seed=1).values["x"], 1, atol=1e-3)
+
+
+def test_the_schedule_reaches_the_weak_part_of_an_energy():
+    @ppl.model
+    def two_scales():
+        for name, scale in (("strong", 1e5), ("weak", 1)):
+            u, v = ppl.field(name, ppl.Lattice((4, 4), periodic=True)).pairs()
+            ppl.energy(f"H_{name}", -(scale * COUPLINGS * u * v).sum())
+
+    lowest = ppl.enumerate_states(glass(COUPLINGS)).values("H").min()
+    assert ppl.anneal(two_scales(), seed=1).values["H_weak"] == pytest.approx(lowest)
