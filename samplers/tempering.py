@@ -141,7 +141,7 @@ class Tempering(PathSampler):
                 stacklevel=2,
             )
         found = {"round_trips": trips, "ladder": states[0]["coldness"].copy(), "swap_rates": rates}
-        return found | ladder.path.constants(*_log_z(states))
+        return {**found, **ladder.path.constants(*_log_z(states))}
 
 
 class Ladder:

@@ -9,7 +9,7 @@ import numpy as np
 from ppl.expressions import functions as fn
 from ppl.expressions.node import Node, placeholder, substitute
 from ppl.expressions.random import Random
-from ppl.expressions.tensor import Tensor
+from ppl.expressions.tensor import Tensor, as_tensor
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Normaliser, Variable
 from ppl.native.memory import Array
@@ -84,7 +84,11 @@ class Forward:
             value = fn.where(extension.new, value, old)
         if variable.missing is not None and self.verb == "predict":
             # A gap is filled given the data that it depends on, and not given their replicates.
-            value = fn.where(variable.missing, Tensor(self.model.bind([value.node])[0]), value)
+            # Inside a series or a vector it follows the elements that are present, and they stay as they are.
+            inside = hasattr(dist, "log_prob_present")
+            filled = dist.imputed(rng, as_tensor(variable.data)) if inside else value
+            events = variable.missing.any(tuple(range(-dist.event_ndim, 0)), keepdims=True)
+            value = fn.where(events, Tensor(self.model.bind([filled.node])[0]), value)
         conditions = [condition.all() for condition in (*dist.conditions(), value == value)]
         return [value.node, functools.reduce(Tensor.__and__, conditions).node]
 
