@@ -1,7 +1,7 @@
 """Probabilistic programming: declare a model, compile it to machine code, sample it."""
 
-from ppl import finite, plots, plugin, samplers, testing
-from ppl.diagnostics import *
+from ppl import diagnostics, finite, plots, plugin, samplers, testing
+from ppl.diagnostics import Estimate, SamplingWarning, estimate, expectation, suggest_burn_in
 from ppl.distributions import *
 from ppl.expressions import *
 from ppl.modeling import *

@@ -209,6 +209,8 @@ def _present(dist: Distribution, data: Node, absent: Array) -> Node:
     """Each event's log-density, and 0 for those that are missing. Those are never computed."""
     event = tuple(range(absent.ndim - dist.event_ndim, absent.ndim))
     if (partly := absent.any(event) & ~absent.all(event)).any():
+        if marginal := getattr(dist, "log_prob_present", None):
+            return as_node(marginal(Tensor(data)))
         raise ValueError(
             f"{type(dist).__name__} cannot leave out part of an event, as at row {np.argwhere(partly)[:1].tolist()}. "
             "Leave out the whole event, or declare its missing elements as a prior."

@@ -77,6 +77,8 @@ class Record(Mapping[str, Any]):
 
 
 def _kind(name: str, value: Any) -> Any:
+    if type(value) in (float, int, bool):
+        return type(value)
     if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.dtype.kind in "biuf":
         return (value.dtype, value.ndim)
     if isinstance(value, Record):

@@ -1,6 +1,7 @@
 """The plugin interface: all that a sampler needs, and all that the built-in ones use."""
 
 from ppl.modeling.graphs import Graph, Lattice
+from ppl.native.failure import Callback, raise_failure
 from ppl.native.jit import c_function, entry, inline, intrinsic, jit
 from ppl.native.memory import (
     Array,
@@ -26,5 +27,6 @@ from ppl.plugin.proposals import *
 from ppl.plugin.registry import builtin, find_sampler, list_samplers, register
 from ppl.plugin.sampler import Kernel, Sampler, SamplerSpec, State
 from ppl.plugin.sites import *
+from ppl.plugin.snapshot import restore, snapshot
 from ppl.plugin.sweep import Sweep, adapt, reports
 from ppl.plugin.target import Part, Pointer, Target
