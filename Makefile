@@ -23,6 +23,14 @@ lint: $(VENV)/.lint
 validate: $(VENV)/.installed  ## Against reference posteriors: make validate POSTERIORDB=folder
 	$(BIN)/python benchmarks/validate.py $(POSTERIORDB)
 
+benchmarks: .venv-peers/.installed  ## Beside the peers, with PYTHON of 3.12 or later: make benchmarks DATA=folder
+	.venv-peers/bin/python benchmarks/all.py $(DATA)
+
+.venv-peers/.installed: pyproject.toml benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --editable . --requirement benchmarks/peers.txt
+	touch $@
+
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable .
