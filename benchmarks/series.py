@@ -73,7 +73,9 @@ def main():
             timer = timeit.Timer(lambda m=model, v=values: m.gradient(v), timer=time.process_time)
             seconds = min(timer.repeat(5, 5)) / 5
             ratio = f"{seconds / before:.1f}" if before else ""
-            print(f"| {case.__name__} | {n:,} | {prepared:.2f} | {seconds * 1e6:,.0f} | {ratio} |", flush=True)
+            print(
+                f"| {case.__name__} | {n:,} | {prepared:.2f} | {seconds * 1e6:,.0f} | {ratio} |", flush=True
+            )
             before = seconds
 
 

@@ -56,8 +56,9 @@ from ppl.distributions.mixture import (
 from ppl.distributions.multivariate import LKJCholesky, LKJCorr, MvNormal, MvStudentT
 from ppl.distributions.multivariate_contrasts import ICAR, ZeroSumNormal
 from ppl.distributions.restricted import Censored, Ordered, Truncated, TruncatedNormal
-from ppl.distributions.timeseries import AR, GaussianRandomWalk, Recursive
+from ppl.distributions.timeseries import AR, GaussianRandomWalk
 from ppl.distributions.timeseries_hidden import HiddenMarkov
+from ppl.distributions.timeseries_recursive import Recursive
 
 __all__ = [
     "AR",

@@ -11,7 +11,7 @@ from ppl.distributions.multivariate_supports import Correlation, CorrelationFact
 from ppl.distributions.supports import positive
 from ppl.distributions.whitening import Extensible, Mapped
 from ppl.expressions import functions as fn
-from ppl.expressions import linalg, reductions
+from ppl.expressions import linalg
 from ppl.expressions.matrix_ops import transposed
 from ppl.expressions.node import Shape, value_of
 from ppl.expressions.random import Random

@@ -1,27 +1,25 @@
 """Distributions of whole series. Each can be continued from its start, and gives its density step by step."""
 
-import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import Normal
-from ppl.distributions.supports import Integers, Interval
-from ppl.distributions.whitening import Extensible, Mapped, padded
+from ppl.distributions.supports import Support, real
+from ppl.distributions.whitening import Extensible, Mapped
 from ppl.expressions import functions as fn
 from ppl.expressions import reductions, shaping
-from ppl.expressions.bodies import Body, tracer
-from ppl.expressions.bounds import bounds
+from ppl.expressions.bodies import tracer
 from ppl.expressions.gradient import gradient
-from ppl.expressions.node import Node, Shape, substitute
+from ppl.expressions.node import Shape, substitute
 from ppl.expressions.random import Random
-from ppl.expressions.scan import Nested, filled, leaves, outline, scan
+from ppl.expressions.scan import scan
 from ppl.expressions.shaping import broadcast_to, concatenate, moveaxis
 from ppl.expressions.special import LOG_SQRT_2PI
 from ppl.expressions.tensor import Operand, Tensor, as_tensor
+from ppl.native.memory import Array
 
 
 class Series(Extensible):
@@ -54,6 +52,43 @@ class Series(Extensible):
 
     def log_prob_by_step(self, x: Tensor) -> Tensor:
         return self.step_densities(x) + self.guarded(as_tensor(0.0))[..., None]
+
+
+@dataclass(frozen=True, eq=False)
+class _Starting(Support):
+    """Series whose first `count` values lie in a set. That set has a time axis if `axes` is 1."""
+
+    first: Support
+    count: int
+    axes: int
+    event_ndim = 1
+
+    def _head(self, x: Tensor, count: int) -> Tensor:
+        return x[..., :count] if self.axes else x[..., 0]
+
+    def _joined(self, head: Tensor, rest: Tensor) -> Tensor:
+        return concatenate([head if self.axes else head[..., None], rest], -1)
+
+    def contains(self, x: Tensor) -> Tensor:
+        inside = self.first.contains(self._head(x, self.count))
+        return inside.all(-1) if inside.ndim and self.axes > self.first.event_ndim else inside
+
+    def violations(self, data: Array) -> Array:
+        return super().violations(data) & (np.arange(data.shape[-1]) < self.count)
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-1], shape[-1] - self.count + self.first.free_shape((self.count,))[0])
+
+    def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        (count,) = self.first.free_shape((self.count,))
+        head, log_jacobian = self.first.constrain(self._head(free, count))
+        return self._joined(head, free[..., count:]), log_jacobian
+
+    def unconstrain(self, x: Tensor) -> Tensor:
+        return self._joined(self.first.unconstrain(self._head(x, self.count)), x[..., self.count :])
+
+    def __str__(self) -> str:
+        return f"a series whose first values are {self.first}"
 
 
 class AR(Series, Mapped):
@@ -97,6 +132,8 @@ class AR(Series, Mapped):
             raise ValueError(
                 f"{kind} has {self.order} first values, but init_dist has shape {self.init_dist.shape}."
             )
+        if self.init_dist.support is not real:
+            self.support = _Starting(self.init_dist.support, self.order, self._init_axes)
         self.shortest = self.order + 1
         self.event_shape = () if steps is None else (self.order + operator.index(steps),)
 
@@ -235,88 +272,3 @@ class GaussianRandomWalk(AR):
         self.intercept, self.weights = self.parameter("mu", mu), [as_tensor(1.0)]
         self.sigma = self.spread(sigma, "tau", None)
         self._start(init_dist, steps)
-
-
-class Recursive(Series):
-    """A series whose next value has the distribution `law(state)`, and then makes the state `update(state, y)`.
-
-    The state starts as `init`: an array, or a tuple or dict of them. Time is the first axis. With `xs`, both
-    functions take its current row as a further argument. They are traced once, as in `ppl.scan`.
-    """
-
-    def __init__(
-        self, law: Callable[..., Distribution], update: Callable[..., Nested], init: Nested, xs: Nested = None
-    ) -> None:
-        self.firsts, self.arrays = leaves(init, "init of Recursive"), leaves(xs, "xs of Recursive")
-        if len({array.shape[:1] for array in self.arrays}) > 1 or not all(
-            array.shape for array in self.arrays
-        ):
-            raise ValueError(
-                f"Recursive's xs must have one length along the first axis, but have {outline(xs)}."
-            )
-        states = [tracer(first.shape) for first in self.firsts]
-        rows = [tracer(array.shape[1:], array.dtype, bounds(array)) for array in self.arrays]
-        state, row = filled(init, iter(states)), [] if xs is None else [filled(xs, iter(rows))]
-        self.law = law(state, *row)
-        if not isinstance(self.law, Distribution):
-            raise TypeError(f"Recursive's law must return a distribution, not {self.law!r}.")
-        support = self.support = self.law.support
-        self.value = tracer(self.law.shape, "int" if support.discrete else "float", support.bounds())
-        following = update(state, Tensor(self.value), *row)
-        if outline(following) != outline(init):
-            raise ValueError(
-                f"Recursive's update returns shape {outline(following)}, but init has {outline(init)}."
-            )
-        self.tracers, self.followings = [*states, *rows, self.value], leaves(following, "state of Recursive")
-        self.term = self.law.log_prob(Tensor(self.value)).sum().node
-        outside = Body.closing(self.tracers, [self.term, *self.followings])[1]
-        for k, node in enumerate([*self.firsts, *self.arrays, *outside]):
-            self.parameter(f"input {k}", Tensor(node), event_ndim=len(node.shape))
-        self.event_shape = (*(self.arrays[0].shape[:1] if self.arrays else ()), *self.law.shape)
-        self.time_axis = -1 - len(self.law.shape)
-        if isinstance(support, Interval) and not all(bound.node.constant for _, bound in support.sides()):
-            self.support = (Integers if support.discrete else Interval)(*support.bounds())
-
-    def check(self) -> None:
-        super().check()
-        self.law.check()
-
-    def _run(self, emit: Callable[[Callable[[Node], Tensor], Any], tuple[Tensor, Tensor]], xs: Any) -> Tensor:
-        """Scan. `emit` gives a step's value and its output, from `xs` and a way to put the law in that step."""
-
-        def step(state: tuple[Tensor, ...], x: Any) -> tuple[tuple[Tensor, ...], Tensor]:
-            known = dict(zip(self.tracers, [leaf.node for leaf in (*state, *x[0])]))
-            value, output = emit(lambda node: Tensor(substitute([node], known)[0]), x[1])
-            results = substitute([*self.followings, output.node], {**known, self.value: value.node})
-            return tuple(map(Tensor, results[:-1])), Tensor(results[-1])
-
-        return as_tensor(scan(step, tuple(self.firsts), (tuple(self.arrays), xs))[1])
-
-    def _require_one(self, shape: Shape) -> int:
-        if len(shape) > self.event_ndim:
-            raise ValueError(
-                f"Recursive's law has shape {self.law.shape}, so the series needs that after its time axis, "
-                f"but has shape {shape}. For several series, give the state an element for each."
-            )
-        return self.length(shape)
-
-    def step_densities(self, x: Tensor) -> Tensor:
-        self._require_one(x.shape)
-        return self._run(lambda _, value: (value, Tensor(self.term)), x)
-
-    def draw(self, rng: Random, shape: Shape) -> Tensor:
-        return self._drawn(rng, broadcast_to(0, shape), as_tensor(np.zeros(self._require_one(shape), bool)))
-
-    def continued(self, rng: Random, past: Tensor, shape: Shape) -> Tensor:
-        whole, known = padded(past, shape, self.time_axis)
-        return self._drawn(rng, whole, known.ravel())
-
-    def _drawn(self, rng: Random, whole: Tensor, known: Tensor) -> Tensor:
-        def emit(here: Callable[[Node], Tensor], x: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-            value = fn.where(x[1], x[0], here(self.law.draw(rng, self.law.shape).node))
-            return value, value + self.law.guarded(as_tensor(0), math.nan).sum()
-
-        return self._run(emit, (whole, known))
-
-    def __repr__(self) -> str:
-        return f"Recursive({type(self.law).__name__})"

@@ -1,5 +1,6 @@
 """Expressions: the graph, NumPy's spelling of it, its derivatives and its value by plain NumPy."""
 
+from ppl.expressions import interpolation as interpolation  # It registers np.interp.
 from ppl.expressions.external import external
 from ppl.expressions.linalg import solve_triangular
 from ppl.expressions.ode import odeint

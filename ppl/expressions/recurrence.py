@@ -25,9 +25,10 @@ from ppl.expressions.bodies import (
     part_of,
     tracer,
 )
+from ppl.expressions.finite import vouch_for
 from ppl.expressions.gradient import add_all, pull_back
-from ppl.expressions.movement import Indexed, Read, Strided, broadcast
-from ppl.expressions.node import Node, Shape, const, dependents, folded, substitute, walk
+from ppl.expressions.movement import Deposit, Indexed, Read, Strided, broadcast
+from ppl.expressions.node import Node, Shape, const, dependents, folded, substitute, value_of, walk
 from ppl.native.memory import Array
 
 
@@ -170,6 +171,8 @@ class Recurrence:
         op = Scan(body, self.length, self.reverse, len(currents), len(rows), len(outputs))
         size = sum(math.prod(shape) for _, shape in op.layout)
         flat = folded(Node(op, args, (size,), "float")) if size else const(np.zeros(0))
+        if any(c.first.constant and np.isinf(value_of(c.first)).any() for c in self.carries):
+            vouch_for(flat, args)  # As the start of a running maximum, or the log of no weight.
         stored = {node: op.steps(flat, k) for k, node in enumerate([*followings, *outputs])}
         stored.update({node: op.steps(flat, k, before=True) for k, node in enumerate(currents)})
         known.update({node: cast(steps, node.dtype) for node, steps in stored.items() if node in inside})
@@ -278,8 +281,23 @@ def _adjoints(node: Node, adjoint: Node) -> Mapping[int, Node]:
     slope = dict(zip(wanted, substitute(slopes, dict(zip(inputs[moving:], node.args[moving:])))))
     rows, fixed = [k for k in wanted if op.carries <= k < moving], [k for k in wanted if k >= moving]
     carries = [Carry(x, broadcast(const(0.0), x.shape), slope[k]) for k, x in carried.items()]
-    lasts, outputs, sums = Recurrence(
-        op.length, not op.reverse, carries, sequences, [slope[k] for k in rows], [slope[k] for k in fixed]
-    ).build()
+    # What a step adds at a varying index of a fixed array is added after the loop, for all steps at once.
+    scattered = {k: parts for k in fixed if (parts := _scattered(slope[k]))}
+    fixed = [k for k in fixed if k not in scattered]
+    kept = [slope[k] for k in rows] + [
+        x for parts in scattered.values() for p in parts for x in (p.values, *p.key)
+    ]
+    backwards = Recurrence(op.length, not op.reverse, carries, sequences, kept, [slope[k] for k in fixed])
+    lasts, outputs, sums = backwards.build()
+    rest = iter(outputs[len(rows) :])
+    for k, parts in scattered.items():
+        deposits = [Deposit(part.placement, next(rest), (next(rest),)) for part in parts]
+        sums.append(movement.accumulate(inputs[k].shape, deposits))
     firsts = [ops.add(last, op.end(adjoint, k, first=True)) for k, last in zip(carried, lasts)]
-    return dict(zip([*carried, *rows, *fixed], [*firsts, *outputs, *sums]))
+    return dict(zip([*carried, *rows, *fixed, *scattered], [*firsts, *outputs[: len(rows)], *sums]))
+
+
+def _scattered(node: Node) -> list[Deposit]:
+    """The node's deposits, if each goes to an index that is not data."""
+    parts = movement.deposits_of(node)
+    return parts if all(isinstance(p.placement, Indexed) and not p.key[0].constant for p in parts) else []

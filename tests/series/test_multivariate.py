@@ -47,7 +47,9 @@ def test_draws(form, n, assert_moments):
 def process(x, y=None, nu=None):
     length, mu = ppl.prior("length", ppl.Normal(1, 2)), ppl.prior("mu", ppl.Normal(0, 2))
     cov = np.exp(-abs(x[:, None] - x) / length)
-    ppl.likelihood("y", ppl.MvNormal(mu, cov) if nu is None else ppl.MvStudentT(nu, mu=mu, scale=cov), y, dims={"x": x})
+    ppl.likelihood(
+        "y", ppl.MvNormal(mu, cov) if nu is None else ppl.MvStudentT(nu, mu=mu, scale=cov), y, dims={"x": x}
+    )
 
 
 @pytest.mark.parametrize("n", [3, 9, 30])

@@ -32,6 +32,10 @@ def latent_times(solve, p, times):
     return solve(lambda t, y: -p * y * t + 1, p[::-1], times[1:], t0=times[0])
 
 
+def forced(solve, levels, y0):
+    return solve(lambda t, y: np.interp(t, [0.5, 2, 7], levels) - y, y0, TIMES)
+
+
 def ring(solve, p, y0):
     return solve(lambda t, y: p[0] * (np.roll(y, 1) - y) - p[1] * y**2 * y.mean(), y0, TIMES)
 
@@ -45,6 +49,7 @@ def one_each(solve, rate, y0):
     [
         (predators, [[1.3, 0.6], [2.0, 0.7]]),
         (latent_times, [[0.4, 1.2], [0.3, 1.0, 2.5]]),
+        (forced, [[0.4, 1.2, -1.0], [0.3]]),
         (ring, [[0.8, 0.3], RNG.random(40)]),
         (one_each, [[0.3, 0.9], [2.0]]),
     ],
@@ -66,6 +71,13 @@ def test_values_and_gradients(function, arrays):
         assert (slope * move).sum() == pytest.approx(central_differences(total, 0.0, 1e-5), rel=1e-4)
     assert_compiles_faithfully([node, *slopes], inputs, rtol=1e-7)
     assert pickle.loads(pickle.dumps(node)) is node
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 9])
+def test_interpolation(count):
+    knots, x = np.sort(RNG.normal(size=count)), np.r_[RNG.normal(size=30) * 2, np.nan]
+    node, inputs = traced(lambda x, levels: np.interp(x, knots, levels), x, levels := RNG.normal(size=count))
+    np.testing.assert_allclose(compiled([node], inputs)[0], np.interp(x, knots, levels), atol=1e-14)
 
 
 def test_the_error_follows_the_tolerance():

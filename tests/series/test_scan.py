@@ -82,7 +82,18 @@ def whole_carry(scan, table, x):
     return scan(lambda k, x: (np.where(x > 0, 2, np.minimum(k, 1)), table[k] * x), 0, x)[1]
 
 
+def counter(scan, table, x):
+    table = ppl.constant(table) if scan is ppl.scan else table
+
+    def step(c, x):
+        return (np.minimum(c[0] + 1, 5), np.sin(c[1]) * table[np.clip(c[0], 0, 5)].sum() + x), c[1]
+
+    return scan(step, (0, 0.3), x)[1]
+
+
 CASES = [
+    (counter, [(6,), (9,)]),
+    (counter, [(6, 40), (9,)]),
     (garch, [(3,), (20,)]),
     (garch, [(3,), (1,)]),
     (backwards, [(2,), (9,)]),
@@ -157,6 +168,15 @@ def test_draws_inside_the_step_are_new_and_those_outside_are_not():
     by_code = [(context(), float(context.outputs[0]))[1] for _ in range(4000)]
     for draws in (by_code, evaluate_draws([walked], {}, np.random.default_rng(1), 4000)[0]):
         assert abs(np.var(draws) - 30) < 4 * 30 * np.sqrt(2 / 4000)
+
+
+def test_a_carry_may_start_at_infinity():
+    @ppl.model
+    def largest():
+        x = ppl.prior("x", ppl.Flat(), shape=3)
+        ppl.factor("f", ppl.scan(lambda c, x: (np.maximum(c, x), None), -np.inf, x)[0])
+
+    assert largest().log_density({"x": [-3, -1, -2]}) == -1
 
 
 def test_dicts_and_data_alone():

@@ -81,6 +81,14 @@ def test_a_latent_series_is_smoothed_and_continued(noncentered):
     np.testing.assert_array_less(abs(found.mean - exact), 4 * found.mcse)
 
 
+@pytest.mark.parametrize("noncentered", [False, True])
+def test_a_latent_series_may_start_in_a_bounded_set(noncentered):
+    law = ppl.GaussianRandomWalk(init_dist=ppl.Exponential([0.5, 2]))
+    model = ppl.model(lambda: ppl.prior("x", law, shape=(2, 3), noncentered=noncentered))()
+    found = ppl.expectation(ppl.sample(model, seed=1, progress=False), "x")
+    np.testing.assert_array_less(abs(found.mean - [[2], [0.5]]), 4 * found.mcse)
+
+
 def garch(s):
     return ppl.Recursive(lambda v: ppl.Normal(0, np.sqrt(v)), lambda v, y: s + 0.2 * y**2 + 0.3 * v, 2)
 
