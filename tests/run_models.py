@@ -77,6 +77,14 @@ def magnet():
     ppl.likelihood("y", ppl.Normal(h * x, 1.5), Y.reshape(5, 6))
 
 
+@ppl.model
+def picture():
+    """The field's normalising constant depends on beta."""
+    x = ppl.field("x", ppl.Lattice((5, 6), periodic=False), observed=np.sign(Y).reshape(5, 6))
+    u, v = x.pairs()
+    ppl.energy("H", -(u * v).sum(), beta=ppl.prior("beta", ppl.Gamma(2, 6)))
+
+
 @dataclass(frozen=True)
 class Walk(ppl.Sampler):
     """A Python sampler that tunes, pools, and keeps a Generator and a growing list in its state."""

@@ -56,7 +56,7 @@ class Checkpoint:
         chains, count, width = rows.shape
         track = self.tracks[key.removeprefix("warmup_")]
         entry = self._files.get(key) or {"offset": len(_header(track, 0, chains)), "rows": 0, "crc32": 0}
-        data = np.ascontiguousarray(rows.transpose(1, 0, 2)).reshape(-1)
+        data = _swapped(rows).reshape(-1)
         # Never truncated: an earlier, interrupted call's result may be mapped from rows past the last commit.
         with self._writing(), open(os.open(self._path(key), os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
             file.seek(entry["offset"] + entry["rows"] * chains * width)
@@ -75,10 +75,8 @@ class Checkpoint:
         shape = (entry["rows"], chains, width)
         if not all(shape):
             return np.empty(shape, np.uint8).transpose(1, 0, 2)
-        rows = np.asarray(np.memmap(self._path(key), np.uint8, "r", entry["offset"], shape)).transpose(
-            1, 0, 2
-        )
-        return rows if rows.nbytes > LOADED_BYTES else rows.copy()
+        rows = np.asarray(np.memmap(self._path(key), np.uint8, "r", entry["offset"], shape))
+        return rows.transpose(1, 0, 2) if rows.nbytes > LOADED_BYTES else _swapped(rows)
 
     def due(self) -> bool:
         return time.monotonic() >= self._due
@@ -213,6 +211,15 @@ def _exclusive(folder: Path) -> Iterator[None]:
             yield
     finally:
         _locked.discard(folder)
+
+
+def _swapped(rows: Array) -> Array:
+    """A copy of some bytes with the first two axes exchanged. Whole rows move faster than their bytes do."""
+    swapped = np.empty((rows.shape[1], rows.shape[0], rows.shape[2]), np.uint8)
+    if rows.size:
+        whole = np.dtype((np.void, rows.shape[2]))
+        swapped.view(whole)[...] = rows.view(whole).transpose(1, 0, 2)
+    return swapped
 
 
 def _header(track: Track, rows: int, chains: int) -> bytes:

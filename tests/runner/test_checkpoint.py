@@ -59,6 +59,7 @@ CASES = {
     "field": (ising, None),
     "wolff": (ising, "wolff"),
     "magnet": (magnet, None),
+    "exchange": (run_models.picture, None),
     "tempering": (line, "tempering"),
     "tempered field": (ising, "tempering"),
     "smc": (line, ppl.samplers.SMC(particles=50)),
