@@ -36,6 +36,7 @@ from ppl.samplers.lattice.chances import HEAT_BATH, METROPOLIS, chance
 class Conditionals(Sampler):
     """Each element in turn is drawn from its conditional law or, by `metropolis`, offered another value.
 
+    Where a constraint forbids some changes of one element, pairs of elements are offered new values too.
     With `relabel`, a field's sweep ends by offering to exchange two values everywhere. The state's "gain"
     is what the last step added to the log-density.
     """
@@ -58,6 +59,9 @@ class Conditionals(Sampler):
             "gains": np.zeros(sites["choices"].max()),
             "weights": np.zeros(sites["choices"].max()),
             "gain": 0.0,
+            "blocked": False,  # Whether a change was forbidden by a term in several sites.
+            "paired": False,
+            "first": True,
         }
 
     def kernel(self, target: Target, state: State) -> Callable[..., int]:
@@ -68,15 +72,24 @@ class Conditionals(Sampler):
 
     def report(self, targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
         whole = "" if states[0]["sites"]["local"] else ", with a term that is evaluated whole"
-        return {"path": "general conditionals" + whole}
+        pairs = " + pairs" * any(state["paired"] for state in states)
+        return {"path": f"general conditionals{pairs}{whole}"}
 
 
 @inline
-def _try_another(sites: Any, i: int, rule: int, rng: Stream) -> float:
+def _offer(state: Any, i: int, choice: int) -> float:
+    gain = offer(state.sites, i, choice)
+    if gain == -math.inf and state.sites.tabled > -math.inf:
+        state.blocked = True
+    return gain
+
+
+@inline
+def _try_another(state: Any, i: int, rule: int, rng: Stream) -> float:
     """Offer one of a site's other values. Of two values, that is the heat bath under its own rule."""
-    count = sites.choices[i]
+    sites, count = state.sites, state.sites.choices[i]
     other = 0 if count == 2 else below(rng, count - 1)
-    gain = offer(sites, i, other + (other >= current_choice(sites, i)))
+    gain = _offer(state, i, other + (other >= current_choice(sites, i)))
     accepted = uniform(rng) < chance(rule, gain)
     settle(sites, accepted)
     return gain if accepted else 0.0
@@ -91,7 +104,7 @@ def _heat_bath(state: Any, i: int, rng: Stream) -> Any:
         if choice == current:
             gains[choice] = 0.0
         elif coupled:
-            gains[choice] = offer(sites, i, choice)
+            gains[choice] = _offer(state, i, choice)
             settle(sites, False)
         else:
             gains[choice] = own_gain(sites, i, choice)
@@ -106,6 +119,22 @@ def _heat_bath(state: Any, i: int, rng: Stream) -> Any:
         offer(sites, i, chosen)
         settle(sites, True)
     return gains[chosen]
+
+
+@jit
+def _try_pair(sites: Any, rng: Stream) -> float:
+    """Exchange two sites' choices, or draw both anew. Either proposal is symmetric."""
+    i, j = below(rng, sites.n), below(rng, sites.n)
+    a, b = current_choice(sites, j), current_choice(sites, i)
+    if sites.choices[i] != sites.choices[j] or below(rng, 2):
+        a, b = below(rng, sites.choices[i]), below(rng, sites.choices[j])
+    if i == j or a == current_choice(sites, i) or b == current_choice(sites, j):
+        return 0.0
+    offer(sites, i, a)
+    gain = offer(sites, j, b)
+    accepted = uniform(rng) < chance(METROPOLIS, gain)
+    settle(sites, accepted)
+    return gain if accepted else 0.0
 
 
 @jit
@@ -132,7 +161,13 @@ def sweep_sites(state: Any, target: Any, rng: Stream) -> int:
         if sites.choices[i] > 2 and not state.metropolis:
             gain += _heat_bath(state, i, rng)
         elif sites.choices[i] > 1:
-            gain += _try_another(sites, i, METROPOLIS if state.metropolis else HEAT_BATH, rng)
+            gain += _try_another(state, i, METROPOLIS if state.metropolis else HEAT_BATH, rng)
+    for _ in range(sites.n * state.paired):
+        if stopped(target):
+            return OK
+        gain += _try_pair(sites, rng)
+    if target.tune or state.first:  # Later, which moves are made must not depend on the states met.
+        state.paired, state.first = state.blocked and sites.n > 1, False
     store_sites(sites, state.position)
     state.gain = gain
     if state.relabelled.size:

@@ -5,7 +5,7 @@ of that field's weights under the old and the new values takes the place of the 
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -20,6 +20,8 @@ from ppl.samplers.continuous.history import remember
 from ppl.samplers.field import FieldSampler
 
 TARGET_ACCEPT = 0.35
+FEWEST_PROPOSALS = 3
+"""In an iteration. With fewer, a single parameter lags behind the hidden field that it follows."""
 FIRST_SWEEPS, FEWEST_SWEEPS = 16, 8
 SHORTEST_WARMUP = 20
 MEMORIES = 3
@@ -27,11 +29,15 @@ MEMORIES = 3
 about e^-6 of the start remains, and the posterior's variance is too large by that share."""
 PILOT_TIMES = 16
 """How many autocorrelation times the second half of a pilot run must span."""
+RESTARTS = 16
+"""Pilot runs from the current field. Their mean then strays by a quarter of a standard deviation."""
+PART = 32
+"""Pilot sweeps between returns to Python, which sees Ctrl-C only then."""
 
 
 @dataclass(frozen=True)
 class Exchange(Sampler):
-    """Random-walk moves, one along each of the block's directions in an iteration.
+    """Random-walk moves, along each of the block's directions in turn.
 
     The auxiliary field starts at the current one and takes `sweeps` steps of the default field sampler.
     By default warm-up measures how many it needs, and refuses if that is more than `max_sweeps`.
@@ -116,26 +122,28 @@ def _refusal(target: Target, state: State, most: int) -> str:
 
 
 def _sweeps_needed(target: Target, state: State, most: int) -> int:
-    """How long the auxiliary field takes to forget the current one; more than `most` if it is not seen to.
-
-    Runs from the current field, from order and from noise must come to agree, which a chain that is stuck
-    in one phase would not show by itself.
-    """
-    length = 64
-    runs = _Pilot(target, state)
-    while True:
-        series = runs.extended(length)
-        series = series[..., np.isfinite(series).all((0, 1))]
-        late = series[:, length // 2 :]
-        # A statistic that is constant but for rounding tells nothing.
-        varies = np.ptp(late, axis=(0, 1)) > 1e-9 * np.maximum(np.abs(late).max((0, 1)), 1)
-        time = np.nanmax(late[..., :1].size / ess(late[..., varies], "mean"), initial=1)
-        if length // 2 >= PILOT_TIMES * time:
-            near = np.abs(series[0] - late.mean((0, 1))) <= 2 * late.std((0, 1))
-            return int(near[:, varies].argmax(0).max(initial=0)) + math.ceil(MEMORIES * time)
-        if length // 2 >= PILOT_TIMES * max(most / MEMORIES, 2):
-            return most + 1
-        length *= 2
+    """How long the auxiliary field takes to forget the current one; more than `most` if it is not seen to."""
+    pilot = _Pilot(target, state)
+    order, noise = pilot.extremes()
+    # Runs from the current field, order and noise must come to agree: one run would not show that it is stuck.
+    for series in pilot.runs([pilot.current, order, noise], PILOT_TIMES * max(2 * most / MEMORIES, 4)):
+        late = series[:, series.shape[1] // 2 :]
+        with np.errstate(invalid="ignore"):  # A statistic that is constant but for rounding tells nothing.
+            varies = np.ptp(late, axis=(0, 1)) > 1e-9 * np.maximum(np.abs(late).max((0, 1)), 1)
+        late = late[..., varies]
+        time = np.nanmax(len(late) * late.shape[1] / ess(late, "mean"), initial=1)
+        trapped = noise is pilot.current and not varies.any()  # By a constraint that no move gets round.
+        if late.shape[1] >= PILOT_TIMES * time and not trapped:
+            break
+    else:
+        return most + 1
+    # A real picture is no typical draw. Runs from it swing far out before they settle, on a time of their own.
+    for series in pilot.runs([pilot.current] * RESTARTS, most):
+        away = np.abs(series[..., varies].mean(0) - late.mean((0, 1))) > late.std((0, 1))
+        settled = int(np.flatnonzero(away.any(1)).max(initial=-1)) + 1
+        if series.shape[1] >= 2 * max(settled, time):
+            return settled + max(settled, math.ceil(MEMORIES * time))
+    return most + 1
 
 
 class _Pilot:
@@ -147,29 +155,31 @@ class _Pilot:
         steps = np.where(state["whole"], steps, steps * state["spreads"][:, None])
         steps *= np.where([[target.log_density(position + step) > -np.inf] for step in steps], 1, -1)
         self.points = np.vstack([position + steps, position])
-        sweep, rng = self.auxiliary["sweep"], np.random.default_rng(state["pilot_stream"])
         self.auxiliary["parameters"]()
         self.auxiliary["fields"]()
-        self.codes = sweep.replica.codes
-        self.fields = [self.codes.copy()]
-        for noisy in (False, True):
-            for own in sweep.targets:
-                own.position[:] = rng.integers(own.parts[0].bounds[1] + 1, size=own.dim) if noisy else 0
-            allowed = self.auxiliary["density"]() > -np.inf
-            self.fields.append((self.codes if allowed else self.fields[0]).copy())
-        self.series = np.zeros((len(self.fields), 0, target.dim))
+        self.codes: Array = self.auxiliary["sweep"].replica.codes
+        self.current = self.codes.copy()
 
-    def extended(self, length: int) -> Array:
-        """The first `length` steps, as (run, step, direction)."""
-        new = np.zeros((len(self.fields), length - self.series.shape[1], self.series.shape[2]))
-        handles = tuple(self.auxiliary[name].address for name in ("sweep", "density", "parameters"))
-        for field, rows in zip(self.fields, new):
-            self.codes[:] = field
-            for part in np.split(rows, len(rows) // 64):  # Python sees Ctrl-C between the parts.
-                _record(*handles, self.state["position"], self.points, self.state["pilot_stream"], part)
-            field[:] = self.codes
-        self.series = np.concatenate([self.series, new], axis=1)
-        return self.series
+    def extremes(self) -> Iterator[Array]:
+        """One value everywhere, and noise; or the current field in place of either that is forbidden."""
+        rng = np.random.default_rng(self.state["pilot_stream"])
+        for noisy in (False, True):
+            for own in self.auxiliary["sweep"].targets:
+                own.position[:] = rng.integers(own.parts[0].bounds[1] + 1, size=own.dim) if noisy else 0
+            yield self.codes.copy() if self.auxiliary["density"]() > -np.inf else self.current
+
+    def runs(self, starts: Sequence[Array], longest: float) -> Iterator[Array]:
+        """The runs so far, as (run, step, direction). They double in length until they reach `longest`."""
+        fields, series = [start.copy() for start in starts], np.zeros((len(starts), 0, self.points.shape[1]))
+        handles = [self.auxiliary[name].address for name in ("sweep", "density", "parameters")]
+        while series.shape[1] < longest:
+            new = np.zeros((len(fields), max(series.shape[1], PART), series.shape[2]))
+            for field, rows in zip(fields, new):
+                self.codes[:] = field
+                for part in np.split(rows, len(rows) // PART):
+                    _record(*handles, self.state["position"], self.points, self.state["pilot_stream"], part)
+                field[:] = self.codes
+            yield (series := np.concatenate([series, new], axis=1))
 
 
 @inline
@@ -190,15 +200,15 @@ def _record(
         plugin.advance(sweep, rng, False, True)
         own = plugin.evaluate(density, position, position)
         for point in range(len(points)):
-            weight = _weight_at(density, parameters, position, points[point])
-            if point < rows.shape[1]:
-                rows[step, point] = weight - own
+            rows[step, point] = _weight_at(density, parameters, position, points[point]) - own
 
 
 def exchange(state: Any, target: Any, rng: Stream) -> int:
     auxiliary, position, previous, proposal = state.auxiliary, state.position, state.previous, state.proposal
     current, state.acceptance_rate = plugin.log_density(target, position), 0.0
-    for direction in range(target.dim):
+    proposals = max(target.dim, FEWEST_PROPOSALS)
+    for attempt in range(proposals):
+        direction = attempt % target.dim
         for i in range(target.dim):
             previous[i] = proposal[i] = position[i]
         distance = state.spreads[direction] * plugin.normal(rng)
@@ -221,7 +231,7 @@ def exchange(state: Any, target: Any, rng: Stream) -> int:
             current = proposed
             for i in range(target.dim):
                 position[i] = proposal[i]
-        state.acceptance_rate += rate / target.dim
+        state.acceptance_rate += rate / proposals
         if target.tune:
             gain = 1 / math.sqrt(1 + state.sweeps / 2)
             state.spreads[direction] *= math.exp(gain * (rate - TARGET_ACCEPT))

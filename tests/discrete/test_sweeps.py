@@ -142,3 +142,29 @@ def test_a_sweep_over_labels_is_linear_in_their_number():
 
     seconds_per_label(50, 1)
     assert seconds_per_label(30000, 5) < 10 * seconds_per_label(100, 1500)  # Quadratic would be 300 times.
+
+
+@pytest.mark.parametrize("sampler", ["gibbs", "single-site"])
+def test_priors_with_a_fixed_sum_still_move(sampler):
+    @ppl.model
+    def model():
+        z = ppl.prior("z", ppl.Binomial(2, special.expit(noise(6))), shape=6)
+        ppl.factor("fixed", np.where(z.sum() == 6, 0, -np.inf))
+
+    idata = ppl.sample(model(), sampler, init={"z": 1}, draws=5000, **QUIET)
+    states, exact = enumerated(target_of(model(), ["z"]))
+    assert_mean(idata, "z", special.softmax(exact) @ states)
+    assert idata.attrs["path"] == "general conditionals + pairs"
+
+
+def test_two_fields_in_one_energy():
+    @ppl.model
+    def model():
+        lattice = ppl.Lattice((2, 3), periodic=False)
+        x, y = ppl.field("x", lattice), ppl.field("y", lattice, values=(0, 1, 2))
+        ppl.energy("H", np.multiply(*x.pairs()) * np.equal(*y.pairs()), beta=0.6)
+        ppl.energy("G", x * y, beta=0.4)
+
+    idata, exact = ppl.sample(model(), draws=5000, **QUIET), ppl.enumerate_states(model())
+    assert_mean(idata, "H", exact.expectation("H"))
+    assert_mean(idata, "G", exact.expectation("G"))

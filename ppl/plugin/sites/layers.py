@@ -1,5 +1,6 @@
 """Terms in two sites, gathered into as few layers as possible on one graph: the field's own if it can be."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -103,13 +104,12 @@ class Layers:
             self._bonds[scale, (table + 0.0).tobytes()].append(_Bonds(ends, weights))
 
     def place(self, q: int) -> tuple[Lattice | Graph, list[Layer]]:
-        graph = self.graph
-        placed = self._on_own_graph()
+        graph, tables = self.graph, [np.frombuffer(data).reshape(q, q) for _, data in self._bonds]
+        placed = self._on_own_graph(tables)
         if placed is None:
             graph, placed = self._on_new_graph()
         layers: list[Layer] = []
-        for (scale, data), (forward, backward) in zip(self._bonds, placed):
-            table = np.frombuffer(data).reshape(q, q)
+        for (scale, _), table, (forward, backward) in zip(self._bonds, tables, placed):
             if np.array_equal(table, table.T):
                 forward, backward = forward + backward, np.zeros(1)
             for layer in (Layer(scale, table, forward), Layer(scale, table.T, backward)):
@@ -117,14 +117,17 @@ class Layers:
                     _merge(layers, layer)
         return graph, layers
 
-    def _on_own_graph(self) -> list[list[Array]] | None:
+    def _on_own_graph(self, tables: Sequence[Array]) -> list[list[Array]] | None:
         """For each table, the weights of the edges that run its way and of those that run against it."""
         placed = []
-        for group in self._bonds.values():
+        for table, group in zip(tables, self._bonds.values()):
             both = [sum((weights for ends, weights in group if ends is None), np.zeros(1)), np.zeros(1)]
             if listed := [bonds for bonds in group if bonds.ends is not None]:
-                found = _on_lattice(self.graph, *self._joined(listed))
-                if found is None:
+                if not isinstance(self.graph, Lattice):
+                    return None
+                # Each costs a pass over the lattice, so a loop of many small terms is taken as one.
+                listed = listed if len(listed) <= MOST_TABLES else [_Bonds(*self._joined(listed))]
+                if (found := _on_lattice(self.graph, listed, np.array_equal(table, table.T))) is None:
                     return None
                 both = [both[0] + found[0], found[1]]
             placed.append(both)
@@ -155,25 +158,47 @@ def _normalised(tables: Array) -> tuple[Array, Array]:
     return tables / np.where(sizes == 0, 1, sizes), sizes
 
 
-def _on_lattice(graph: Lattice | Graph, ends: Array, weights: Array) -> list[Array] | None:
+def _on_lattice(lattice: Lattice, listed: Sequence[_Bonds], symmetric: bool) -> list[Array] | None:
     """The weights of the lattice's edges, forward and backward, if every pair is one of them."""
-    if not isinstance(graph, Lattice):
-        return None
-    left, planes = weights != 0, ([], [])  # type: tuple[Array, tuple[list[Array], list[Array]]]
-    for origins, ahead in _neighbours(graph):
-        for found, (start, end) in zip(planes, (ends, ends[::-1])):
-            here = left & (ahead[start] == end)
-            found.append(np.bincount(start[here], weights[here], graph.n)[origins])
+    pending = [
+        (ends, w, np.broadcast_to(w != 0, ends.shape[1]).copy()) for ends, w in listed if ends is not None
+    ]
+    directions, counts = [], []
+    for origins, ahead in _neighbours(lattice):
+        both = [np.zeros(1), np.zeros(1)]
+        for (ends, weights, left), way in itertools.product(pending, (0, 1)):
+            here = left & (ahead[ends[way]] == ends[1 - way])
             left &= ~here
-    return None if left.any() else [_shortened(np.concatenate(found)) for found in planes]
+            if here.any():
+                own = _by_origin(ends[way][here], weights if len(weights) == 1 else weights[here], origins)
+                both[way * (not symmetric)] = both[way * (not symmetric)] + own
+        directions.append(both)
+        counts.append(np.count_nonzero(origins))
+    if any(left.any() for _, _, left in pending):
+        return None
+    found = []
+    for planes in zip(*directions):
+        alike = all(len(plane) == 1 and plane[0] == planes[0][0] for plane in planes)
+        found.append(planes[0] if alike else np.concatenate([*map(np.broadcast_to, planes, counts)]))
+    return found
+
+
+def _by_origin(starts: Array, weights: Array, origins: Array) -> Array:
+    """The weights of one direction's edges; or just one, if each edge is met once and with the same."""
+    met = np.zeros_like(origins)
+    met[starts] = True
+    if len(weights) == 1 and len(starts) == np.count_nonzero(met) == np.count_nonzero(origins):
+        return weights
+    return np.asarray(np.bincount(starts, np.broadcast_to(weights, starts.shape), origins.size)[origins])
 
 
 def _neighbours(lattice: Lattice) -> Iterator[tuple[Array, Array]]:
     """For each direction, which sites have an edge, and the site it leads to (or -1)."""
     sites = np.arange(lattice.n, dtype=np.int32).reshape(lattice.shape)
     for step in lattice.steps:
-        origins = lattice.origins(step).ravel()
-        yield origins, np.where(origins, np.roll(sites, np.negative(step), tuple(range(sites.ndim))).flat, -1)
+        origins, ahead = lattice.origins(step), np.roll(sites, np.negative(step), tuple(range(sites.ndim)))
+        ahead[~origins] = -1
+        yield origins.ravel(), ahead.ravel()
 
 
 def _shortened(weights: Array) -> Array:

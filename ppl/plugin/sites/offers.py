@@ -39,10 +39,11 @@ def conditionals(target: "Target") -> dict[str, Any]:
         "buffer": aligned(network.widest + 2),
         "queue": aligned(entries + 1, np.int32),
         "waiting": aligned(entries, np.bool_),
-        "altered": aligned(written, np.bool_),  # By the offer that is open, which lists them in:
+        "altered": aligned(written, np.bool_),  # By the open offers, which list them in:
         "places": aligned(written, np.int32),
         "before": aligned(written),
         "changes": 0,
+        "tabled": 0.0,  # The open offers' gain in the tables.
     }
 
 
@@ -122,13 +123,13 @@ def _propagate(sites: Any, end: int) -> None:
 
 @inline
 def settle(sites: Any, keep: bool) -> None:
-    """Close the open offer: keep it, or restore what was there."""
+    """Close the open offers: keep them, or restore what was there."""
     for k in range(sites.changes):
         place = U(sites.places[U(k)])
         sites.altered[place] = False
         if not keep:
             sites.values[place] = sites.before[U(k)]
-    sites.changes = 0
+    sites.changes, sites.tabled = 0, 0.0
 
 
 @jit
@@ -177,13 +178,13 @@ def is_coupled(sites: Any, i: int) -> Any:
 
 @jit
 def offer(sites: Any, i: int, choice: int) -> float:
-    """Give site i a value until `settle`, and return what that adds to the log-density: never NaN."""
-    gain = own_gain(sites, i, choice)
+    """Give site i a value until `settle`. Returns what all open offers add to the log-density: never NaN."""
+    gain = sites.tabled = sites.tabled + own_gain(sites, i, choice)
     _write(sites, i, sites.lowest[U(i)] + choice)
     if gain > -math.inf and is_coupled(sites, i):
         _propagate(sites, _enqueue_readers(sites, i, 0))
-        first, last = sites.results + sites.feeders, sites.results + sites.waiting.size
-        for k in range(sites.changes):
-            if first <= sites.places[U(k)] < last:
-                gain += sites.values[U(sites.places[U(k)])] - sites.before[U(k)]
+    first, last = sites.results + sites.feeders, sites.results + sites.waiting.size
+    for k in range(sites.changes):
+        if first <= sites.places[U(k)] < last:
+            gain += sites.values[U(sites.places[U(k)])] - sites.before[U(k)]
     return gain if gain == gain else -math.inf  # type: ignore[no-any-return]

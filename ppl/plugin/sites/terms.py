@@ -60,7 +60,10 @@ class Slot(NamedTuple):
         """Flat positions in the source, one for each element of a term of this shape."""
         found: Array = np.arange(self.source.size, dtype=np.int32).reshape(self.source.shape)
         for placement, moved, key in self.steps:
-            found = placement.read(found.reshape(1, -1), moved, *[value_of(k)[None] for k in key])[0]
+            if key:
+                found = found.ravel()[placement.offset :][value_of(key[0]).astype(np.int32)].reshape(moved)
+            else:
+                found = placement.read(found.reshape(1, -1), moved)[0]
         return np.broadcast_to(found, shape).ravel()
 
     def is_whole(self, shape: Shape) -> bool:
