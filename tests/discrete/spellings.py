@@ -74,6 +74,7 @@ SPELLINGS = {
     ),
     "two totals": (7, THREE, lambda x, a: x.sum() ** 2 / 4 + (x @ noise(7)) ** 2 / 4, 1, False),
     "site terms": (FREE, range(3), lambda x, a: np.log1p((noise(2, 4) - a * x) ** 2), 0, True),
+    "one site, many times": (7, range(3), lambda x, a: np.sin(x[0] * noise(7)), 0, True),
     "some sites": (RING, range(3), lambda x, a: np.exp(a * x[[0, 0, 5]]) * noise(3), 0, True),
     "plaquettes": (
         TORUS,

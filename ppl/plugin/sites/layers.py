@@ -14,7 +14,7 @@ from ppl.plugin.sites.products import Product, Scale, SitePart
 from ppl.plugin.sites.terms import Slot, step_to
 
 MOST_TABLES = 16
-"""In one term. With more, general conditionals are quicker than so many layers."""
+"""In one term; and four times as many in all. With more, general conditionals are quicker than layers."""
 SPINS = np.array([[1.0, -1.0], [-1.0, 1.0]])
 
 
@@ -56,7 +56,7 @@ class Layers:
                 return False
             if not self._add_tables(scale, ends, tables, weights):
                 return False
-        return True
+        return len(self._bonds) <= 4 * MOST_TABLES
 
     def _oriented(self, product: Product) -> tuple[Array | None, Array]:
         term = product.term

@@ -69,7 +69,7 @@ class Slot(NamedTuple):
     def is_whole(self, shape: Shape) -> bool:
         """Whether a term of this shape meets each element of the source once, in order."""
         plain = all(step.placement == movement.contiguous(step.shape) for step in self.steps)
-        return plain and self.source.size == math.prod(shape)
+        return plain and all(math.prod(s.shape) == math.prod(shape) for s in (self.source, *self.steps))
 
     @property
     def edge_ends(self) -> EdgeEnds | None:
