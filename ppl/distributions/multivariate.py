@@ -143,7 +143,7 @@ class MvStudentT(Elliptical):
         degrees = self.nu[..., None] + earlier
         peaks = StudentT(nu=degrees).density(as_tensor(0.0)) + 0.5 * fn.log(degrees / self.nu[..., None])
         peak = fn.where(as_tensor(count)[..., None] > earlier, peaks, 0.0).sum(-1)
-        return peak - 0.5 * (self.nu + count) * fn.log1p(squared_length / self.nu)
+        return as_tensor(peak - 0.5 * (self.nu + count) * fn.log1p(squared_length / self.nu))
 
     def spread_given(self, rng: Random, squared_length: Operand, count: Operand, shape: Shape) -> Tensor:
         log_chi_squared = rng.log_gamma((self.nu + count) / 2, shape) + math.log(2)

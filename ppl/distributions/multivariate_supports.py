@@ -71,7 +71,7 @@ class CorrelationFactor(LowerFactor):
     def unconstrain(self, x: Tensor) -> Tensor:
         rows, columns = np.tril_indices(x.shape[-1], -1)
         left = fn.sqrt(reductions.cumsum(fn.square(x)[..., ::-1], -1))[..., ::-1]
-        return SPELLINGS["arcsinh"](x[..., rows, columns] / left[..., rows, columns + 1])
+        return as_tensor(SPELLINGS["arcsinh"](x[..., rows, columns] / left[..., rows, columns + 1]))
 
     def __str__(self) -> str:
         return f"{super().__str__()} and rows of length 1"
@@ -173,7 +173,7 @@ class ZeroSumByGroup(Support):
 
     def unconstrain(self, x: Tensor) -> Tensor:
         shifts = self.flat(x)[..., self.lasts] * (self.tied / (1 + np.sqrt(self.sizes)))
-        return self.flat(x)[..., self.free] - shifts[..., self.groups[self.free]]
+        return as_tensor(self.flat(x)[..., self.free] - shifts[..., self.groups[self.free]])
 
     def __str__(self) -> str:
         return "numbers that sum to 0 over each connected part of the graph"

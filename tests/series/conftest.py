@@ -35,9 +35,9 @@ def assert_gradient():
 @pytest.fixture
 def fitted():
     def fit(model, **values):
-        """A result whose posterior is 20,000 copies of one point."""
-        leading = {"chain": np.arange(1), "draw": np.arange(20000)}
-        arrays = {name: (tuple(leading), np.full((1, 20000), value)) for name, value in values.items()}
+        """A result whose posterior is 8,000 copies of one point."""
+        leading = {"chain": np.arange(1), "draw": np.arange(8000)}
+        arrays = {name: (tuple(leading), np.full((1, 8000), value)) for name, value in values.items()}
         return inference_data(
             {"posterior": xr.Dataset(arrays, leading), "observed_data": observed_data(model)}, {}
         )

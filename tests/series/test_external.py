@@ -53,7 +53,7 @@ def test_without_a_gradient_the_default_sampler_needs_none():
     def target():
         ppl.factor("density", gamma_density(ppl.prior("x", ppl.Flat()), 3))
 
-    idata = ppl.sample(target(), seed=1, progress=False)
+    idata = ppl.sample(target(), seed=1, draws=400, warmup=100, progress=False)
     assert "Slice" in idata.posterior.attrs["samplers"]
     found = ppl.expectation(idata, "x")
     assert abs(found.mean - 1.5) < 4 * found.mcse

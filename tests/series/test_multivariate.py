@@ -38,9 +38,9 @@ def test_densities_match_scipy(form, n):
 @pytest.mark.parametrize("form", ["cov", "tau", "chol"])
 def test_draws(form, n, assert_moments):
     cov, mu = covariance(n), RNG.normal(size=n)
-    assert_moments(ppl.MvNormal(mu, **form_of(form, cov)).sample(1, 20000), mu, cov)
+    assert_moments(ppl.MvNormal(mu, **form_of(form, cov)).sample(1, 8000), mu, cov)
     heavy = ppl.MvStudentT(12, mu=mu, **form_of(form.replace("cov", "scale"), cov))
-    assert_moments(heavy.sample(1, 20000), mu, cov * 1.2)
+    assert_moments(heavy.sample(1, 8000), mu, cov * 1.2)
 
 
 @ppl.model

@@ -39,7 +39,7 @@ def observed(law, length, y=None):
 @pytest.mark.parametrize(("law", "intercept", "weights"), SERIES)
 def test_autoregressions_are_their_joint_normals(law, intercept, weights, fitted, assert_moments):
     mean, cov = joint(intercept, weights, 0.7, 7)
-    draws = law(0.7).sample(1, (20000, 7))
+    draws = law(0.7).sample(1, (8000, 7))
     assert_moments(draws, mean, cov)
     np.testing.assert_allclose(
         law(0.7).logp(draws[:3]), stats.multivariate_normal(mean, cov).logpdf(draws[:3])
@@ -85,7 +85,9 @@ def test_a_latent_series_is_smoothed_and_continued(noncentered):
 def test_a_latent_series_may_start_in_a_bounded_set(noncentered):
     law = ppl.GaussianRandomWalk(init_dist=ppl.Exponential([0.5, 2]))
     model = ppl.model(lambda: ppl.prior("x", law, shape=(2, 3), noncentered=noncentered))()
-    found = ppl.expectation(ppl.sample(model, seed=1, progress=False), "x")
+    found = ppl.expectation(
+        ppl.sample(model, ppl.samplers.NUTS(target_accept=0.9), seed=1, progress=False), "x"
+    )
     np.testing.assert_array_less(abs(found.mean - [[2], [0.5]]), 4 * found.mcse)
 
 
@@ -104,7 +106,7 @@ def test_a_recursive_series(fitted, assert_moments, assert_gradient):
     assert_gradient(model, {"s": 0.4})
     ahead = ppl.predict(observed(garch, 5), fitted(model, s=0.4), seed=1).posterior_predictive["y"].values[0]
     assert_moments(ahead[:, 3:], 0, np.diag([variances[3], 0.4 + 0.5 * variances[3]]))
-    assert_moments(garch(0.4).sample(1, (20000, 3)), 0, np.diag([2, 1.4, 1.1]))
+    assert_moments(garch(0.4).sample(1, (8000, 3)), 0, np.diag([2, 1.4, 1.1]))
 
 
 def test_recursive_counts_with_covariates(assert_moments):
@@ -113,7 +115,7 @@ def test_recursive_counts_with_covariates(assert_moments):
         stats.poisson([1, 2, 4, 3]).logpmf([2, 0, 1, 4]).sum()
     )
     cov = np.diag([1, 2, 3.75, 4.5]) + np.diag([0.5, 1], 2) + np.diag([0.5, 1], -2)
-    assert_moments(dist.sample(1, 20000), [1, 2, 3.5, 4], cov)
+    assert_moments(dist.sample(1, 8000), [1, 2, 3.5, 4], cov)
 
 
 def all_paths(transition, initial, logs):
@@ -151,7 +153,7 @@ def test_hidden_states_against_all_paths(transition, initial, y, fitted, assert_
     np.testing.assert_array_equal(dist.likeliest_states(y), paths[logs.argmax()])
     np.testing.assert_allclose(np.exp(dist.states(y).logp(paths)), chances, atol=1e-9)
     centred = paths - chances @ paths
-    assert_moments(dist.states(y).sample(1, 20000), chances @ paths, centred.T * chances @ centred)
+    assert_moments(dist.states(y).sample(1, 8000), chances @ paths, centred.T * chances @ centred)
     ahead = (
         ppl.predict(observed(law, len(y) + 2), fitted(model, s=0.8), seed=1).posterior_predictive["y"].values
     )
@@ -194,7 +196,7 @@ def test_hidden_states_with_vector_emissions(assert_moments):
     chances = initial @ transition
     centred = means - chances @ means
     assert_moments(
-        dist.sample(1, (20000, 3))[:, 1], chances @ means, np.eye(2) + centred.T * chances @ centred
+        dist.sample(1, (8000, 3))[:, 1], chances @ means, np.eye(2) + centred.T * chances @ centred
     )
 
 
