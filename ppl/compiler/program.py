@@ -16,6 +16,7 @@ from ppl.compiler.cost import operation_count
 from ppl.compiler.emitter import Emitter
 from ppl.compiler.frame import ARGUMENT, CODE, CONTROL, STATUS, VALUE, VECTOR, Buffer, Frame
 from ppl.compiler.machine import machine_code
+from ppl.compiler.rolling import rolled
 from ppl.expressions import ops
 from ppl.expressions.movement import Matrix, Read
 from ppl.expressions.node import Input, Node, const, inputs_of, substitute
@@ -47,7 +48,7 @@ class Program:
         result = frame.scalar()
         results = [(value or const(0.0), result), *zip(outputs, self._outputs)]
         results += [(vector, Buffer(VECTOR))] if vector else []
-        roots = substitute([node for node, _ in results], {}, _decoding)
+        roots = substitute([node for node, _ in results], {}, lambda node: _decoding(rolled(node)))
         results = [(root, buffer) for root, (_, buffer) in zip(roots, results)]
         self.cost = operation_count(roots)
         self.inputs = {node: Buffer(frame.reserve(0)) for node in inputs_of(roots) if node is not argument}

@@ -44,7 +44,9 @@ class Mixture(Distribution):
 
     def __init__(self, w: Operand, comp_dists: Distribution | Sequence[Distribution]) -> None:
         self.w = self.parameter("w", w, simplex)
-        self.parts = list(comp_dists) if isinstance(comp_dists, list | tuple) else [comp_dists]
+        self.parts: list[Distribution] = (
+            list(comp_dists) if isinstance(comp_dists, list | tuple) else [comp_dists]
+        )
         if not self.parts or not all(isinstance(part, Distribution) and part.proper for part in self.parts):
             raise TypeError(f"Mixture's comp_dists must be proper distributions, not {comp_dists!r}.")
         first = self.parts[0]

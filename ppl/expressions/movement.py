@@ -244,6 +244,8 @@ def view(source: Node, rearrange: Callable[[Array], Array]) -> Node:
     """Apply a NumPy function that returns a view and reads no element: a slice, a transpose, a flip."""
     base = as_strided(np.zeros(1, np.uint8), source.shape, contiguous(source.shape).strides, writeable=False)
     result = rearrange(base)
+    if not source.shape and not result.shape:  # NumPy may hand back a number.
+        return source
     return read(source, Strided(result.ctypes.data - base.ctypes.data, result.strides), result.shape)
 
 

@@ -14,7 +14,7 @@ _NOUNS = {
     "continuous": "continuous",
     "finite": "discrete, with few values",
     "integer": "an integer with many values",
-    "composition": "a vector of counts with a fixed sum",
+    "composition": "a discrete vector whose elements depend on each other",
     "field": "a field",
 }
 
@@ -82,8 +82,8 @@ def _defaults(space: Space, kinds: Mapping[str, str]) -> list[Assigned]:
     for name, kind in kinds.items():
         if kind not in DEFAULTS:
             raise ValueError(
-                f"No built-in sampler can move {name!r}, which is {_NOUNS[kind]}. Declare it as a sequence of "
-                "Binomial variables, each a share of what the earlier ones left."
+                f"No built-in sampler can move {name!r}, which is {_NOUNS[kind]}. Declare its elements one by one, "
+                "each given the earlier ones: a Multinomial is a sequence of Binomial shares."
             )
         in_normaliser = inside and not inside.isdisjoint(space.moved_by([name]))
         groups.setdefault(("exchange", "") if in_normaliser else (DEFAULTS[kind], kind), []).append(name)

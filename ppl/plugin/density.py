@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ppl.compiler.program import Context, Program
+from ppl.compiler.rolling import rolled
 from ppl.compiler.rows import reduced
 from ppl.compiler.rows.lookups import cheaper_lookups
 from ppl.compiler.rows.shards import Sharded, shards
@@ -81,7 +82,7 @@ class Density:
         for raw in raws:
             parts[raw] = movement.read(position, movement.contiguous(raw.shape, start), raw.shape)
             start += raw.size
-        return position, substitute(nodes, parts)
+        return position, substitute(nodes, parts, rolled)
 
     def summed(self, pieces: Sequence[Piece]) -> Node:
         """The sum of some pieces, in the form that is cheapest to evaluate many times."""

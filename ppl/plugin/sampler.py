@@ -15,7 +15,7 @@ Kernel: TypeAlias = Callable[[Any, Any, Any], int]
 SamplerSpec: TypeAlias = "str | Sampler | Mapping[Any, str | Sampler] | None"
 
 KINDS = frozenset({"continuous", "finite", "integer", "composition", "field"})
-"""A discrete prior is "finite" with few values, "integer" with more, and a "composition" with a fixed sum."""
+"""A discrete prior is "finite" with few values, "integer" with more, and a "composition" if it is a vector event."""
 NEEDS = frozenset({"log_density", "gradient", "user_scale", "normaliser"})
 
 

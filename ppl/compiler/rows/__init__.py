@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ppl.compiler.rolling import rolled_pieces
 from ppl.compiler.rows.layout import rearranged
 from ppl.compiler.rows.statistics import sufficient
 from ppl.expressions import ops
@@ -17,7 +18,7 @@ def reduced(pieces: Iterable[Piece]) -> list[Piece]:
     """Pieces with the same sum, by sufficient statistics, merged rows and rows laid out by group."""
     done: list[Piece] = []
     tables: dict[object, list[Piece]] = defaultdict(list)
-    for piece in pieces:
+    for piece in rolled_pieces(pieces):
         if piece.values.size < FEWEST_ROWS or piece.values.constant:
             done.append(piece)
         elif (parts := sufficient(piece)) != [piece]:
