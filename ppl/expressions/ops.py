@@ -202,7 +202,22 @@ def _power(base: Node, exponent: Node) -> Node | None:
     return None
 
 
+def _above_one(x: Node) -> Node | None:
+    """t, if x is 1 + t."""
+    pairs = (x.args, x.args[::-1]) if x.op is add else ()
+    return next((other for one, other in pairs if is_number(one, 1)), None)
+
+
+def _quotient(a: Node, b: Node) -> Node | None:
+    """A logistic function that is written out would round to 0 or 1, and its logarithm to -inf."""
+    if (excess := _above_one(b)) and excess.op is exp and (a is excess or is_number(a, 1)):
+        return expit(excess.args[0] if a is excess else negative(excess.args[0]))
+    return a if is_number(b, 1) else None
+
+
 def _log(x: Node) -> Node | None:
+    if (excess := _above_one(x)) and excess.op is exp:
+        return softplus(excess.args[0])
     if x.op is exp:
         return x.args[0]
     if x.op is sqrt:
@@ -246,7 +261,7 @@ IDENTITIES: dict[Elementwise, Callable[..., Node | None]] = {
     negative: lambda x: x.args[0] if x.op is negative else None,
     multiply: _product,
     strong_multiply: _strong,
-    divide: lambda a, b: a if is_number(b, 1) else None,
+    divide: _quotient,
     power: _power,
     log: _log,
     log1p: _log1p,

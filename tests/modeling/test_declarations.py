@@ -234,3 +234,9 @@ def test_a_variable_belongs_to_its_model():
 def test_log_density_refusals(model, values, message):
     with pytest.raises(ValueError, match=message):
         model().log_density(values)
+
+
+@pytest.mark.parametrize("logistic", [lambda t: 1 / (1 + np.exp(-t)), lambda t: np.exp(t) / (np.exp(t) + 1)])
+def test_a_logistic_function_written_out_keeps_its_tails(logistic):
+    model = ppl.model(lambda: likelihood("y", ppl.Bernoulli(logistic(prior("t", ppl.Flat()))), [0, 1]))()
+    assert [model.log_density({"t": t}) for t in (-900, 900)] == [-900, -900]
