@@ -25,9 +25,15 @@ def in_threads(job: Callable[[int, Array], T], count: int, cores: int | None = N
     control = aligned(2, np.int64)
     with one_blas_thread(), futures.ThreadPoolExecutor(cores or available_cores(), "ppl") as pool:
         try:
-            return list(pool.map(one_blas_thread()(job), range(count), [control] * count))
+            jobs = [pool.submit(one_blas_thread()(job), k, control) for k in range(count)]
+            for own in jobs:
+                while not own.done():
+                    futures.wait([own], 0.1)  # A wait with no end would not hear every kind of Ctrl-C.
+                own.result()
+            return [own.result() for own in jobs]
         except BaseException:
             control[0] = 1
+            pool.shutdown(cancel_futures=True)
             raise
 
 

@@ -1,3 +1,7 @@
+import _thread
+import threading
+import time
+
 import numpy as np
 import pytest
 
@@ -155,3 +159,40 @@ def test_the_schedule_reaches_the_weak_part_of_an_energy():
 
     lowest = ppl.enumerate_states(glass(COUPLINGS)).values("H").min()
     assert ppl.anneal(two_scales(), seed=1).values["H_weak"] == pytest.approx(lowest)
+
+
+def test_ctrl_c_stops_a_long_anneal():
+    model = glass(1, (64, 64))
+    ppl.anneal(model, sweeps=2)
+    threading.Timer(0.3, _thread.interrupt_main).start()
+    started = time.perf_counter()
+    with pytest.raises(KeyboardInterrupt):
+        ppl.anneal(model, sweeps=2 * 10**6, restarts=100)
+    assert time.perf_counter() - started < 20
+
+
+def test_an_outside_function_needs_no_gradient_and_its_error_arrives():
+    def model(function):
+        @ppl.model
+        def build():
+            ppl.factor("outside", ppl.external(function)(ppl.prior("x", ppl.Normal(0, 3), shape=2)))
+
+        return build()
+
+    def fragile(x):
+        if abs(x[0] - 2.5) < 0.5:
+            raise ZeroDivisionError("mine")
+        return bowl(x)
+
+    def bowl(x):
+        return -((x - 2.5) ** 2).sum()
+
+    assert np.allclose(ppl.optimize(model(bowl), seed=1).values["x"], 45 / 19, atol=1e-5)
+    for verb, arguments in (
+        (ppl.optimize, ()),
+        (ppl.anneal, ()),
+        (ppl.sample, ("smc",)),
+        (ppl.sample, ("tempering",)),
+    ):
+        with pytest.raises(ZeroDivisionError, match="mine"):
+            verb(model(fragile), *arguments, seed=1)
