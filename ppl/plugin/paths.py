@@ -16,7 +16,7 @@ from ppl.expressions import movement, ops, sums
 from ppl.expressions.node import Node, const, placeholder, substitute
 from ppl.expressions.random import STREAM, Random
 from ppl.expressions.tensor import Tensor
-from ppl.native.failure import Callback, raise_failure
+from ppl.native.failure import raise_failure
 from ppl.native.jit import entry, inline, jit
 from ppl.native.memory import Array, address, address_of, call, copy_bytes, pointer, poll
 from ppl.native.random import Stream, below, new_stream
@@ -31,7 +31,6 @@ from ppl.plugin.sweep import Sweep
 from ppl.plugin.target import Target
 
 __all__ = [
-    "Callback",
     "Path",
     "PathSampler",
     "Rung",
