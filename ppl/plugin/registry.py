@@ -2,21 +2,37 @@
 
 import difflib
 import functools
+import importlib
+import re
 from collections.abc import Callable
 from importlib import metadata
 
 from ppl.plugin.sampler import Sampler
 
-GROUP = "ppl.samplers"
+GROUP, OURS = "ppl.samplers", "ppl-mcmc"
 _registered: dict[str, Callable[[], Sampler]] = {}
 
 
 @functools.cache
 def _installed() -> dict[str, list[metadata.EntryPoint]]:
+    """Each name's claims, as of the last look. Of a distribution found twice on the path, the first counts."""
     found: dict[str, list[metadata.EntryPoint]] = {}
-    for point in metadata.entry_points(group=GROUP):
-        found.setdefault(point.name, []).append(point)
+    seen = set()
+    for distribution in metadata.distributions():
+        try:
+            points = distribution.entry_points.select(group=GROUP)
+        except (TypeError, ValueError):  # Unreadable metadata must not hide the others' samplers.
+            continue
+        if points and (owner := re.sub(r"[-_.]+", "-", str(distribution.name)).lower()) not in seen:
+            seen.add(owner)
+            for point in points:
+                found.setdefault(point.name, []).append(point)
     return found
+
+
+@functools.cache
+def _ours() -> dict[str, metadata.EntryPoint]:
+    return {point.name: point for point in metadata.distribution(OURS).entry_points.select(group=GROUP)}
 
 
 def _owner(point: metadata.EntryPoint) -> str:
@@ -25,6 +41,8 @@ def _owner(point: metadata.EntryPoint) -> str:
 
 def list_samplers() -> list[str]:
     """The names that `sample` takes. No plugin is imported."""
+    importlib.invalidate_caches()  # A notebook may have installed one since the last look.
+    _installed.cache_clear()
     return sorted({*_installed(), *_registered})
 
 
@@ -42,11 +60,7 @@ def register(name: str, sampler: Sampler | Callable[[], Sampler]) -> None:
 
 def builtin(name: str) -> Sampler:
     """One of our own, whatever else claims its name: installing a plugin never changes a default."""
-    return _load(name, next(point for point in _installed()[name] if _is_ours(point)))
-
-
-def _is_ours(point: metadata.EntryPoint) -> bool:
-    return point.value.startswith("ppl.samplers.")
+    return _load(name, _ours()[name])
 
 
 def find_sampler(choice: object) -> Sampler:
@@ -57,32 +71,32 @@ def find_sampler(choice: object) -> Sampler:
         raise TypeError(f"Pass an instance of the sampler, {choice.__name__}(), not its class.")
     if not isinstance(choice, str):
         raise TypeError(f"A sampler is a name or a ppl.Sampler, not {choice!r}.")
-    if choice in _registered:
-        return _checked(_registered[choice](), f"What was registered as {choice!r}")
-    points = _installed().get(choice, [])
-    if not points:
-        near = difflib.get_close_matches(choice.lower(), list_samplers(), 1)
+    if choice not in _registered and choice not in _installed() and choice not in (names := list_samplers()):
+        near = difflib.get_close_matches(choice.lower(), names, 1)
         hint = f"Did you mean {near[0]!r}? " if near else ""
-        raise ValueError(f"There is no sampler {choice!r}. {hint}There are: {', '.join(list_samplers())}.")
-    if len(points) > 1:
-        owners = " and ".join(sorted(map(_owner, points)))
+        raise ValueError(f"There is no sampler {choice!r}. {hint}There are: {', '.join(names)}.")
+    points = _installed().get(choice, [])
+    if len(points) + (choice in _registered) > 1:
+        owners = " and ".join([*sorted(map(_owner, points)), *["ppl.register"] * (choice in _registered)])
         raise ValueError(f"The name {choice!r} is claimed by {owners}. Uninstall one, or pass the object.")
-    return _load(choice, points[0])
+    if points:
+        return _load(choice, points[0])
+    return _checked(_registered[choice](), f"What was registered as {choice!r}")
 
 
 def _load(name: str, point: metadata.EntryPoint) -> Sampler:
     try:
-        return _checked(_factory(point)(), point.value)
-    except Exception as error:
+        found = _loaded(point)
+        return _checked(found() if callable(found) else found, point.value)
+    except (Exception, SystemExit) as error:
         raise ImportError(
             f"The sampler {name!r} of the distribution {_owner(point)} is broken: {error!r}"
         ) from error
 
 
 @functools.cache
-def _factory(point: metadata.EntryPoint) -> Callable[[], object]:
-    factory: Callable[[], object] = point.load()
-    return factory
+def _loaded(point: metadata.EntryPoint) -> object:
+    return point.load()
 
 
 def _checked(sampler: object, source: str) -> Sampler:

@@ -1,0 +1,80 @@
+"""One sampler on one case: running it as users do, and stepping it by hand."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ppl.diagnostics import SamplingWarning
+from ppl.native.memory import Array
+from ppl.plugin.assignment import assign, space_for
+from ppl.plugin.block import BrokenSampler
+from ppl.plugin.density import density_of
+from ppl.plugin.registry import builtin
+from ppl.plugin.sampler import Sampler
+from ppl.plugin.sweep import Sweep, adapt
+from ppl.runner import sample
+from ppl.runner.chain import Chain
+from ppl.testing.cases import Case, Values
+
+SHORT_WARMUP = 60
+"""For the checks that compare runs exactly, which need no good tuning."""
+
+
+class Fault(Exception):
+    """What a check found wrong, as a sentence."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    sampler: Sampler
+    case: Case
+    seed: int
+    draws: int
+
+    @property
+    def _spec(self) -> dict[Any, Sampler]:
+        """The sampler on trial comes last, so that its state is up to date after an iteration."""
+        own = tuple(name for name in self.case.model.latents if name not in self.case.others)
+        return {**{name: builtin("slice") for name in self.case.others}, own: self.sampler}
+
+    def declines(self, error: Exception) -> bool:
+        """Whether the sampler refused on purpose: with a ValueError that has its name."""
+        deliberate = isinstance(error, ValueError) and not isinstance(error, BrokenSampler)
+        return deliberate and type(self.sampler).__name__ in str(error)
+
+    def starts(self, count: int, stream: int = 0) -> list[Values]:
+        """Independent, exact draws."""
+        rng = np.random.default_rng([self.seed, stream])
+        return [self.case.draw(rng) for _ in range(count)]
+
+    def sample(self, stream: int = 0, **options: Any) -> Any:
+        """By default, a short run of two chains from one point."""
+        seed = np.random.SeedSequence([self.seed, stream, 1])
+        defaults: dict[str, Any] = dict(chains=2, draws=40, warmup=SHORT_WARMUP, init=self.starts(1)[0])
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", SamplingWarning)
+            return sample(self.case.model, self._spec, seed=seed, progress=False, **defaults | options)
+
+    def values(self, stream: int = 0, **options: Any) -> dict[str, Array]:
+        posterior = self.sample(stream, **options).posterior
+        return {name: posterior[name].values for name in self.case.model.latents}
+
+    def _blocks(self) -> tuple[Any, Any]:
+        assigned = assign(self.case.model, self._spec)
+        return density_of(space_for(self.case.model, assigned)), assigned
+
+    def warmup(self) -> int:
+        """As long as the sampler asks for."""
+        target = Sweep(*self._blocks()).targets[-1]
+        return self.sampler.warmup(target)
+
+    def chain(self) -> Chain:
+        """One chain at the end of a short warm-up."""
+        start = self.case.model.given(self.starts(1)[0], "init")
+        chain, done = Chain(*self._blocks(), np.random.SeedSequence(self.seed), start), 0
+        for window in chain.sweep.windows(SHORT_WARMUP):
+            chain.advance(window - done, True)
+            adapt([chain.sweep], done := window, SHORT_WARMUP)
+        return chain
