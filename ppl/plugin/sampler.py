@@ -39,6 +39,9 @@ class Sampler:
     joint: bool = True
     """Whether a field may share a block with other variables. If not, each field gets a block of its own."""
 
+    carries: Set[str] = frozenset()
+    """State entries besides the position that belong to the chain (a momentum, an ensemble), not to its tuning."""
+
     def init(self, target: "Target", position: Array, rng: np.random.Generator) -> State:
         """One chain's first state. Its "position" is the block's current value.
 
