@@ -51,6 +51,7 @@ def nanoseconds(model, sites, keep=(), thin=1):
 
 def main():
     warnings.simplefilter("ignore", ppl.SamplingWarning)
+    nanoseconds(labels(1000, TERMS["Markov chain"]), 1000)  # Long runs load code that short ones do not.
     print("| Discrete prior | ns an update, N = 1,000 | N = 100,000 | Ratio |\n| --- | --- | --- | --- |")
     for name, term in TERMS.items():
         small, large = (nanoseconds(labels(n, term), n) for n in (1000, 100_000))

@@ -32,7 +32,7 @@ def scene() -> NDArray[np.int64]:
 def main() -> None:
     truth = scene()
     image = np.random.default_rng(1).normal(LEVELS[truth], NOISE)
-    idata = ppl.sample(segmentation(image), average="x", seed=1)
+    idata = ppl.sample(segmentation(image), draws=750, average="x", seed=1)
     chances = idata.posterior_mean["x"].mean("chain").values
     nearest = abs(image[..., None] - LEVELS).argmin(-1)
 

@@ -171,13 +171,14 @@ class _Pilot:
     def runs(self, starts: Sequence[Array], longest: float) -> Iterator[Array]:
         """The runs so far, as (run, step, direction). They double in length until they reach `longest`."""
         fields, series = [start.copy() for start in starts], np.zeros((len(starts), 0, self.points.shape[1]))
-        handles = [self.auxiliary[name].address for name in ("sweep", "density", "parameters")]
+        sweep, density, copies = (self.auxiliary[name].address for name in ("sweep", "density", "parameters"))
+        position, stream = self.state["position"], self.state["pilot_stream"]
         while series.shape[1] < longest:
             new = np.zeros((len(fields), max(series.shape[1], PART), series.shape[2]))
             for field, rows in zip(fields, new):
                 self.codes[:] = field
                 for part in np.split(rows, len(rows) // PART):
-                    _record(*handles, self.state["position"], self.points, self.state["pilot_stream"], part)
+                    _record(sweep, density, copies, position, self.points, stream, part)
                 field[:] = self.codes
             yield (series := np.concatenate([series, new], axis=1))
 

@@ -173,7 +173,7 @@ def _on_lattice(lattice: Lattice, listed: Sequence[_Bonds], symmetric: bool) -> 
                 own = _by_origin(ends[way][here], weights if len(weights) == 1 else weights[here], origins)
                 both[way * (not symmetric)] = both[way * (not symmetric)] + own
         directions.append(both)
-        counts.append(np.count_nonzero(origins))
+        counts.append(int(np.count_nonzero(origins)))
     if any(left.any() for _, _, left in pending):
         return None
     found = []

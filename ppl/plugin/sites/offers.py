@@ -187,4 +187,4 @@ def offer(sites: Any, i: int, choice: int) -> float:
     for k in range(sites.changes):
         if first <= sites.places[U(k)] < last:
             gain += sites.values[U(sites.places[U(k)])] - sites.before[U(k)]
-    return gain if gain == gain else -math.inf  # type: ignore[no-any-return]
+    return gain if gain == gain else -math.inf

@@ -51,10 +51,10 @@ def _analyse(density: "Density", name: str) -> _Analysis | None:
     raw, reader = density.space.raw[name], Reader([density.space.raw[name]])
     expansion, q = Expansion(reader), len(levels_of(raw))
     pieces = [piece for piece in density.conditional([name]) if any(map(reader.moves, piece))]
-    total, pieces = take_total(expansion, raw, pieces)
+    total, rest = take_total(expansion, raw, pieces)
     by_scale: dict[Scale, list[Product]] = defaultdict(list)
     layers = Layers(raw, density.space.model.variables[name].graph)
-    for piece in pieces:
+    for piece in rest:
         if (products := expansion.products(piece)) is None:
             return None
         for product in products:

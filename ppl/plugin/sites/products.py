@@ -53,7 +53,7 @@ class Expansion:
         """
         graph = walk(piece)
         largest = max(LARGEST_EXPANSION, *(node.size for node in graph))
-        pending, found = [(piece.values.shape, list(piece))], []
+        pending, found = [(piece.values.shape, list(piece))], list[Product]()
         for _ in range(2000 + 20 * len(graph)):
             if not pending:
                 return found
@@ -130,7 +130,7 @@ def _summed_out(
     total: Slot, shape: Shape, others: list[Node], largest: int
 ) -> list[tuple[Shape, list[Node]]] | None:
     """A product with a total in it, as products with an element for each thing that the total adds up."""
-    rows, parts = total.positions(shape), []
+    rows, parts = total.positions(shape), list[tuple[Shape, list[Node]]]()
     for values, matrix in summands(total.source) or ():
         if np.diff(matrix.indptr)[rows].sum() > largest:
             return None

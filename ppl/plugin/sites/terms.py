@@ -60,16 +60,18 @@ class Slot(NamedTuple):
         """Flat positions in the source, one for each element of a term of this shape."""
         found: Array = np.arange(self.source.size, dtype=np.int32).reshape(self.source.shape)
         for placement, moved, key in self.steps:
-            if key:
-                found = found.ravel()[placement.offset :][value_of(key[0]).astype(np.int32)].reshape(moved)
-            else:
+            if isinstance(placement, Strided):
                 found = placement.read(found.reshape(1, -1), moved)[0]
+            else:
+                found = found.ravel()[placement.offset :][value_of(key[0]).astype(np.int32)].reshape(moved)
         return np.broadcast_to(found, shape).ravel()
 
     def is_whole(self, shape: Shape) -> bool:
         """Whether a term of this shape meets each element of the source once, in order."""
         plain = all(step.placement == movement.contiguous(step.shape) for step in self.steps)
-        return plain and all(math.prod(s.shape) == math.prod(shape) for s in (self.source, *self.steps))
+        return plain and {self.source.size, *(math.prod(step.shape) for step in self.steps)} == {
+            math.prod(shape)
+        }
 
     @property
     def edge_ends(self) -> EdgeEnds | None:
