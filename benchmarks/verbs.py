@@ -65,7 +65,7 @@ def compare(label, ours, theirs, slow_verbs):
     if not slow_verbs:
         return
     mine = seconds(lambda m: ppl.sample(m, "smc", chains=2, progress=False), ours, 1)
-    peer = seconds(lambda m: pm.sample_smc(2000, model=m, chains=2, **quiet), theirs, 0)
+    peer = seconds(lambda m: pm.sample_smc(1000, model=m, chains=2, **quiet), theirs, 0)
     print(f"| {label} | smc | {mine:.3f} | PyMC {peer:.3f} | {peer / mine:.1f} |", flush=True)
     unit = seconds(lambda m: ppl.sample(m, progress=False), ours, 1)
     for verb, call in {
