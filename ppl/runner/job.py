@@ -62,7 +62,7 @@ def checked_model(given: Any, verb: str = "sample") -> Model:
     """A model with its data, and with something to infer."""
     model = require_model(given, verb)
     model.require_data(verb)
-    if not any(model.variables[name].node.size for name in model.latents):
+    if not model.latents:
         raise ValueError(
             f"The model {model.name} has no latent variable to {verb}. Declare a ppl.prior or a ppl.field."
         )

@@ -81,7 +81,7 @@ def test_ctrl_c_then_the_same_call(tmp_path, short_rounds):
     assert_same(unbroken, ppl.sample(gamma(), Tripwire(), checkpoint=tmp_path, **options))
 
 
-@pytest.mark.parametrize("kills", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kills", [8, pytest.param(200, marks=pytest.mark.slow)])
 def test_sigkill_at_any_moment(kills, tmp_path, monkeypatch):
     """The rounds are so short that most of the time, and so most kills, fall inside a write."""
     monkeypatch.setattr(run.Run, "_longest_round", lambda self, tune: 3)

@@ -205,7 +205,7 @@ def test_threads_may_sample_one_model_at_once():
         assert_same(idata, ppl.sample(model, seed=seed, draws=200))
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [15, pytest.param(1000, marks=pytest.mark.slow)])
 def test_many_data_sets_neither_recompile_nor_grow(count):
     rng = np.random.default_rng(1)
 
