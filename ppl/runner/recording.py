@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl.compiler.program import Program
+from ppl.compiler.rolling import rolled_pieces
 from ppl.expressions import movement, ops, sums
 from ppl.expressions.node import placeholder
 from ppl.modeling.variables import Variable
@@ -195,5 +196,5 @@ def _program(density: Density, names: Sequence[str], cached: bool) -> Program:
     nodes = tallied(space, [space.recorded(name) for name in names if name != LP])
     if LP in names:  # Always the last.
         total = _CACHED if cached else density.summed(density.pieces)
-        nodes = [*nodes, ops.add(total, sums.total(sums.pieces(space.corrections())))]
+        nodes = [*nodes, ops.add(total, sums.total(rolled_pieces(sums.pieces(space.corrections()))))]
     return Program(vector=movement.concatenate([movement.reshape(n, (n.size,)) for n in nodes]))

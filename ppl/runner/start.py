@@ -1,19 +1,21 @@
 """Where a chain starts: at the user's `init`, else at a random point of finite density."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from ppl.expressions.data import first
-from ppl.expressions.node import Input, const
+from ppl.expressions.movement import Accumulate, Matrix, Read
+from ppl.expressions.node import Input, Node, const, walk
+from ppl.expressions.ops import Elementwise
 from ppl.expressions.tensor import Tensor
 from ppl.native.memory import Array
 from ppl.plugin.density import Replica
 from ppl.plugin.space import kind_of, space_of
 
 ATTEMPTS = 200
-RADII = (2.0, 2.0, 0.5, 5.0, 0.1, 12.0)
-"""Unconstrained values are uniform within these of zero, in turn."""
+RADII = (2.0, 2.0, 0.5, 5.0, 0.1, 12.0, 1e-3, 1e-6, 1e-10)
+"""Unconstrained values are uniform within these of zero, in turn. The tiny ones suit unscaled predictors."""
 
 
 def find_start(
@@ -93,15 +95,48 @@ def _faults(replica: Replica) -> dict[str, Array]:
 def _suspects(
     replica: Replica, faults: Mapping[str, Array], given: Mapping[str, Array]
 ) -> dict[str, Array | bool]:
-    """What to draw again: of a variable with a faulty term's shape, only the elements at fault."""
+    """What to draw again: only the elements of priors that a faulty element of a term depends on."""
     space = replica.space
-    suspects: dict[str, Array | bool] = {}
-    for term, values in (faults or {name: np.array(np.nan) for name in space.user_terms}).items():
-        for name in space.model.depends_on([space.user_terms[term]]):
-            if name not in given:
-                aligned = replica[name].shape == values.shape and replica[name].dtype == float
-                suspects[name] = suspects.get(name, False) | (~np.isfinite(values) if aligned else True)
-    return suspects
+    if not faults:
+        return {name: True for name in space.raw if name not in given}
+    terms = {space.user_terms[name]: ~np.isfinite(values) for name, values in faults.items()}
+    masks = _traced(replica, terms)
+    return {
+        name: masks[raw] if replica[name].dtype == float else True
+        for name, raw in space.raw.items()
+        if name not in given and raw in masks
+    }
+
+
+def _traced(replica: Replica, marked: Mapping[Node, Array]) -> dict[Node, Array]:
+    """For each node that some marked elements depend on, which of its own elements they do."""
+    masks = dict(marked)
+    for node in reversed(walk(marked)):
+        if node not in masks or node.constant:
+            continue
+        exact = dict(_sources(replica, node, masks[node])) if len(set(node.args)) == len(node.args) else {}
+        for arg in (arg for arg in node.args if not arg.constant):
+            same = isinstance(node.op, Elementwise) and arg.shape == node.shape
+            mask = masks[node] if same else exact.get(arg, np.broadcast_to(True, arg.shape))
+            if mask.any():
+                masks[arg] = masks[arg] | mask if arg in masks else mask
+    return masks
+
+
+def _sources(replica: Replica, node: Node, mask: Array) -> Iterator[tuple[Node, Array]]:
+    """Follow marks back through indexing, broadcasting, stacking and sums, as a gradient would go."""
+    if isinstance(node.op, Read) and not isinstance(node.op.placement, Matrix):
+        source, *key = node.args
+        counts = np.zeros((1, source.size))
+        node.op.placement.add(counts, mask[None].astype(float), *(k[None] for k in replica.evaluate(key)))
+        yield source, counts.reshape(source.shape) > 0
+        yield from ((index, mask) for index in key if index.shape == node.shape)
+    elif isinstance(node.op, Accumulate):
+        flat = mask.astype(float).reshape(1, -1)
+        for placement, values, keys in node.op.split(node.args):
+            if not isinstance(placement, Matrix):
+                found = placement.read(flat, values.shape, *(k[None] for k in replica.evaluate(keys)))
+                yield values, found[0] > 0
 
 
 def _blame(replica: Replica, faults: Mapping[str, Array]) -> str:
