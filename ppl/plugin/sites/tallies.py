@@ -51,7 +51,9 @@ class _Tally:
             return None
         constants: list[Node] = []
         products = self.expansion.products(Piece(const(1), values), constants) or []
-        counted = [self._counted(product) for product in products]
+        # Multiplied out, the square of a row's total has many more terms than it had.
+        cheap = sum(product.term.size for product in products) <= 16 * max(n.size for n in walk([values]))
+        counted = [self._counted(product) for product in products] if cheap else []
         if counted and all(counted):
             return add_all([*filter(None, counted), sums.total(sums.pieces(constants))])
         return self._by_slices(self.reader.term(values))
