@@ -41,8 +41,8 @@ def pools(targets: Sequence[Target], states: Sequence[State], restart: bool = Tr
         leader = leaders[chain % len(leaders)]
         # Beside other blocks, the levels are of different conditionals and say nothing of mass.
         alone = dim == target.replica.reals.size + target.replica.codes.size
-        shortfall = floor - max(own) + _log_volume(leader) - _log_volume(state)
-        if restart and alone and shortfall > NEGLIGIBLE + dim / 10:
+        shortfall = _log_mass(leader) - _log_mass(state)
+        if restart and alone and shortfall > NEGLIGIBLE + math.sqrt(dim) + dim / 10:
             state["position"][:], target.record["changed"] = leader["position"], True
             state["restarts"] += 1
             found[0].members.append(state)
@@ -56,7 +56,9 @@ def restarts(states: Sequence[State]) -> dict[str, int]:
     return {"warmup_restarts": sum(state["restarts"] for state in states)}
 
 
-def _log_volume(state: State) -> float:
-    """Roughly, of the region that a chain roams. It keeps a broad mode from losing to a narrow, high one."""
+def _log_mass(state: State) -> float:
+    """Roughly, of the region that a chain roams. Its volume keeps a broad mode from losing to a high one."""
+    half = state["kept"] // 2
     with np.errstate(all="ignore"):
-        return float(np.log(kept_draws([state])[0, :, 0].std(axis=0) + 1e-300).sum())
+        volume = np.log(kept_draws([state])[0, half:, 0].std(axis=0) + 1e-300).sum()
+        return float(state["levels"][half : state["kept"]].mean() + volume)

@@ -149,6 +149,18 @@ def test_a_chain_in_a_negligible_mode_is_restarted(sampler):
     assert_moments(idata["posterior"]["x"], 0, 4)
 
 
+def test_most_chains_in_a_shallow_mode_follow_the_one_in_the_deep_mode():
+    @ppl.model
+    def trap():
+        x = ppl.prior("x", ppl.Flat(), shape=8)
+        ppl.factor(
+            "modes", np.logaddexp(ppl.Normal(0, 2).logp(x).sum(), ppl.Normal(100, 5).logp(x).sum() - 32)
+        )
+
+    idata = run(trap(), "nuts", init=[{"x": np.full(8, 100)}] * 3 + [{"x": np.zeros(8)}])
+    assert_moments(idata["posterior"]["x"], 0, 4)
+
+
 @each_sampler
 def test_a_low_broad_mode_keeps_its_chain_and_its_own_tuning(sampler):
     @ppl.model
@@ -181,7 +193,7 @@ def test_slice_doubling_is_reversible_across_modes():
     [
         (ppl.Poisson(0.4), stats.poisson(0.4), 2),
         (ppl.Poisson(3e6), stats.poisson(3e6), 2),
-        (ppl.Poisson(7.0), stats.poisson(7.0), 60),
+        (ppl.Poisson(7.0), stats.poisson(7.0), 70),
         (ppl.Geometric(0.01), stats.geom(0.01), 2),
         (ppl.DiscreteUniform(-4000, 9000), stats.randint(-4000, 9001), 2),
     ],
@@ -190,6 +202,21 @@ def test_wide_integers_by_default(dist, exact, shape):
     draws = run(single(dist, shape), None)["posterior"]["x"].values
     assert draws.dtype.kind == "i"
     assert_moments(draws, *exact.stats())
+
+
+def test_many_coupled_integers_beside_a_real():
+    seen = np.random.default_rng(0).poisson(6, 80)
+
+    @ppl.model
+    def thinned():
+        counts = ppl.prior("counts", ppl.Poisson(ppl.prior("rate", ppl.Gamma(3, 0.2))), shape=80)
+        ppl.likelihood("seen", ppl.Binomial(counts, 0.6), seen)
+
+    posterior = run(thinned(), None)["posterior"]
+    rate = stats.gamma(3 + seen.sum(), scale=1 / (0.2 + 0.6 * 80))
+    assert_moments(posterior["rate"], *rate.stats())
+    missed = (posterior["counts"].values - seen).mean(axis=-1)
+    assert_moments(missed, 0.4 * rate.mean(), 0.4 * rate.mean() / 80 + 0.16 * rate.var())
 
 
 def test_slice_follows_a_ridge_through_an_integer_and_a_real():
