@@ -1,7 +1,7 @@
 """Which chains learn together in warm-up, and what becomes of one that is left behind."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from ppl.samplers.continuous.history import kept_draws
 FEWEST_DRAWS = 4
 NEGLIGIBLE = 15.0
 """The log of a ratio of masses beyond which no run could see the smaller."""
+Retry = Callable[[Target, State], bool]
 
 
 class Pool(NamedTuple):
@@ -19,12 +20,14 @@ class Pool(NamedTuple):
     members: list[State]  # They take the result.
 
 
-def pools(targets: Sequence[Target], states: Sequence[State], restart: bool = True) -> list[Pool]:
+def pools(
+    targets: Sequence[Target], states: Sequence[State], restart: bool = True, retry: Retry | None = None
+) -> list[Pool]:
     """The chains at the level of the highest log-density, together; then each of the others alone.
 
     A chain that is far out, or in another mode, sees another shape and would spoil the estimate. With
-    `restart`, it moves to where one of the leaders is if its own region has negligible mass.
-    There is no pool if the window was too short to learn from.
+    `restart`, one whose region has negligible mass leaves it: by `retry` if that succeeds, else for a
+    leader's position. There is no pool if the window was too short to learn from.
     """
     count, dim = min(state["kept"] for state in states), targets[0].dim
     if count < FEWEST_DRAWS:
@@ -43,9 +46,11 @@ def pools(targets: Sequence[Target], states: Sequence[State], restart: bool = Tr
         alone = dim == target.replica.reals.size + target.replica.codes.size
         shortfall = _log_mass(leader) - _log_mass(state)
         if restart and alone and shortfall > NEGLIGIBLE + math.sqrt(dim) + dim / 10:
-            state["position"][:], target.record["changed"] = leader["position"], True
             state["restarts"] += 1
-            found[0].members.append(state)
+            target.record["changed"] = True
+            if not (retry and retry(target, state)):
+                state["position"][:] = leader["position"]
+                found[0].members.append(state)
         else:
             found.append(Pool([state], [state]))
     return found

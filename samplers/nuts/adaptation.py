@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppl.plugin import State
+from ppl.plugin import State, Target, padded
 from ppl.samplers.continuous.history import kept_draws
 from ppl.samplers.continuous.pooling import Pool
 from ppl.samplers.nuts.integrator import SCALE, laid_out
@@ -14,6 +14,7 @@ from ppl.samplers.nuts.metric import Budget, fit_metric
 from ppl.samplers.nuts.tuning import LONGEST_STEP, SETTLING
 
 GROWTH = 2.5
+CANDIDATES = 16
 USUAL_DRAWS = 1000
 """The fit's budget assumes this many, since the draws must not depend on how many are asked for."""
 HALF_SWING, STEP_OF_SEVEN = 3.0, 0.7
@@ -29,6 +30,44 @@ def window_ends(length: int) -> list[int]:
         ends.append(end)
         end = int(end / GROWTH)
     return ends[::-1]
+
+
+def untuned(dim: int) -> State:
+    """The fields of a chain that is setting out, and knows nothing of the density."""
+    log_step = math.log(0.5 / dim**0.25)
+    return dict(
+        travelling=True,
+        basis=np.empty((0, padded(dim))),
+        weights=np.empty(0),
+        frequency=0.0,
+        shortest_time=0.0,
+        longest_step=2 * LONGEST_STEP,
+        log_step=log_step,
+        mean_log_step=log_step,
+        moves=0,
+        highest=-math.inf,
+        tuned=0,
+        large_errors=0,
+    )
+
+
+def start_afresh(target: Target, state: State) -> bool:
+    """Send a lost chain to the best of some random points: it may find a better mode than the others have."""
+    rng = np.random.default_rng([state["seed"], state["restarts"]])
+    best = -math.inf
+    for _ in range(CANDIDATES):
+        point = rng.uniform(-2, 2, target.dim)
+        level, gradient = target.log_density_and_gradient(point)
+        if level > best and np.isfinite(gradient).all():
+            best, state["position"][:] = level, point
+    if best > -math.inf:
+        _assign(state, untuned(target.dim))
+    return best > -math.inf
+
+
+def _assign(state: State, fields: State) -> None:
+    for name, value in fields.items():
+        state[name] = value
 
 
 def refit(pool: Pool, form: str, gradient_cost: float) -> None:
@@ -58,8 +97,7 @@ def refit(pool: Pool, form: str, gradient_cost: float) -> None:
     )
     for state in pool.members:
         state["rows"][SCALE, :dim] = metric.scale
-        for name, value in changes.items():
-            state[name] = value
+        _assign(state, changes)
 
 
 def fix_steps(states: Sequence[State]) -> None:

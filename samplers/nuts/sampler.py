@@ -11,10 +11,10 @@ from ppl.plugin import Array, Kernel, Sampler, State, Target, aligned, padded
 from ppl.samplers.continuous.history import new_history, next_end, open_window
 from ppl.samplers.continuous.pooling import pools, restarts
 from ppl.samplers.continuous.settings import require_between
-from ppl.samplers.nuts.adaptation import fix_steps, refit, window_ends
+from ppl.samplers.nuts.adaptation import fix_steps, refit, start_afresh, untuned, window_ends
 from ppl.samplers.nuts.integrator import SCALE
 from ppl.samplers.nuts.tree import rows_needed
-from ppl.samplers.nuts.tuning import LONGEST_STEP, TRAIL, nuts
+from ppl.samplers.nuts.tuning import TRAIL, nuts
 
 METRICS = ("auto", "diagonal", "low-rank", "dense")
 MOST_DENSE = 4096
@@ -62,33 +62,23 @@ class NUTS(Sampler):
             raise ValueError(f"A dense metric takes at most {MOST_DENSE} parameters, not {dim}. Use 'auto'.")
         rows = aligned((rows_needed(depth), width))
         rows[SCALE, :dim] = 1.0
-        step_size = 0.5 / max(dim, 1) ** 0.25
+        fresh = untuned(dim)
         return dict(
             new_history(2, dim, max(256, dim)),
+            **fresh,
             position=position,
             log_density=0.0,
             rows=rows,
             width=width,
-            basis=np.empty((0, width)),
-            weights=np.empty(0),
-            frequency=0.0,
             kick=0.0,
-            shortest_time=0.0,
             drift=0.0,
             max_treedepth=depth,
             tuning_depth=depth,
             target_accept=float(self.target_accept),
-            travelling=True,
             trail=np.zeros((TRAIL, 2, dim)),
-            moves=0,
-            highest=-math.inf,
             patience=0,
-            large_errors=0,
-            tuned=0,
-            log_step=math.log(step_size),
-            mean_log_step=math.log(step_size),
-            longest_step=2 * LONGEST_STEP,
-            final_step=step_size,
+            final_step=math.exp(fresh["log_step"]),
+            seed=int(rng.random() * 2**53),
         )
 
     def kernel(self, target: Target, state: State) -> Kernel:
@@ -106,13 +96,17 @@ class NUTS(Sampler):
             return
         ends = window_ends(length)
         remaining = sum(end > done for end in ends)
-        for pool in pools(targets, states) if done else ():
+        # Only after the first of several windows has a lost chain time to set out again.
+        retry = start_afresh if remaining == len(ends) - 1 > 0 else None
+        for pool in pools(targets, states, retry=retry) if done else ():
             refit(pool, self.metric, targets[0].function(True).program.cost)
         span = next_end(ends, done, length) - done
-        open_window(states, span, skip=span // 2 if states[0]["travelling"] else span // 8)
+        open_window(states, span, skip=span // 8 if done else span // 2)
         depth = EARLY_DEPTH + len(ends) - remaining if remaining > 1 else self.max_treedepth
         for state in states:
-            state["tuning_depth"] = min(depth, self.max_treedepth)
+            state["tuning_depth"] = min(
+                EARLY_DEPTH if remaining and state["travelling"] else depth, self.max_treedepth
+            )
             if remaining:
                 # Steps fitted to a frequency gain energy on a long way down, which holds back a late chain.
                 state["frequency"] = state["step_size"] = 0.0
