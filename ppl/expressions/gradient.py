@@ -14,7 +14,7 @@ from ppl.expressions.movement import (
     sum_over,
     uniform_value,
 )
-from ppl.expressions.node import Node, const, dependents, walk
+from ppl.expressions.node import Node, const, dependents, value_of, walk
 
 
 def gradient(value: Node, variables: Sequence[Node]) -> list[Node]:
@@ -88,11 +88,20 @@ def _elementwise(op: ops.Elementwise, node: Node, adjoint: Node, index: int, mas
     local = rule(node, *node.args)
     if isinstance(local, Node) and local.dtype == "bool":
         part = ops.where(local, adjoint, 0.0)
-    elif op is ops.strong_multiply and index == 1 and not masked:
+    elif (op is ops.strong_multiply and index == 1 and not masked) or (
+        op is ops.multiply and _zero_data(local)
+    ):
         part = ops.strong_multiply(local, adjoint)
     else:
         part = (ops.strong_multiply if masked else ops.multiply)(adjoint, local)
+    if op is ops.divide and _zero_data(node.args[1 - index]):
+        part = ops.where(ops.not_equal(node.args[1 - index], 0.0), part, 0.0)
     if node.args[index].shape == node.shape:
         return part
     same = uniform_value(part)
     return ops.multiply(same, float(part.size)) if same else sum_over(part)
+
+
+def _zero_data(factor: Node | float) -> bool:
+    """A row whose datum is zero does not move, however steep what follows is, as in (dose / c) ** h."""
+    return isinstance(factor, Node) and factor.constant and not value_of(factor).all()

@@ -202,6 +202,9 @@ def test_a_long_chain_of_terms():
         (lambda x: np.where(x[1] < 0, np.sqrt(x[0]) * np.ones(9), x[1]).sum(), [-4.0, 4.0], [0, 9]),
         (lambda x: np.log(x)[1] + np.maximum(np.log(x), 0).sum(), [0.0, 4.0], [0, 0.5]),
         (lambda x: sp.xlogy([0, 2], x).sum(), [0.0, 4.0], [0, 0.5]),
+        (lambda x: ((np.array([0, 2.0]) / x) ** 0.5).sum(), [2.0, 2.0], [0, -0.25]),
+        (lambda x: np.sqrt(x * [0, 4]).sum(), [3.0, 4.0], [0, 0.5]),
+        (lambda x: (1 / (1 + np.sqrt(x / [0, 1]))).sum(), [3.0, 1.0], [0, -0.125]),
         (lambda x: x[[1, 1, 1, 0]].sum(), [5.0, 6.0], [1, 3]),
     ],
 )
