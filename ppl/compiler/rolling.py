@@ -62,7 +62,7 @@ def _alike(scalars: Sequence[Node]) -> Iterable[list[int]]:
         key: Hashable = node
         depth = 0
         if isinstance(node.op, Const | Input):
-            key = (type(node.op), node.dtype)
+            key = (isinstance(node.op, Const), node.dtype)
         elif isinstance(node.op, Read) and isinstance(node.op.placement, Strided):
             key = (Read, node.args[0])
         elif (

@@ -29,7 +29,7 @@ class External:
         self.name = getattr(function, "__name__", type(function).__name__)
 
     def __call__(self, *args: Any, **options: Any) -> Any:
-        given: dict[int | str, Any] = {**dict(enumerate(args)), **options}
+        given: dict[int | str, Any] = dict([*enumerate(args), *options.items()])
         nodes = {key: as_node(value) for key, value in given.items() if _varies(value)}
         if not nodes:
             result = self.function(*args, **options)
@@ -101,7 +101,7 @@ class Call(Routine):
             ]  # A copy, which the function may keep or change.
         args = [given.pop(key) for key in self.fixed if isinstance(key, int)]
         function: Any = self.owner.gradient if self.gives == "gradient" else self.owner.function
-        result = function(*args, **given)
+        result = function(*args, **{str(name): value for name, value in given.items()})
         if self.gives == "both":
             if not isinstance(result, tuple) or len(result) != 2:
                 raise TypeError(

@@ -63,7 +63,8 @@ class Solution(Looping):
     def tape(self, row: Array, times: Array, *parameters: Array) -> tuple[list[tuple[Array, Array]], Array]:
         """For a batch: the rows before and after each attempt, and which members reached the end."""
         batch = max(map(len, (row, times, *parameters)))
-        row, steps = np.broadcast_to(row, (batch, row.shape[1])).copy(), []
+        row = np.broadcast_to(row, (batch, row.shape[1])).copy()
+        steps: list[Array] = []
         while (going := (row[:, OUTPUTS] < times.shape[1]) & (row[:, VERDICT] >= 0)).any():
             if len(steps) == self.attempts:
                 break

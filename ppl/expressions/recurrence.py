@@ -137,7 +137,7 @@ class Recurrence:
             for current, first, following in self.carries
             for parts in zip(split.get(current, [current]), pieces(first), pieces(following))
         ]
-        sequences = {}
+        sequences: dict[Node, Node] = {}
         for row, array in self.sequences.items():
             sequences.update(zip(split[row], _columns(array)) if row in split else {row: array})
         outputs, terms = ([p for node in nodes for p in pieces(node)] for nodes in (self.outputs, self.terms))

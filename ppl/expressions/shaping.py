@@ -18,14 +18,13 @@ def _by_numpy(move: Callable[..., Any], function: Callable[..., Any]) -> Callabl
     return lambda x, *args, **options: Tensor(move(as_node(x), lambda a: function(a, *args, **options)))
 
 
-for (
-    _name
-) in ["transpose", "swapaxes", "moveaxis", "matrix_transpose", "expand_dims", "squeeze", "flip", "broadcast_to", "diagonal"]:
-    SPELLINGS[_name] = _by_numpy(movement.view, getattr(np, _name))
-for _name in ["atleast_1d", "atleast_2d", "fliplr", "flipud"]:
-    SPELLINGS[_name] = _by_numpy(movement.view, getattr(np, _name))
-for _name in ["roll", "repeat", "tile", "delete"]:
-    SPELLINGS[_name] = _by_numpy(movement.gather, getattr(np, _name))
+_VIEWS: tuple[Any, ...] = (
+    *(np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.expand_dims, np.squeeze, np.diagonal),
+    *(np.flip, np.fliplr, np.flipud, np.broadcast_to, np.atleast_1d, np.atleast_2d),
+)
+_COPIES: tuple[Any, ...] = (np.roll, np.repeat, np.tile, np.delete)
+SPELLINGS.update({function.__name__: _by_numpy(movement.view, function) for function in _VIEWS})
+SPELLINGS.update({function.__name__: _by_numpy(movement.gather, function) for function in _COPIES})
 
 broadcast_to: Callable[..., Tensor] = SPELLINGS["broadcast_to"]
 moveaxis: Callable[..., Tensor] = SPELLINGS["moveaxis"]

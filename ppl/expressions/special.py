@@ -56,7 +56,7 @@ erfinv = _from_scipy("erfinv", lambda y, x: fn.exp(fn.square(y)) / _TWO_OVER_ROO
 ndtri = _from_scipy("ndtri", lambda y, x: 1 / _bell(y))
 ndtri_exp = _from_scipy("ndtri_exp", lambda y, x: fn.exp(x + 0.5 * fn.square(y) + LOG_SQRT_2PI))
 i0e = _from_scipy("i0e", lambda y, x: i1e(x) - fn.sign(x) * y)
-i1e = _from_scipy("i1e", _i1e_slope)
+i1e: Callable[..., Tensor] = _from_scipy("i1e", _i1e_slope)
 SPELLINGS.update(i0=lambda x: i0e(x) * fn.exp(abs(x)), i1=lambda x: i1e(x) * fn.exp(abs(x)))
 
 # These have vector code. The inverse Mills ratio is the normal density over its CDF.

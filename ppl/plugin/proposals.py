@@ -68,7 +68,7 @@ def propose(function: int, rng: Stream, out: Array) -> float:
     """
     call(pointer(function, np.int64)[0], (0, address(rng), out, function + 8, function))
     ratio = pointer(function, np.float64)[1]
-    return ratio if ratio < np.inf else -np.inf  # type: ignore[no-any-return]
+    return ratio if ratio < np.inf else -np.inf
 
 
 def compile_proposal(target: Target, proposal: Proposal) -> Context:
@@ -80,7 +80,7 @@ def compile_proposal(target: Target, proposal: Proposal) -> Context:
         placeholder("the current value", current.shape, current.node.dtype, (low.min(), high.max()))
     )
     displacing = isinstance(proposal, Distribution)
-    dist = proposal if displacing else proposal(origin)
+    dist = proposal if isinstance(proposal, Distribution) else proposal(origin)
     _check(target, dist, current.shape, displacing)
     draw = dist.draw(Random("proposal"), current.shape)
     draw = origin + draw if displacing else draw

@@ -76,7 +76,8 @@ class Space:
             else [value, jacobian]
         )
         result, self._jacobians[name], *standard = self.express([tensor.node for tensor in results])
-        self._standard_terms.update({name: term for term in standard})
+        if standard:
+            self._standard_terms[name] = standard[0]
         return result
 
     def express(self, nodes: Sequence[Node]) -> list[Node]:
