@@ -57,6 +57,9 @@ class Distribution:
         infinite: bool = False,
     ) -> Tensor:
         """Declare a parameter. Data outside `domain` are an error; a latent value there has no density."""
+        if isinstance(value, str):
+            kind = type(self).__name__
+            raise TypeError(f"{kind} takes numbers and no name. Write ppl.prior({value!r}, ppl.{kind}(...)).")
         tensor = as_tensor(value, f"{name} of {type(self).__name__}")
         event_ndim = max(event_ndim, domain.event_ndim)
         if tensor.ndim < event_ndim:
@@ -121,6 +124,10 @@ class Distribution:
             f"{type(self).__name__} has no CDF, so it cannot be truncated or censored."
             + " To give it one, define its method `tails`." * (self.proper and not self.event_ndim)
         )
+
+    def has_atom(self, x: Tensor) -> Tensor:
+        """Whether x is a point mass among continuous values. There `density` is a probability."""
+        return as_tensor(False)
 
     def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
         """The least x whose tails reach these two logs, which belong to one probability."""

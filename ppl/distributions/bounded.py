@@ -16,9 +16,9 @@ from ppl.expressions.tensor import Operand, Tensor, as_tensor
 
 
 def _with_edges(support: Interval, *shapes: Tensor) -> Interval:
-    """The edges belong only if a shape is known to give them a density. So data there are refused by row."""
-    closed = any(shape.node.constant and (value_of(shape.node) <= 1).any() for shape in shapes)
-    return replace(support, closed=closed)
+    """An edge belongs only if its shape is known to give it a density. So data there are refused by row."""
+    closed = [shape.node.constant and bool((value_of(shape.node) <= 1).any()) for shape in shapes]
+    return replace(support, closed=(closed[0], closed[-1]))
 
 
 class LogNormal(Distribution):

@@ -188,6 +188,9 @@ class NegativeBinomial(Distribution):
         # A Poisson's terms and corrections to them, which vanish instead of cancelling as alpha grows.
         mu, alpha = self.mu, self.alpha
         spread = fn.log1p(mu * (1 / alpha))
+        if _large(x):  # Unless alpha is larger still, those terms are far larger than their sum.
+            choices = -fn.log(alpha + x) - special.log_beta(alpha, x + 1)
+            return choices - alpha * spread - fn.strong_multiply(x, fn.log1p(alpha / mu))
         poisson = fn.strong_multiply(x, special.log_factors(mu)) - fn.gammaln(x + 1)
         return poisson - (alpha + x) * spread + special.rising_excess(alpha, x)
 

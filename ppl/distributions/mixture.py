@@ -82,7 +82,8 @@ class Mixture(Distribution):
             )
         ]
         kind = type(intervals[0]) if len(set(map(type, intervals))) == 1 else Interval
-        return kind(ends[0], ends[1], any(interval.closed for interval in intervals))
+        closed = np.any([np.broadcast_to(interval.closed, 2) for interval in intervals], axis=0)
+        return kind(ends[0], ends[1], (bool(closed[0]), bool(closed[1])))
 
     def _over(self, reduce: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
         """A reduction over the components' axis, for a value that has one."""
@@ -116,7 +117,15 @@ class Mixture(Distribution):
         return _log_weighted_sum(reductions.unstack(self.w), reductions.unstack(logs))
 
     def density(self, x: Tensor) -> Tensor:
-        return self._mixed(lambda part, at: part.supported(at), x)
+        if not isinstance(self.support, WithAtoms):
+            return self._mixed(lambda part, at: part.supported(at), x)
+        # Where one component has a point mass, the others' densities count for nothing.
+        masses = self._mixed(lambda part, at: fn.where(part.has_atom(at), part.supported(at), -np.inf), x)
+        return fn.where(masses > -np.inf, masses, self._mixed(lambda part, at: part.supported(at), x))
+
+    def has_atom(self, x: Tensor) -> Tensor:
+        at = x[..., None] if self.stacked else x
+        return functools.reduce(Tensor.__or__, (self._over(Tensor.any)(p.has_atom(at)) for p in self.parts))
 
     def tails(self, x: Tensor) -> Tails:
         lower = self._mixed(lambda part, at: part.log_tails(at)[0], x)
@@ -185,6 +194,9 @@ class Hurdle(ZeroInflated):
         above, zero = special.log_chances(self.psi)
         # The zeros are replaced, so that data make no infinite constants in the branch that they do not take.
         return fn.where(x == 0, zero, above + self.dist.supported(fn.where(x == 0, 1, x)))
+
+    def has_atom(self, x: Tensor) -> Tensor:
+        return super().has_atom(x) if self.support.discrete else (x == 0) | self.dist.has_atom(x)
 
 
 class ZeroInflatedPoisson(ZeroInflated):

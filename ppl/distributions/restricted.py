@@ -154,11 +154,20 @@ class Censored(Bounded):
     def density(self, x: Tensor) -> Tensor:
         result = self.dist.supported(x)
         if self.upper is not None:
-            result = _where_needed(x == self.upper, self.before(self.upper)[1], result)
+            beyond = self.before(self.upper)[1]
+            if isinstance(self.dist.support, WithAtoms):
+                beyond = fn.where(self.dist.has_atom(x), fn.logaddexp(beyond, result), beyond)
+            result = _where_needed(x == self.upper, beyond, result)
         if self.lower is not None:
             result = _where_needed(x == self.lower, self.dist.log_tails(self.lower)[0], result)
         if self.lower is not None and self.upper is not None and self.support.discrete:
             result = fn.where(self.lower == self.upper, 0.0, result)
+        return result
+
+    def has_atom(self, x: Tensor) -> Tensor:
+        result = self.dist.has_atom(x)
+        for bound in (self.lower, self.upper):
+            result = result if bound is None or self.support.discrete else result | (x == bound)
         return result
 
     def tails(self, x: Tensor) -> Tails:
