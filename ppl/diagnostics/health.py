@@ -13,6 +13,7 @@ _MIN_DRAWS = 20  # Fewer are plainly a trial run, of which the estimators can sa
 _NAMED = 3  # Variables that one warning names.
 _CONFIRMED = 8  # Suspects that get the exact diagnostics.
 _SATURATED_SHARE = 0.01
+_WALL_SHARE = 0.5  # Tuning keeps a smooth density's divergences well below this.
 
 
 class SamplingWarning(UserWarning):
@@ -20,18 +21,24 @@ class SamplingWarning(UserWarning):
 
 
 def check_health(
-    draws: Mapping[str, Array], stats: Mapping[str, Array], *, continuous: Collection[str] | None = None
+    draws: Mapping[str, Array],
+    stats: Mapping[str, Array],
+    *,
+    continuous: Collection[str] | None = None,
+    switches: Mapping[str, str] | None = None,
 ) -> list[str]:
     """A message for each fault of a run; none if it is healthy. All arrays are (chain, draw, ...).
 
     `continuous` names the continuous latent variables, each of which must move in every chain. Without it,
     a chain is stuck only if nothing in it moves. Otherwise constants, and elements with NaN, are passed over.
+    `switches` maps discrete latent variables to a continuous one whose prior depends on them.
     """
     judged = {name: x for name, x in draws.items() if x.size and x.shape[1] >= _MIN_DRAWS}
     return [
         *_divergences({name: draws[name] for name in draws if not continuous or name in continuous}, stats),
         *_saturated_trees(stats),
         *(_stuck_chains(judged, continuous) or _poor_mixing(judged)),
+        *_held_switches(judged, switches or {}),
     ]
 
 
@@ -44,7 +51,14 @@ def _flags(stats: Mapping[str, Array], name: str) -> Iterator[tuple[str, Array]]
 
 def _divergences(draws: Mapping[str, Array], stats: Mapping[str, Array]) -> Iterator[str]:
     for block, flags in _flags(stats, "diverging"):
-        if flags.any():
+        if flags.mean() > _WALL_SHARE:
+            yield (
+                f"{flags.sum()} of {flags.size} transitions{block} diverged, so the draws may be biased. "
+                "So many usually means a wall, past which the log-density is -inf or has no gradient: a "
+                "parameter that can leave its range, or a bound that the data set, as in Uniform(0, top). "
+                'Put that bound in the prior, with ppl.Truncated or ppl.Ordered, or use the sampler "slice".'
+            )
+        elif flags.any():
             yield (
                 f"{flags.sum()} of {flags.size} transitions{block} diverged, so the draws may be biased. "
                 f"{_whereabouts(draws, flags)}If a scale near zero squeezes other variables, non-centre "
@@ -109,6 +123,17 @@ def _stuck_chains(draws: Mapping[str, Array], continuous: Collection[str] | None
         f"{_listed(names)} never moved in {where}: stuck draws do not represent the target. Make the "
         "proposal's steps smaller, lengthen the warm-up, or start elsewhere with init."
     ]
+
+
+def _held_switches(draws: Mapping[str, Array], switches: Mapping[str, str]) -> Iterator[str]:
+    """Chains that a continuous variable holds at the same discrete value agree, and no R-hat can object."""
+    for name, holder in switches.items():
+        if name in draws and (draws[name] == draws[name][0, 0]).all():
+            yield (
+                f"{name} has one value in every draw. The data may leave no doubt of it, but the prior of "
+                f"{holder} depends on it, and can hold it in place however likely its other values are. To "
+                f"tell, declare {holder} with noncentered=True, or sum {name} out with ppl.Mixture."
+            )
 
 
 def _still_chains(array: Array) -> set[int]:
