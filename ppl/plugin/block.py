@@ -44,6 +44,20 @@ def _guarded(guard: Any, target: Any, rng: Any) -> int:
     return OK
 
 
+class _Trap:
+    """A handle in place of a function that was not compiled. It is -inf, and stops the chain with an error."""
+
+    def __init__(self, message: str, target: Target) -> None:
+        control = target.replica.control
+
+        def spring(*_: int) -> int:
+            control[0] = 1
+            raise BrokenSampler(message)
+
+        self._context = Record({"code": Callback(spring, 5), "value": -np.inf})
+        self.address = self._context.address
+
+
 class Block:
     """`words` are the addresses of the step, its state and its target. `stats` holds the latest statistics."""
 
@@ -53,6 +67,7 @@ class Block:
         self.state: Any = self._accept(self.sampler.init(target, target.position.copy(), rng), "init")
         kernel = self.sampler.kernel(target, self.state)
         self.compiled = kernel is not None
+        self._traps: list[_Trap] = []
         blank = {name: kind() for name, kind in self.sampler.stats.items()}
         if kernel is None:
             self.stats = Record(blank)
@@ -63,11 +78,19 @@ class Block:
         else:
             typed = {name: type(zero)(self.state.get(name, zero)) for name, zero in blank.items()}
             self.state = self.stats = Record({**self.state, **typed, "position": target.position})
+            whole = target.dim == sum(target.replica[name].size for name in target.names)
             for need, field in (("log_density", "density"), ("gradient", "gradient")):
-                if need in self.sampler.needs and target.dim == sum(
-                    target.replica[n].size for n in target.names
-                ):
+                if need in self.sampler.needs and whole:
                     target.record[field] = target.function(need == "gradient").address
+                elif not kernel.__module__.startswith("ppl."):
+                    advice = (
+                        f"Add {need!r} to its needs" if whole else "Set joint = False, to keep fields apart"
+                    )
+                    trap = _Trap(
+                        f"{self.name}.kernel asked for a {need} that it was not given. {advice}.", target
+                    )
+                    self._traps.append(trap)
+                    target.record[field] = trap.address
             code = self._compile(kernel, self.state)
         self.words = (code, self.stats.address, target.record.address)
         # The built-in kernels are spared the cost of a guard, which shows in a step of some nanoseconds.

@@ -78,7 +78,7 @@ def frozen_tuning(trial: Trial) -> None:
     """Put each real number of a later state into an earlier one, and see whether the next draws change."""
     chain = trial.chain()
     block, saved, stream = chain.sweep.blocks[-1], snapshot(chain.sweep), chain.stream.copy()
-    carried = {"position", *getattr(trial.sampler, "carries", ())}
+    carried = {"position", *trial.sampler.carries}
     chain.advance(50, False)
     later = {path: copy.copy(value) for path, value in _reals(block.state) if path[0] not in carried}
     position = block.target.position.copy()

@@ -40,9 +40,11 @@ class Trial:
         return {**{name: builtin("slice") for name in self.case.others}, own: self.sampler}
 
     def declines(self, error: Exception) -> bool:
-        """Whether the sampler refused on purpose: with a ValueError that has its name."""
+        """Whether it refused on purpose: with a ValueError that has its name, or for a sampler that it wraps."""
         deliberate = isinstance(error, ValueError) and not isinstance(error, BrokenSampler)
-        return deliberate and type(self.sampler).__name__ in str(error)
+        return deliberate and any(
+            text in str(error) for text in (type(self.sampler).__name__, " cannot move ")
+        )
 
     def starts(self, count: int, stream: int = 0) -> list[Values]:
         """Independent, exact draws."""

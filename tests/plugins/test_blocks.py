@@ -172,3 +172,20 @@ def test_a_kernel_that_does_not_compile_is_named():
     with pytest.raises(numba.TypingError) as caught:
         ppl.sample(pair(), Forgetful(0), seed=1)
     assert caught.value.__notes__ == ["This is Forgetful's kernel, whose state has position."]
+
+
+def climb(state, target, rng):
+    plugin.log_density_and_gradient(target, state.position, state.slope)
+    return plugin.OK
+
+
+def test_a_kernel_that_calls_what_it_did_not_declare_is_told_so():
+    class Climber(ppl.Sampler):
+        def init(self, target, position, rng):
+            return {"position": position, "slope": position.copy()}
+
+        def kernel(self, target, state):
+            return climb
+
+    with pytest.raises(ValueError, match=r"Climber\.kernel .* Add 'gradient' to its needs"):
+        ppl.sample(pair(), Climber(), seed=1)

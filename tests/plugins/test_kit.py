@@ -124,7 +124,7 @@ def test_declining_everything_is_no_pass():
         def init(self, target, position, rng):
             raise ValueError("Shy would rather not.")
 
-    with pytest.raises(ConformanceError, match="no target. It declined: Shy would rather not"):
+    with pytest.raises(ConformanceError, match=r"no target\. It declined: Shy would rather not"):
         check_sampler(Shy())
 
 
