@@ -64,7 +64,7 @@ class Solution(Looping):
         """For a batch: the rows before and after each attempt, and which members reached the end."""
         batch = max(map(len, (row, times, *parameters)))
         row = np.broadcast_to(row, (batch, row.shape[1])).copy()
-        steps: list[Array] = []
+        steps: list[tuple[Array, Array]] = []
         while (going := (row[:, OUTPUTS] < times.shape[1]) & (row[:, VERDICT] >= 0)).any():
             if len(steps) == self.attempts:
                 break

@@ -47,7 +47,9 @@ def complaints(run: Run, groups: Groups) -> list[str]:
             'mixes better; if the chains sit in different modes, try "tempering".'
         )
     judged = _kept(run, groups) | _unkept(run)
-    return messages + check_health(judged, groups.get(STATS, {}), continuous=_continuous(run))
+    return messages + check_health(
+        judged, groups.get(STATS, {}), continuous=_continuous(run), switches=_switches(run)
+    )
 
 
 def _kept(run: Run, groups: Groups) -> dict[str, Array]:
@@ -74,3 +76,15 @@ def _unkept(run: Run) -> dict[str, Array]:
 def _continuous(run: Run) -> dict[str, None]:
     model = run.job.model
     return {name: None for name in model.latents if kind_of(model.variables[name]) == "continuous"}
+
+
+def _switches(run: Run) -> dict[str, str]:
+    """Each discrete prior on which a centred continuous prior depends, with the latter."""
+    model, continuous = run.job.model, _continuous(run)
+    return {
+        parent: name
+        for name in (continuous if len(continuous) < len(model.latents) else ())
+        if not model.variables[name].noncentered
+        for parent in model.depends_on([model.terms[name]])
+        if parent not in continuous
+    }
