@@ -7,9 +7,10 @@ import pytest
 from scipy import stats
 
 import ppl
-from ppl.testing import ConformanceError, check_sampler
+from ppl.testing import ConformanceError, check_sampler, invariance
 from ppl.testing.cases import cases
 from ppl.testing.invariance import STAGES
+from ppl.testing.trial import Fault, Trial
 
 
 @dataclass(frozen=True)
@@ -165,3 +166,25 @@ def test_a_built_in_passes(sampler):
     assert any(check.startswith("invariance") for check in outcomes)
     if sampler in QUICK:
         assert set(outcomes.values()) == {"passed"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("sampler", "name"),
+    [
+        (ppl.samplers.RandomWalk(scale=0.1), "skewed"),
+        (ppl.samplers.Slice(), "finite"),
+        (ppl.samplers.Swap(), "Ising"),
+    ],
+)
+def test_one_stage_raises_false_alarms_at_its_nominal_rate(sampler, name, monkeypatch):
+    """Also for a slow sampler, and for one that keeps each chain's counts."""
+    (case,), seeds, alarms = [case for case in cases() if case.name == name], 400, 0
+    monkeypatch.setattr(invariance, "STAGES", STAGES[:1])
+    for seed in range(seeds):
+        try:
+            invariance.invariance(Trial(sampler, case, seed, 100))
+        except Fault:
+            alarms += 1
+    print(f"{alarms} of {seeds}")
+    assert stats.binom.sf(alarms - 1, seeds, STAGES[0][1]) > 1e-3
