@@ -45,7 +45,7 @@ class Mixture(Distribution):
     def __init__(self, w: Operand, comp_dists: Distribution | Sequence[Distribution]) -> None:
         self.w = self.parameter("w", w, simplex)
         self.parts: list[Distribution] = (
-            list(comp_dists) if isinstance(comp_dists, list | tuple) else [comp_dists]
+            list(comp_dists) if isinstance(comp_dists, Sequence) else [comp_dists]
         )
         if not self.parts or not all(isinstance(part, Distribution) and part.proper for part in self.parts):
             raise TypeError(f"Mixture's comp_dists must be proper distributions, not {comp_dists!r}.")
@@ -125,7 +125,7 @@ class Mixture(Distribution):
 
     def has_atom(self, x: Tensor) -> Tensor:
         at = x[..., None] if self.stacked else x
-        return functools.reduce(Tensor.__or__, (self._over(Tensor.any)(p.has_atom(at)) for p in self.parts))
+        return sum((self._over(Tensor.any)(part.has_atom(at)) for part in self.parts), as_tensor(0)) > 0
 
     def tails(self, x: Tensor) -> Tails:
         lower = self._mixed(lambda part, at: part.log_tails(at)[0], x)

@@ -129,9 +129,8 @@ class Interval(Support):
         cases = []
         for wanted in ((True, True), (True, False), (False, True), (False, False)):
             if (mask := (finite[0] == wanted[0]) & (finite[1] == wanted[1])).any() or not mask.size:
-                cases.append(
-                    (mask, *(fn.where(finite[k], sides[k], k) if wanted[k] else None for k in (0, 1)))
-                )
+                lower, upper = (fn.where(finite[k], sides[k], k) if wanted[k] else None for k in (0, 1))
+                cases.append((mask, lower, upper))
         return cases
 
     def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
