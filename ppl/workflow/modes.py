@@ -25,6 +25,8 @@ from ppl.workflow.batches import typed
 STARTS = 4
 ROUNDS = 12
 MOST_CORNERS = 8
+FAR = 1e4
+"""Standard deviations from a peak."""
 MOST_SCALED = 1000
 """Up to this many coordinates, each one's curvature is measured, at the cost of one gradient."""
 
@@ -123,6 +125,7 @@ def _climb(target: Target) -> bool:
     converged = _repeat(_quasi_newton if smooth else _simplex, target)
     if smooth and not converged and target.dim <= MOST_CORNERS:
         _repeat(_simplex, target)  # Gradients stall against a wall, where a simplex slides along it.
+        converged = _repeat(_quasi_newton, target)
     return converged
 
 
@@ -143,22 +146,29 @@ def _quasi_newton(target: Target, start: Array) -> tuple[Array, float, bool]:
 
     first, slope = target.log_density_and_gradient(start)
     scales = _scales(target.log_density_and_gradient, start, slope)
-    best = [start, first]
+    distance = float(abs(scales * slope).max(initial=0))
+    # Far down an exponential slope a standard deviation is no step at all, and the density's differences
+    # have no digits. There the unit is Newton's step, and the logarithm of the depth is what is lowered.
+    far = FAR < distance < np.inf
+    scales *= distance if far else 1
+    best, top = start, first
 
     def cost(steps: Array) -> tuple[float, Array]:
+        nonlocal best, top
         position = start + scales * steps
         value, gradient = target.log_density_and_gradient(position)
         if not (np.isfinite(value) and np.isfinite(gradient).all()):
-            return 1.0, np.zeros(
-                len(start)
-            )  # Worse than the start, but finite, so that the line search backs off.
-        if value >= best[1]:
-            best[:] = position, value
+            # Worse than the start, but finite, so that the line search backs off.
+            return 1.0, np.zeros(len(start))
+        if value >= top:
+            best, top = position, value
+        if far:
+            return np.arcsinh(first) - np.arcsinh(value), -scales * (gradient / np.hypot(1, value))
         return first - value, -scales * gradient
 
     options = {"ftol": 1e-15, "gtol": 1e-9, "maxiter": 2000, "maxcor": 20, "maxls": 50}
     minimize(cost, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
-    return best[0], best[1], bool(abs(scales * slope).max(initial=0) < 0.01)  # type: ignore[return-value]
+    return best, top, distance < 0.01
 
 
 def _scales(function: Callable[[Array], tuple[float, Array]], start: Array, slope: Array) -> Array:
