@@ -51,11 +51,16 @@ def test_graphs(graph, values):
         u, v = x.pairs()
         couplings = noise(graph.n_edges)
         arrays = [x, x == 1, u != v, u * v, v < u, v, couplings * u * v, np.cos(u - 2 * v), x * np.roll(x, 1)]
+        arrays += [
+            np.sign(couplings) * u * v,
+            np.round(np.tanh(couplings)) * (u != v),
+            (couplings > 0) * (v < u),
+        ]
         for k, array in enumerate(arrays):
             ppl.derived(f"sum{k}", array.sum())
 
     target = target_of(sums())
-    assert_tallies_agree(target, [target.replica.space.recorded(f"sum{k}") for k in range(9)])
+    assert_tallies_agree(target, [target.replica.space.recorded(f"sum{k}") for k in range(12)])
 
 
 def test_recording_shares_two_counts_and_builds_no_list_of_edges():

@@ -21,6 +21,8 @@ from ppl.plugin.space import Space
 
 MOST_COUNTED = 8
 """Values of a field, past which a pass for each is slower than arithmetic on all the sites."""
+MOST_COUPLINGS = 3
+"""Different couplings, such as +J and -J, whose edges are counted apart."""
 
 
 def tallied(space: Space, nodes: Sequence[Node]) -> list[Node]:
@@ -60,41 +62,51 @@ class _Tally:
 
     def _counted(self, product: Product) -> Node | None:
         term = product.term
-        if len(product.weights) > 1 or not _is_alike(term) or not term.ends:
+        if not _is_alike(term) or not term.ends:
             return None
-        if len(term.ends) == 1 and self.q > MOST_COUNTED:
+        if len(term.ends) == 1 and (self.q > MOST_COUNTED or len(product.weights) > 1):
             return None
-        pairs, sides = self._pairs([end[0] for end in term.ends], term.shape)
+        if len(term.ends) == 2 and _by_mismatches(value_of(term.table())[..., 0]) is None:
+            return None
+        if len(couplings := np.unique(product.weights)) > MOST_COUPLINGS:
+            return None
+        totals = [
+            ops.multiply(coupling, self._count(term, product.weights == coupling)) for coupling in couplings
+        ]
+        return ops.multiply(self.expansion.scale(product.scale), add_all(totals))
+
+    def _count(self, term: Term, chosen: Array) -> Node:
+        """The sum of the term's chosen elements."""
+        pairs, sides = self._pairs([end[0] for end in term.ends], term.shape, chosen)
         table = term.table()
         if len(sides) == 1:
             others = [Mismatches(pairs, sides[0], code)(self.raw) for code in range(self.q - 1)]
             counts = [ops.subtract(term.size, count) for count in others]
             counts.append(ops.subtract(term.size, add_all(counts)))
             entries = [movement.read(table, movement.Strided(code, ()), ()) for code in range(self.q)]
-            total = add_all([*map(ops.strong_multiply, counts, entries)])
-        elif (parts := _by_mismatches(value_of(table)[..., 0])) is None:
-            return None
-        else:
-            routines = [Mismatches(pairs), *(Mismatches(pairs, side, 0) for side in sides)]
-            varying = [
-                ops.multiply(part, count(self.raw)) for part, count in zip(parts[1:], routines) if part
-            ]
-            total = add_all([const(parts[0] * term.size), *varying])
-        return ops.multiply(ops.multiply(self.expansion.scale(product.scale), product.weights[0]), total)
+            return add_all([*map(ops.strong_multiply, counts, entries)])
+        parts = _by_mismatches(value_of(table)[..., 0])
+        assert parts is not None
+        routines = [Mismatches(pairs), *(Mismatches(pairs, side, 0) for side in sides)]
+        varying = [ops.multiply(part, count(self.raw)) for part, count in zip(parts[1:], routines) if part]
+        return add_all([const(parts[0] * (term.size if chosen.all() else chosen.sum())), *varying])
 
-    def _pairs(self, slots: Sequence[Slot], shape: Shape) -> tuple[Pairs, list[int]]:
+    def _pairs(self, slots: Sequence[Slot], shape: Shape, chosen: Array) -> tuple[Pairs, list[int]]:
         """The pairs that one end or two run through, and which side each is. Equal ones are one object."""
         cached, sites = self.space.model.cached, self.raw.size
         ends = [slot.edge_ends for slot in slots if slot.edge_ends]
-        if len(ends) == len(slots) and ends[0].graph == ends[-1].graph:
+        if chosen.all() and len(ends) == len(slots) and ends[0].graph == ends[-1].graph:
             return cached(("pairs", ends[0].graph), lambda: _edges(ends[0].graph)), [end.side for end in ends]
         if len(slots) == 1 and slots[0].is_whole(shape):
             return cached(("pairs", sites), lambda: Pairs([(0, np.ones(sites, bool))])), [0]
 
         def listed() -> Pairs:
-            return Pairs.from_list(slots[0].positions(shape), slots[-1].positions(shape), sites)
+            u, v = (slot.positions(shape) for slot in (slots[0], slots[-1]))
+            return (
+                Pairs.from_list(u, v, sites) if chosen.all() else Pairs.from_list(u[chosen], v[chosen], sites)
+            )
 
-        return cached(("pairs", *slots, shape), listed), [0, 1][: len(slots)]
+        return cached(("pairs", *slots, shape, np.packbits(chosen).tobytes()), listed), [0, 1][: len(slots)]
 
     def _by_slices(self, term: Term) -> Node | None:
         """A sum over edges, in which a lattice's ends are slices, and costly functions are looked up."""
