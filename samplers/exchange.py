@@ -29,6 +29,8 @@ MEMORIES = 3
 about e^-6 of the start remains, and the posterior's variance is too large by that share."""
 PILOT_TIMES = 16
 """How many autocorrelation times the second half of a pilot run must span."""
+SHORTEST_PILOT = 128
+"""Sweeps in that half. The mean of fewer strays so far that good runs may never seem to settle on it."""
 RESTARTS = 16
 """Pilot runs from the current field. Their mean then strays by a quarter of a standard deviation."""
 PART = 32
@@ -126,14 +128,14 @@ def _sweeps_needed(target: Target, state: State, most: int) -> int:
     pilot = _Pilot(target, state)
     order, noise = pilot.extremes()
     # Runs from the current field, order and noise must come to agree: one run would not show that it is stuck.
-    for series in pilot.runs([pilot.current, order, noise], PILOT_TIMES * max(2 * most / MEMORIES, 4)):
+    for series in pilot.runs([pilot.current, order, noise], PILOT_TIMES * max(2 * most / MEMORIES, 16)):
         late = series[:, series.shape[1] // 2 :]
         with np.errstate(invalid="ignore"):  # A statistic that is constant but for rounding tells nothing.
             varies = np.ptp(late, axis=(0, 1)) > 1e-9 * np.maximum(np.abs(late).max((0, 1)), 1)
         late = late[..., varies]
         time = np.nanmax(len(late) * late.shape[1] / ess(late, "mean"), initial=1)
         trapped = noise is pilot.current and not varies.any()  # By a constraint that no move gets round.
-        if late.shape[1] >= PILOT_TIMES * time and not trapped:
+        if late.shape[1] >= max(PILOT_TIMES * time, SHORTEST_PILOT) and not trapped:
             break
     else:
         return most + 1
