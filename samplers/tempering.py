@@ -38,6 +38,7 @@ from ppl.plugin import (
     path_of,
     pointer,
     redraw,
+    reports,
     save_point,
     stopped,
     uniform,
@@ -141,6 +142,11 @@ class Tempering(PathSampler):
                 stacklevel=2,
             )
         found = {"round_trips": trips, "ladder": states[0]["coldness"].copy(), "swap_rates": rates}
+        with warnings.catch_warnings():  # What traps one rung need not trap the ladder.
+            warnings.simplefilter("ignore", SamplingWarning)
+            inner = reports([state["ladder"].rungs[-1].sweep for state in states])
+        if paths := [report["path"] for report in inner if "path" in report]:
+            found["path"] = "; ".join(paths)
         return {**found, **ladder.path.constants(*_log_z(states))}
 
 
