@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ppl.plugin import OK, Pairwise, Sampler, State, Stream, Target, below, inline, jit
+from ppl.plugin import OK, Pairwise, Sampler, State, Stream, Target, below, jit
 from ppl.samplers.conditionals import Conditionals
 from ppl.samplers.lattice.chances import HEAT_BATH, happens
-from ppl.samplers.lattice.clusters import choose_mirror, obstacle_to_clusters
-from ppl.samplers.lattice.local import THRESHOLDS, local_move
+from ppl.samplers.lattice.clusters import choose_names, obstacle_to_clusters
+from ppl.samplers.lattice.local import THRESHOLDS, local_move, may_trap
 from ppl.samplers.lattice.moves import Move, PairwiseSampler
 from ppl.samplers.lattice.neighbours import edge_runs, is_flat, penalty, row, score
 from ppl.samplers.swap import Swap
@@ -41,6 +41,9 @@ class FieldSampler(PairwiseSampler):
     def general(self) -> Sampler:
         return Conditionals(relabel=True)
 
+    def suits(self, form: Pairwise) -> bool:
+        return not may_trap(form)  # The general sweep changes several sites at once, and warns if it cannot.
+
     def report(self, targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
         report = super().report(targets, states)
         if "Swendsen-Wang" in report["path"] and self.cluster is None:
@@ -58,18 +61,6 @@ def permutation_move(form: Pairwise) -> Move:
         "changes": np.zeros((form.q, form.q)),
     }
     return Move("permutation", permute_values, work, counts_gain=True)
-
-
-@inline
-def _choose_names(names: Any, rng: Stream) -> None:
-    """A reflection or an exchange of two values. Each is its own inverse, so the proposal is symmetric."""
-    if names.size == 2 or below(rng, 2):
-        choose_mirror(names, rng)
-        return
-    for value in range(names.size):
-        names[value] = value
-    a, b = below(rng, names.size), below(rng, names.size)
-    names[a], names[b] = b, a
 
 
 @jit
@@ -94,7 +85,7 @@ def _edge_gain(work: Any, x: Any, layer: int) -> float:
 
 def permute_values(work: Any, x: Any, chain: Any, rng: Stream) -> int:
     n, form, names, site = work.n, work.form, work.names, work.form.site
-    _choose_names(names, rng)
+    choose_names(names, rng)
     gain = before = after = 0.0
     for layer in range(len(form.tables)):
         gain += _edge_gain(work, x, layer)

@@ -43,3 +43,16 @@ def choose_mirror(mirror: Any, rng: Stream) -> None:
     shift = 1 if q == 2 else below(rng, q)
     for value in range(q):
         mirror[value] = (shift - value) % q
+
+
+@inline
+def choose_names(names: Any, rng: Stream) -> None:
+    """A reflection, a rotation or an exchange of two values. Each is as likely as its inverse."""
+    q = names.size
+    kind = 0 if q == 2 else below(rng, 3)
+    if kind == 0:
+        choose_mirror(names, rng)
+        return
+    a, b = below(rng, q), below(rng, q)
+    for value in range(q):
+        names[value] = (value + a) % q if kind == 1 else b if value == a else a if value == b else value

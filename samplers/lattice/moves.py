@@ -73,6 +73,10 @@ class PairwiseSampler(Sampler):
         """The sampler to use when there is no pairwise form. None refuses."""
         return None
 
+    def suits(self, form: Pairwise) -> bool:
+        """False sends even a field that has this form to the `general` sampler."""
+        return True
+
     def start(self, form: Pairwise, position: Array, rng: np.random.Generator, threads: int = 1) -> State:
         """The first state, from a form and the flat array of codes to update in place."""
         moves = self.moves(form)
@@ -87,7 +91,7 @@ class PairwiseSampler(Sampler):
 
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
         form = pairwise(target)
-        if form is None and (general := self.general()) is not None:
+        if (form is None or not self.suits(form)) and (general := self.general()) is not None:
             return general.init(target, position, rng)
         try:
             if form is None:
