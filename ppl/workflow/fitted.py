@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ppl.diagnostics.results import dataset
+from ppl.expressions.node import Input
 from ppl.modeling.dimensions import as_labels
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Variable
@@ -149,8 +150,21 @@ class Fit:
             for axis, found in enumerate(self.alignment(name).positions, 1):
                 if not np.array_equal(found, np.arange(value.shape[axis])):
                     value = value.take(found, axis)
+            self._require_possible(variable, value)
             values[name] = value
         return leading, values
+
+    def _require_possible(self, variable: Variable, value: Array) -> None:
+        """The model's expressions rely on each variable's range, as when it is an index."""
+        assert isinstance(variable.node.op, Input)
+        low, high = variable.node.op.bounds
+        for extreme in (value.min(), value.max()) if value.size and variable.latent else ():
+            slack = 1e-6 * abs(extreme) * (value.dtype.kind == "f")  # Draws may have been rounded.
+            if not low - slack <= extreme <= high + slack:
+                raise ValueError(
+                    f"The result has {extreme:g} as a draw of {variable.name!r}, which in this model lies from "
+                    f"{low:g} to {high:g}. {self.verb} needs a model that allows the fitted values."
+                )
 
 
 def _time(variable: Variable) -> str | None:

@@ -114,7 +114,8 @@ def _is_new(fit: Fit, name: str, known: Collection[str]) -> bool:
         return True
     leading, values = fit.values(uses)
     ends = {variables[used].node: array[[0, -1]].astype(float) for used, array in values.items()}
-    stored = fit.posterior[name].sel(draw=leading["draw"][[0, -1]]).values[[0, -1], [0, 1]]
+    places = (fit.posterior["draw"].values == leading["draw"][[0, -1], None]).argmax(1)  # Labels may repeat.
+    stored = fit.posterior[name].values[[0, -1], places]
     return not np.allclose(evaluate([variables[name].node], ends, batched=True)[0], stored, 1e-9, 0, True)
 
 
