@@ -61,8 +61,8 @@ class Gamma(Distribution):
         self.support = _with_edges(nonnegative, self.alpha)
 
     def density(self, x: Tensor) -> Tensor:
-        normaliser: Tensor = self.alpha * special.log_factors(self.beta) - fn.gammaln(self.alpha)
-        return fn.xlogy(self.alpha - 1, x) - self.beta * x + normaliser
+        normaliser = self.alpha * special.log_factors(self.beta) - fn.gammaln(self.alpha)
+        return as_tensor(fn.xlogy(self.alpha - 1, x) - self.beta * x + normaliser)
 
     def tails(self, x: Tensor) -> Tails:
         return gamma_tails(self.alpha, self.beta * x)
@@ -97,8 +97,8 @@ class InverseGamma(Distribution):
             self.beta = self.parameter("beta", 1.0 if beta is None else beta, positive)
 
     def density(self, x: Tensor) -> Tensor:
-        normaliser: Tensor = self.alpha * fn.log(self.beta) - fn.gammaln(self.alpha)
-        return normaliser - (self.alpha + 1) * fn.log(x) - self.beta * (1 / x)
+        normaliser = self.alpha * fn.log(self.beta) - fn.gammaln(self.alpha)
+        return as_tensor(normaliser - (self.alpha + 1) * fn.log(x) - self.beta * (1 / x))
 
     def tails(self, x: Tensor) -> Tails:
         return gamma_tails(self.alpha, self.beta / x)[::-1]
