@@ -6,9 +6,10 @@ import numpy as np
 
 from ppl.expressions.data import first
 from ppl.expressions.movement import Accumulate, Matrix, Read
-from ppl.expressions.node import Input, Node, const, walk
+from ppl.expressions.node import Input, Node, const, value_of, walk
 from ppl.expressions.ops import Elementwise
 from ppl.expressions.tensor import Tensor
+from ppl.modeling.joint import Model
 from ppl.native.memory import Array
 from ppl.plugin.density import Replica
 from ppl.plugin.space import kind_of, space_of
@@ -16,6 +17,7 @@ from ppl.plugin.space import kind_of, space_of
 ATTEMPTS = 200
 RADII = (2.0, 2.0, 0.5, 5.0, 0.1, 12.0, 1e-3, 1e-6, 1e-10)
 """Unconstrained values are uniform within these of zero, in turn. The tiny ones suit unscaled predictors."""
+PRIOR_DRAWS = 64
 
 
 def find_start(
@@ -53,7 +55,8 @@ def _random(replica: Replica, name: str, rng: np.random.Generator, attempt: int)
         return rng.integers(0, int(high) + 1, () if attempt % 8 == 7 else raw.shape, np.uint8)
     if kind == "continuous":
         transformed = space_of(space.model)
-        free = rng.uniform(-radius, radius, transformed.raw[name].shape)
+        box = _box(space.model, name) if attempt < 2 else None
+        free = rng.uniform(*(box or (-radius, radius)), transformed.raw[name].shape)
         if name not in space.untransformed:
             return free
         dist = space.model.variables[name].dist
@@ -64,6 +67,37 @@ def _random(replica: Replica, name: str, rng: np.random.Generator, attempt: int)
     distance = np.floor(np.exp(rng.uniform(0, 2 + attempt / 10, raw.shape))) - 1
     side = 1 if np.isfinite(low) else -1 if np.isfinite(high) else rng.choice([-1, 1], raw.shape)
     return np.asarray(np.clip(next(filter(np.isfinite, (low, high, 0))) + side * distance, low, high))
+
+
+def _box(model: Model, name: str) -> tuple[Array, Array] | None:
+    """The part of a narrow prior's range, on the unconstrained scale, that is nearest to the usual starts.
+
+    Far outside such a prior lie the poor local modes of nonlinear models, and the points where solvers fail.
+    """
+    variable = model.variables[name]
+    dist = variable.dist
+    assert dist is not None
+    key = tuple(
+        (type(member), *(p.value.node for p in member.parameters.values())) for member in dist.family()
+    )
+    if variable.noncentered or dist.event_ndim or not all(node.constant for part in key for node in part[1:]):
+        return None
+
+    def measure() -> tuple[Array, Array] | None:
+        try:
+            draws = dist.sample(np.random.default_rng(0), (PRIOR_DRAWS, *dist.shape))
+        except ValueError:  # It is improper, or cannot be drawn from.
+            return None
+        free = np.nan_to_num(
+            value_of(dist.support.unconstrain(Tensor(const(draws))).node), posinf=1e3, neginf=-1e3
+        )
+        low, high, radius = free.min(0), free.max(0), RADII[0]
+        narrow = high - low < 4 * radius
+        half = np.where(narrow, np.minimum((high - low) / 2, radius), radius)
+        centre = np.where(narrow, np.clip(0, low + half, high - half), 0)
+        return centre - half, centre + half
+
+    return model.cached(("start box", key), measure)
 
 
 def _set_given(replica: Replica, name: str, value: Array) -> None:
