@@ -46,8 +46,12 @@ def power(base: Operand, exponent: Operand) -> Tensor:
     a, b = as_node(base), as_node(exponent)
     whole = "float" not in (a.dtype, b.dtype) and bounds(b)[0] >= 0
     result = ops.power(a, b)
-    if whole:
-        result = result.args[0] if result.op is ops.to_float else ops.to_int(ops.rint(result))
+    if whole and result.op is ops.to_float:
+        result = result.args[0]
+    elif whole:  # Exact, but an integer only where it cannot outgrow one.
+        result = ops.rint(result)
+        largest = max(*map(abs, bounds(a)), 1)
+        result = ops.to_int(result) if largest == 1 or bounds(b)[1] * math.log2(largest) < 53 else result
     return Tensor(result)
 
 

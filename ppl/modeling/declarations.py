@@ -13,7 +13,7 @@ from ppl.expressions import movement, ops
 from ppl.expressions.columns import deferring, explaining_polars
 from ppl.expressions.data import as_array, first
 from ppl.expressions.finite import checked_nodes
-from ppl.expressions.node import Const, DType, Input, Node, Shape, const, placeholder, walk
+from ppl.expressions.node import Const, DType, Input, Node, Shape, const, is_number, placeholder, walk
 from ppl.expressions.tensor import Operand, Tensor, as_node
 from ppl.modeling.dimensions import Dimensions, Dims, Named, as_shape, check_name
 from ppl.modeling.graphs import Graph, Lattice
@@ -275,26 +275,27 @@ def field_values(data: Any, levels: Array, shape: Shape) -> Array:
     return values
 
 
-def _expression(draft: _Draft, expr: Operand) -> Node:
-    node = as_node(expr, "expression")
+def _expression(draft: _Draft, expr: Operand, what: str = "expression") -> Node:
+    node = as_node(expr, what)
     draft.check([node])
     if isinstance(node.op, Const) and (bad := ~np.isfinite(node.op.value)).any():
-        raise ValueError(f"Its value is {first(bad, node.op.value)}.")
+        raise ValueError(f"Its {what} is {first(bad, node.op.value)}.")
     return node
 
 
 def energy(name: str, expr: Operand, *, beta: Operand = 1.0) -> Tensor:
     """Weight the fields in `expr` by exp(-beta * expr), normalised. An array is summed."""
     with _declaring("energy", name) as draft:
-        node, coldness = movement.sum_over(_expression(draft, expr)), _expression(draft, beta)
+        node, coldness = movement.sum_over(_expression(draft, expr)), _expression(draft, beta, "beta")
         if coldness.shape:
             raise ValueError(
                 f"beta must be one number, but has shape {coldness.shape}. Put weights in the energy."
             )
         used = [draft.variables[n.op.name] for n in walk([node]) if isinstance(n.op, Input)]
-        if not any(variable.kind == "field" for variable in used):
+        empty = is_number(node, 0)  # A sum over a graph that has no edges.
+        if not empty and not any(variable.kind == "field" for variable in used):
             raise ValueError("It involves no field. To add a term in other variables, use ppl.factor.")
-        term = ops.multiply(ops.negative(coldness), node)
+        term = node if empty else ops.multiply(ops.negative(coldness), node)
         draft.add(name, "energy", node, [], term=term, beta=coldness)
     return Tensor(node)
 

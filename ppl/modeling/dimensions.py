@@ -39,9 +39,15 @@ def as_shape(shape: Any) -> Shape:
     return lengths
 
 
+def _tuples_as_text(values: Any) -> Any:
+    """netCDF holds no tuples, which name the nodes of a networkx grid."""
+    listed = isinstance(values, list | tuple) and any(isinstance(label, tuple) for label in values)
+    return [str(label) for label in values] if listed else values
+
+
 def as_labels(values: Any) -> Array:
     """Labels as numbers, dates or text, whatever held them."""
-    labels = np.array(values)
+    labels = np.array(_tuples_as_text(values))
     if labels.dtype.kind in "OT":
         import pandas as pd
 
@@ -78,6 +84,7 @@ class Dimensions:
     def _label(self, name: str, values: Any) -> None:
         import pandas as pd
 
+        values = _tuples_as_text(values)
         if np.ndim(values) != 1:
             raise ValueError(f"The labels of dimension {name!r} must be a list, or its length.")
         labels = as_labels(values)

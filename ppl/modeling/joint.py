@@ -73,7 +73,7 @@ class Model:
         """One for each group of fields that energies tie together."""
         groups: list[set[str]] = []
         for name, variable in self.variables.items():
-            if variable.kind == "energy" and variable.term is not None:
+            if variable.kind == "energy" and variable.term is not None and not variable.term.constant:
                 group = {name, *self.depends_on([variable.term])}
                 joined = [g for g in groups if any(self.variables[n].kind == "field" for n in g & group)]
                 groups = [g for g in groups if g not in joined] + [group.union(*joined)]

@@ -1,5 +1,7 @@
 """Judging a run by its draws: whether it is precise enough to stop, and what to warn of."""
 
+import math
+
 from ppl.diagnostics import check_health
 from ppl.native.memory import Array
 from ppl.plugin.space import kind_of
@@ -7,6 +9,8 @@ from ppl.runner.layout import STATS
 from ppl.runner.precision import Precision, next_length, shortfall
 from ppl.runner.results import Groups, read_groups
 from ppl.runner.run import Run
+
+SITES = 16
 
 
 def draw_until(run: Run, draws: int, until: Precision) -> tuple[int, str]:
@@ -46,7 +50,7 @@ def complaints(run: Run, groups: Groups) -> list[str]:
             "the draws may still depend on where they started. Give a longer warmup=, or use a sampler that "
             'mixes better; if the chains sit in different modes, try "tempering".'
         )
-    judged = _kept(run, groups) | _unkept(run)
+    judged = _kept(run, groups) | _unkept(run) | _sites(run, groups)
     return messages + check_health(
         judged, groups.get(STATS, {}), continuous=_continuous(run), switches=_switches(run)
     )
@@ -59,6 +63,19 @@ def _kept(run: Run, groups: Groups) -> dict[str, Array]:
     if "lp" in stats and not any(variables[name].kind in ("prior", "energy") for name in kept):
         kept["the log-density"] = stats["lp"]
     return kept
+
+
+def _sites(run: Run, groups: Groups) -> dict[str, Array]:
+    """A few sites of each kept field. Chains that are held in different states can have equal energies."""
+    found = {}
+    for name, draws in (item for group in groups.values() for item in group.items()):
+        if name in run.layout.fields.values():
+            sites = math.prod(draws.shape[2:])
+            step = sites // SITES | 1  # Odd, to meet both sublattices.
+            label, spaced = f"{name}.flat[::{step}]", draws.reshape(*draws.shape[:2], sites)[..., ::step]
+            # Permuting the values mixes each site, even of a pattern that never changes.
+            found |= {label: spaced, f"({label} == {name}.flat[0])": spaced == spaced[..., :1]}
+    return found
 
 
 def _unkept(run: Run) -> dict[str, Array]:

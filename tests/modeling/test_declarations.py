@@ -3,6 +3,7 @@
 import math
 import pickle
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -240,3 +241,19 @@ def test_log_density_refusals(model, values, message):
 def test_a_logistic_function_written_out_keeps_its_tails(logistic):
     model = ppl.model(lambda: likelihood("y", ppl.Bernoulli(logistic(prior("t", ppl.Flat()))), [0, 1]))()
     assert [model.log_density({"t": t}) for t in (-900, 900)] == [-900, -900]
+
+
+def test_recorded_conditions_powers_and_empty_energies():
+    @ppl.model
+    def model():
+        k = prior("k", ppl.DiscreteUniform(60, 70))
+        derived("power", 2**k)
+        derived("large", k > 65)
+        u, v = field("s", ppl.Graph(2, []), dims={"node": [(0, 0), (0, 1)]}).pairs()
+        energy("H", u * v)
+
+    idata = ppl.sample(model(), seed=1)
+    draws = idata["posterior"]
+    np.testing.assert_allclose(draws["power"], 2.0 ** draws["k"].values, rtol=1e-14)
+    assert az.summary(idata, var_names=["large"]).shape[0] == 1
+    assert draws["node"].values.tolist() == ["(0, 0)", "(0, 1)"] and not draws["H"].values.any()
