@@ -135,6 +135,11 @@ class Graph:
         labels = range(n) if nodes is None else tuple(nodes)
         if len(labels) != n:
             raise ValueError(f"The Graph has {n} sites, but {len(labels)} nodes to label them.")
+        for row in np.flatnonzero(pairs[:, 0] == pairs[:, 1])[:1]:
+            raise ValueError(
+                f"Edge {row} of the Graph joins site {labels[pairs[row, 0]]!r} to itself. Write it instead as a "
+                "term in the site's own value."
+            )
         labels = range(n) if nodes is None or labels == tuple(range(n)) else labels
         vars(self).update(n=n, edges=_frozen(pairs), weights=_frozen(numbers), nodes=labels)
 
@@ -217,11 +222,6 @@ def _checked_edges(n: int, edges: Any) -> Array:
         )
     for row in np.flatnonzero(~((pairs >= 0) & (pairs < n) & (pairs == np.floor(pairs))).all(axis=1))[:1]:
         raise ValueError(f"Edge {row} of the Graph is {pairs[row].tolist()}, but its sites are 0 to {n - 1}.")
-    for row in np.flatnonzero(pairs[:, 0] == pairs[:, 1])[:1]:
-        raise ValueError(
-            f"Edge {row} of the Graph joins site {pairs[row, 0]} to itself. Write it instead as a term "
-            "in the site's own value."
-        )
     return np.array(pairs, np.int64, order="C")
 
 

@@ -79,3 +79,8 @@ def test_graphs_are_values(graph):
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_loop_is_named_by_its_label():
+    with pytest.raises(ValueError, match="joins site 'b' to itself"):
+        Graph(2, [(0, 1), (1, 1)], nodes="ab")
