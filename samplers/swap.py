@@ -57,7 +57,8 @@ def sweep_swaps(work: Any, x: Any, chain: Any, rng: Stream) -> int:
             i, j = work.edges[edge, 0], work.edges[edge, 1]
         else:
             i, j = below(rng, work.n), below(rng, work.n)
-        a, b = np.int64(x[i]), np.int64(x[j])
+        a: Any = np.int64(x[i])
+        b: Any = np.int64(x[j])
         c, d = b, a
         if not work.conserve and below(rng, 2):  # Other pairs keep a total too, as 0 + 2 = 1 + 1.
             c, d = below(rng, q), below(rng, q)

@@ -92,8 +92,8 @@ def _grow(work: Any, x: Any, layer: int, tilted: bool, rng: Stream) -> None:
                 parents[v + k] = parent
         else:
             while bonded:
-                k = np.int64(trailing_zeros(bonded))
-                _join(parents, u + k, v + k)
+                bit = np.int64(trailing_zeros(bonded))
+                _join(parents, u + bit, v + bit)
                 bonded &= bonded - np.uint64(1)
         for k in range(length if tilted else 0):
             weight, a, b = weights[(edge + k) * varied], x[u + k], x[v + k]

@@ -97,7 +97,8 @@ def sweep_general(work: Any, x: Any, chain: Any, rng: Stream) -> int:
     q, total, noise = work.odds.shape[1], total_score(work, x), random_bytes(work.bytes, rng)
     logs, sums = row(work.odds, 0), row(work.odds, 1)
     for i in range(work.n):
-        old = new = np.int64(x[i])
+        old: Any = np.int64(x[i])
+        new = old
         rest = total - score(work.form, i, old)
         if work.rule == HEAT_BATH:
             top, mass = -math.inf, 0.0
@@ -111,7 +112,7 @@ def sweep_general(work: Any, x: Any, chain: Any, rng: Stream) -> int:
             for value in range(q - 1):
                 new += sums[value] < point
         elif q > 1:
-            other = below(rng, q - 1)
+            other: Any = below(rng, q - 1)
             other += other >= old
             for value in (old, other):
                 logs[value] = _log_density(work, x, i, value, rest)

@@ -142,7 +142,7 @@ def _store_part(_: Any, base: Any, start: Any, size: Any, lanes: Any) -> Any:
 
 
 @inline
-def load_pairs(base: int, start: int, size: int, careful: bool) -> Any:
+def load_pairs(base: int, start: Any, size: int, careful: bool) -> Any:
     """64 bytes of an array of `size`, two to a lane. One at least must be inside; the rest read as zero."""
     if not careful or 0 <= start <= size - 2 * LANES:
         return load(base + start, np.uint16, LANES)
@@ -150,7 +150,7 @@ def load_pairs(base: int, start: int, size: int, careful: bool) -> Any:
 
 
 @inline
-def store_pairs(base: int, start: int, size: int, pairs: Any) -> None:
+def store_pairs(base: int, start: Any, size: int, pairs: Any) -> None:
     if start <= size - 2 * LANES:
         store(base + start, pairs)
     else:

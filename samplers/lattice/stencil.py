@@ -140,9 +140,8 @@ def _pack(plane: Array) -> Array:
 
 
 def _unpack(words: Array) -> Array:
-    return (
-        np.unpackbits(np.ascontiguousarray(words).view(np.uint8), bitorder="little").reshape(-1, LANES) != 0
-    )
+    bits = np.unpackbits(np.ascontiguousarray(words).view(np.uint8), bitorder="little")
+    return bits.reshape(-1, LANES).astype(bool)
 
 
 def _distinct(rows: Array) -> tuple[Array, Array]:

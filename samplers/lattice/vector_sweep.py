@@ -45,7 +45,7 @@ def vector_work(form: Pairwise, stencil: Stencil) -> dict[str, Any]:
 
 
 @inline
-def _site_terms(work: Any, start: int, pattern: int) -> None:
+def _site_terms(work: Any, start: Any, pattern: Any) -> None:
     """Start `work.odds` from the terms of a visit's own sites."""
     site, odds, q = pointer(address(work.site), np.float64), address(work.odds), work.site.shape[1]
     if len(work.site) == 1:
@@ -60,7 +60,7 @@ def _site_terms(work: Any, start: int, pattern: int) -> None:
 
 
 @inline
-def _edge_terms(work: Any, codes: int, start: int, pattern: int, units: Any) -> None:
+def _edge_terms(work: Any, codes: int, start: Any, pattern: Any, units: Any) -> None:
     """Add the edges' terms to `work.odds`, from the total weight of the neighbours with each value."""
     first, count = work.first[pattern], work.first[pattern + 1] - work.first[pattern]
     offsets, weights = (

@@ -77,7 +77,7 @@ class _Tally:
 
     def _count(self, term: Term, chosen: Array) -> Node:
         """The sum of the term's chosen elements."""
-        pairs, sides = self._pairs([end[0] for end in term.ends], term.shape, chosen)
+        pairs, sides = self._pairs([end[0] for end in term.ends or ()], term.shape, chosen)
         table = term.table()
         if len(sides) == 1:
             others = [Mismatches(pairs, sides[0], code)(self.raw) for code in range(self.q - 1)]
