@@ -1,7 +1,11 @@
+import signal
+
 import matplotlib
 import pytest
 
 matplotlib.use("Agg")
+# A shell starts a background job with Ctrl-C ignored, and several tests send one.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

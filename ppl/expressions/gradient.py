@@ -96,6 +96,8 @@ def _elementwise(op: ops.Elementwise, node: Node, adjoint: Node, index: int, mas
         part = (ops.strong_multiply if masked else ops.multiply)(adjoint, local)
     if op is ops.divide and _zero_data(node.args[1 - index]):
         part = ops.where(ops.not_equal(node.args[1 - index], 0.0), part, 0.0)
+    if op is ops.power and index == 1:  # An infinite base, as in (c / dose) ** h, stays so whatever h is.
+        part = ops.where(ops.less(node.args[0], float("inf")), part, 0.0)
     if node.args[index].shape == node.shape:
         return part
     same = uniform_value(part)

@@ -205,6 +205,7 @@ def test_a_long_chain_of_terms():
         (lambda x: ((np.array([0, 2.0]) / x) ** 0.5).sum(), [2.0, 2.0], [0, -0.25]),
         (lambda x: np.sqrt(x * [0, 4]).sum(), [3.0, 4.0], [0, 0.5]),
         (lambda x: (1 / (1 + np.sqrt(x / [0, 1]))).sum(), [3.0, 1.0], [0, -0.125]),
+        (lambda x: (1 / (1 + (x[0] / np.array([0, 3.0])) ** x[1])).sum(), [3.0, 1.5], [-0.125, 0]),
         (lambda x: x[[1, 1, 1, 0]].sum(), [5.0, 6.0], [1, 3]),
     ],
 )

@@ -1,5 +1,4 @@
 import _thread
-import gc
 import threading
 import time
 
@@ -165,7 +164,6 @@ def test_the_schedule_reaches_the_weak_part_of_an_energy():
 def test_ctrl_c_stops_a_long_anneal():
     model = glass(1, (64, 64))
     ppl.anneal(model, sweeps=2)
-    gc.collect()  # Python drops an interrupt that arrives while a finaliser runs.
     threading.Timer(0.3, _thread.interrupt_main).start()
     started = time.perf_counter()
     with pytest.raises(KeyboardInterrupt):
