@@ -98,6 +98,18 @@ class Fit:
                 f"Dimension {dim!r} was fitted with {_sort_of(old)} as labels, such as {old[0]}, but now has "
                 f"{_sort_of(labels)}, such as {labels[0]}. Use the same kind in both models."
             )
+        labelled = json.loads(self.posterior.attrs.get("labelled", "null"))
+        if (
+            labelled is not None
+            and dim not in labelled
+            and not np.array_equal(labels, np.arange(len(labels)))
+        ):
+            raise ValueError(
+                f"Dimension {dim!r} was fitted without labels, so there is no telling which element "
+                f"{labels[0]} is. Declare dims={{name: labels}} in both models."
+            )
+        if np.float32 in (labels.dtype, old.dtype):  # 0.1 is another number in each precision.
+            labels, old = labels.astype(np.float32), old.astype(np.float32)
         return np.asarray(pd.Index(old).get_indexer(labels))
 
     def _extension(self, variable: Variable, positions: list[Array], stored: "xarray.DataArray") -> Extension:

@@ -318,3 +318,17 @@ def test_an_observed_series_goes_on_from_its_data_and_is_scored_by_step():
 def test_a_result_too_large_for_memory_is_refused():
     with pytest.raises(MemoryError, match="GB"):
         ppl.simulate(line(X), draws=10**12)
+
+
+@ppl.model
+def doses(labels, y=None):
+    effect = ppl.prior("effect", ppl.Normal(0, 30), dims={"dose": labels})
+    ppl.likelihood("y", ppl.Normal(effect, 0.5), y)
+
+
+def test_labels_match_across_precisions_but_never_against_positions():
+    fitted = ppl.sample(doses([0.1, 0.7], [-20, 20]), seed=1)
+    y = ppl.predict(doses(np.float32([0.7])), fitted, seed=1)["posterior_predictive"]["y"]
+    assert near(y[..., 0], 20 * 900 / 900.25)
+    with pytest.raises(ValueError, match="fitted without labels"):
+        ppl.predict(doses([1, 2]), ppl.sample(doses(2, [-20, 20]), seed=1))
