@@ -45,8 +45,6 @@ class Variable:
         """How results store it. A field takes the smallest integers that hold a product of two of its values."""
         if self.kind == "field" and self.node.dtype == "int":
             return np.min_scalar_type(-(int(max(map(abs, self.values))) ** 2) - 1)
-        if self.node.dtype == "bool" and self.kind == "derived":
-            return np.dtype(np.int64)  # ArviZ cannot summarise truth values.
         return np.dtype(float if self.kind == "energy" else self.node.dtype)
 
 

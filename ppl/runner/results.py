@@ -59,6 +59,8 @@ def labelled(
         for dim, size in zip(axes.get(name, ()), array.shape[len(leading) :]):
             if dim not in coords:
                 coords[dim] = labels[dim] if dim in labels else np.arange(size)
+    # ArviZ cannot summarise a variable of truth values, though it wants them among the statistics.
+    arrays = {name: x.astype(int) if x.dtype == bool and name in axes else x for name, x in arrays.items()}
     variables = {
         name: xr.Variable((*leading, *axes.get(name, ())), np.asarray(array), fastpath=True)
         for name, array in arrays.items()

@@ -122,7 +122,7 @@ def test_values_and_log_density_are_those_of_each_draw(sampler):
     model = line()
     idata = ppl.sample(model, sampler, draws=5, warmup=20, seed=2)
     posterior = idata.posterior
-    assert posterior.steep.dtype == bool and np.array_equal(posterior.steep, posterior.a > 1.5)
+    assert posterior.steep.dtype == int and np.array_equal(posterior.steep, posterior.a > 1.5)
     assert np.allclose(posterior.ends.sel(end="right"), posterior.b + 2 * posterior.a)
     for at in np.ndindex(4, 5):
         values = {name: posterior[name].values[at] for name in model.latents}
@@ -159,7 +159,7 @@ def test_poor_mixing_is_reported_whatever_is_kept(keep):
 
 def test_a_field_alone_is_judged_by_its_summaries():
     init = [{"x": -1}, {"x": 1}] * 2
-    with pytest.warns(ppl.SamplingWarning, match="R-hat is high for m"):
+    with pytest.warns(ppl.SamplingWarning, match=r"R-hat is high for .*\bm \("):
         ppl.sample(ising(0.7), "gibbs", init=init, warmup=10, draws=200, keep=["x"], seed=1)
 
 
