@@ -3,7 +3,7 @@
 Every engine takes 4 chains of 1,000 draws after its default warm-up, which is timed. Preparing the model
 is not. ESS is over the variables that ppl records, and a figure is the median over seeds. Each setting
 runs in a process of its own, which is stopped at the cap, or as soon as it cannot be the best peer.
-All cases take about half an hour; --cases picks some.
+All cases take about twenty minutes; --cases picks some.
 """
 
 import os
@@ -28,6 +28,7 @@ import pymc as pm
 import stanli
 
 import ppl
+from ppl.compiler import rows
 from ppl.diagnostics import ess
 
 MOST_ESS = 4000 * math.log10(4000)
@@ -35,8 +36,10 @@ MOST_ESS = 4000 * math.log10(4000)
 MOST_SEEDS, SECONDS_OF_SEEDS = 9, 3.0
 
 
-def prepare_ppl(name, data, _, cores):
+def prepare_ppl(name, data, setting, cores):
     """Like the others, returns a function from a seed and a length to a lookup of draws by name."""
+    if setting == "every row":  # This process ends with the measurement.
+        rows.sufficient, rows.layout.distinct_rows = lambda piece: [piece], lambda table: None
     model = cases.MODELS[name](data)
 
     def run(seed, short):
@@ -70,6 +73,8 @@ def prepare_nutpie(name, data, adaptation, cores):
     return run
 
 
+OURS = ("by default", "every row")
+"""The second does without sufficient statistics and merged rows."""
 PEERS = {
     "stanli diag_e": (prepare_stanli, "diag_e", peer_cases.STAN),
     "stanli dense_e": (prepare_stanli, "dense_e", peer_cases.STAN),
@@ -117,9 +122,10 @@ def rate(cap, *task):
 
 
 def compare(name, options):
-    """Print one row. Returns the ratio to the best peer, if there is one."""
+    """Print one row. Returns the ratio of each of our settings to the best peer, or None."""
     data = cases.load(name, options.folder)
-    ours, best, cells = rate(options.cap, prepare_ppl, name, data, None, options.cores), 0.0, []
+    ours = [rate(options.cap, prepare_ppl, name, data, setting, options.cores) for setting in OURS]
+    best, cells = 0.0, []
     for label, (prepare, setting, written) in PEERS.items():
         if name not in written or not any(pattern in label for pattern in options.peers):
             cells.append("not run")
@@ -127,10 +133,10 @@ def compare(name, options):
         cap = min(options.cap, 3 + MOST_ESS / best) if best else options.cap
         cells.append(theirs := rate(cap, prepare, name, data, setting, options.cores))
         best = best if isinstance(theirs, str) else max(best, theirs)
-    ratio = ours / best if best and not isinstance(ours, str) else None
-    figures = [cell if isinstance(cell, str) else f"{cell:,.{int(cell < 10)}f}" for cell in (ours, *cells)]
-    print("|", " | ".join([name, *figures, f"{ratio:.1f}" if ratio else "none"]), "|", flush=True)
-    return ratio
+    ratios = [own / best if best and not isinstance(own, str) else None for own in ours]
+    figures = [cell if isinstance(cell, str) else f"{cell:,.{int(cell < 10)}f}" for cell in (*ours, *cells)]
+    print("|", " | ".join([name, *figures, f"{ratios[0]:.1f}" if ratios[0] else "none"]), "|", flush=True)
+    return ratios
 
 
 def main():
@@ -138,15 +144,16 @@ def main():
     parser.add_argument("folder", nargs="?", default="../shared", type=cases.find_folder)
     parser.add_argument("--cases", nargs="+", default=(), metavar="PATTERN")
     parser.add_argument("--peers", nargs="+", default=[""], metavar="PATTERN")
-    parser.add_argument("--cap", type=float, default=120.0, help="seconds for one run")
+    parser.add_argument("--cap", type=float, default=30.0, help="seconds for one run")
     parser.add_argument("--cores", type=int, default=min(4, os.cpu_count()))
     options = parser.parse_args()
-    print("|", " | ".join(["Model", "ppl", *PEERS, "Ratio to the best"]), "|")
-    print("| --- " * (len(PEERS) + 3) + "|")
+    print("|", " | ".join(["Model", "ppl", "ppl, every row", *PEERS, "Ratio to the best"]), "|")
+    print("| --- " * (len(PEERS) + 4) + "|")
     names = cases.available(options.folder, options.cases)
-    if ratios := [ratio for name in names if (ratio := compare(name, options))]:
-        print(f"\nOver {len(ratios)} of {len(names)} models: geometric mean ", end="")
-        print(f"{statistics.geometric_mean(ratios):.1f}, lowest {min(ratios):.1f}.")
+    for setting, column in zip(OURS, zip(*[compare(name, options) for name in names])):
+        if ratios := list(filter(None, column)):
+            print(f"\nppl, {setting}, over {len(ratios)} of {len(names)} models: geometric mean ", end="")
+            print(f"{statistics.geometric_mean(ratios):.1f}, lowest {min(ratios):.1f}.")
 
 
 if __name__ == "__main__":
