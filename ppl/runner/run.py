@@ -35,7 +35,8 @@ STAGES = 5
 WATCHED_DRAWS = 2048
 """A chain's most. Beyond it, every other one is dropped."""
 ROUND_SECONDS, ROUND_BYTES = 1.0, 2**26
-"""The size of a round that ends in a checkpoint or in a message from a worker."""
+"""The size of a round that ends in a checkpoint or in a message from a worker. Cores wait for each other at
+its end, so rounds lengthen to a tenth of the time so far, and at most to ten times this."""
 
 
 @dataclass
@@ -69,7 +70,7 @@ class Run:
         self.store = checkpoint or MemoryStore()
         self.at, self._draws = Position(), draws
         self._in_rounds = checkpoint is not None or executor is not None
-        self._round_length = 1.0
+        self._round_length, self._seconds = 1.0, 0.0
         self._stage_end = self.job.warmup or 0
         self.require_memory(draws)
 
@@ -168,7 +169,9 @@ class Run:
         if WATCH in tape.raw:
             older = self.watch[:, every // before - 1 :: every // before]
             self.watch = np.concatenate([older, tape.raw[WATCH].view(np.float64)], axis=1)
-        affordable = ROUND_SECONDS * (end - start) / max(seconds, 1e-9)
+        self._seconds += seconds
+        allowed = min(max(self._seconds / 10, ROUND_SECONDS), 10 * ROUND_SECONDS)
+        affordable = allowed * (end - start) / max(seconds, 1e-9)
         self._round_length = min(affordable, max(self._round_length, 8.0 * (end - start)))
 
     def _longest_round(self, tune: bool) -> int:
