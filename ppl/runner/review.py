@@ -67,7 +67,7 @@ def _kept(run: Run, groups: Groups) -> dict[str, Array]:
 
 def _sites(run: Run, groups: Groups) -> dict[str, Array]:
     """A few sites of each kept field. Chains that are held in different states can have equal energies."""
-    found = {}
+    found: dict[str, Array] = {}
     for name, draws in (item for group in groups.values() for item in group.items()):
         if name in run.layout.fields.values():
             sites = math.prod(draws.shape[2:])

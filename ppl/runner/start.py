@@ -55,8 +55,8 @@ def _random(replica: Replica, name: str, rng: np.random.Generator, attempt: int)
         return rng.integers(0, int(high) + 1, () if attempt % 8 == 7 else raw.shape, np.uint8)
     if kind == "continuous":
         transformed = space_of(space.model)
-        box = _box(space.model, name) if attempt < 2 else None
-        free = rng.uniform(*(box or (-radius, radius)), transformed.raw[name].shape)
+        start, end = (_box(space.model, name) if attempt < 2 else None) or (-radius, radius)
+        free: Array = rng.uniform(start, end, transformed.raw[name].shape)
         if name not in space.untransformed:
             return free
         dist = space.model.variables[name].dist
@@ -77,10 +77,8 @@ def _box(model: Model, name: str) -> tuple[Array, Array] | None:
     variable = model.variables[name]
     dist = variable.dist
     assert dist is not None
-    key = tuple(
-        (type(member), *(p.value.node for p in member.parameters.values())) for member in dist.family()
-    )
-    if variable.noncentered or dist.event_ndim or not all(node.constant for part in key for node in part[1:]):
+    nodes = [p.value.node for member in dist.family() for p in member.parameters.values()]
+    if variable.noncentered or dist.event_ndim or not all(node.constant for node in nodes):
         return None
 
     def measure() -> tuple[Array, Array] | None:
@@ -97,7 +95,7 @@ def _box(model: Model, name: str) -> tuple[Array, Array] | None:
         centre = np.where(narrow, np.clip(0, low + half, high - half), 0)
         return centre - half, centre + half
 
-    return model.cached(("start box", key), measure)
+    return model.cached(("start box", *map(type, dist.family()), *nodes), measure)
 
 
 def _set_given(replica: Replica, name: str, value: Array) -> None:

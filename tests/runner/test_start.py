@@ -58,3 +58,13 @@ def test_a_start_is_found(function):
     idata = ppl.sample(ppl.model(function)(), Still(), warmup=0, draws=1, chains=8, seed=1)
     assert np.isfinite(idata.sample_stats.lp).all()
     assert len(np.unique(idata.sample_stats.lp)) > 1 or function is latent_labels
+
+
+def test_chains_start_within_a_narrow_prior():
+    model = ppl.model(lambda: ppl.prior("rate", ppl.LogNormal(-9, 0.1)))()
+    still = ppl.samplers.RandomWalk(scale=1e-12)
+    with pytest.warns(ppl.SamplingWarning):
+        starts = ppl.sample(model, still, warmup=0, draws=100, chains=20, seed=1)["posterior"]["rate"].values[
+            :, 0
+        ]
+    assert (abs(np.log(starts) + 9) < 0.5).all() and np.log(starts).std() > 0.05
