@@ -16,7 +16,8 @@ TRUTH = {"level": -1.0, "persistence": 0.95, "shock": 0.3}
 @ppl.model
 def volatility(days: int, returns: Any = None) -> None:
     level = ppl.prior("level", ppl.Normal(0, 2))
-    persistence = ppl.prior("persistence", ppl.Beta(20, 1.5))
+    # This prior keeps away from 1, where the level is no longer identified and NUTS diverges.
+    persistence = ppl.prior("persistence", ppl.Beta(60, 6))
     shock = ppl.prior("shock", ppl.HalfNormal(0.5))
     stationary = ppl.Normal(0, shock / np.sqrt(1 - persistence**2))
     law = ppl.AR(persistence, shock, init_dist=stationary)

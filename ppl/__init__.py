@@ -7,4 +7,7 @@ from ppl.expressions import *
 from ppl.modeling import *
 from ppl.plugin import Sampler, Target, list_samplers, register
 from ppl.runner import *
+from ppl.runner.results import version as _version
 from ppl.workflow import *
+
+__version__ = _version("ppl-mcmc")
