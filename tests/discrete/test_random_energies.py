@@ -72,3 +72,14 @@ def test_random_energies(seed):
     states, exact = enumerated(target)
     found = [target.log_density(state) - value for state, value in zip(states[::37], exact[::37])]
     assert np.ptp(found) < 1e-9
+
+
+def test_the_first_of_a_few_pairs_is_not_taken_for_all():
+    @ppl.model
+    def model():
+        x = ppl.field("x", 4, values=(0, 1))
+        ppl.factor("f", np.where(x[1:] == x[:-1], ppl.prior("a", ppl.Normal(0, 1)), [0.3, 1.1, 2.9]))
+
+    target = target_of(model(), a=0.6)
+    states, exact = enumerated(target)
+    assert np.ptp([target.log_density(state) - value for state, value in zip(states, exact)]) < 1e-9

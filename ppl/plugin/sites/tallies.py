@@ -106,7 +106,14 @@ class _Tally:
                 Pairs.from_list(u, v, sites) if chosen.all() else Pairs.from_list(u[chosen], v[chosen], sites)
             )
 
-        return cached(("pairs", *slots, shape, np.packbits(chosen).tobytes()), listed), [0, 1][: len(slots)]
+        key = (
+            "pairs",
+            *slots,
+            shape,
+            len(chosen),
+            np.packbits(chosen).tobytes(),
+        )  # Packing pads to whole bytes.
+        return cached(key, listed), [0, 1][: len(slots)]
 
     def _by_slices(self, term: Term) -> Node | None:
         """A sum over edges, in which a lattice's ends are slices, and costly functions are looked up."""
