@@ -10,7 +10,7 @@ from ppl.compiler.machine import WIDTH
 from ppl.compiler.schedule import Pass, schedule, storage
 from ppl.expressions import ops
 from ppl.expressions.movement import Read, Strided, deposits_of, is_concatenation
-from ppl.expressions.node import Input, Node, value_of
+from ppl.expressions.node import Input, Node, is_coded, value_of
 from ppl.expressions.routines import Routine
 
 CUSTOM: dict[type, Callable[["Emitter", Node], None]] = {}
@@ -68,7 +68,7 @@ class Emitter:
             op = node.op
             assert isinstance(op, Read)
             node, offset = node.args[0], offset + op.placement.offset
-        kind = "i8" if isinstance(node.op, Input) and node.op.codes else "double"
+        kind = "i8" if is_coded(node) else "double"
         return self.moved(self.frame.pointer(self.locate(node)), offset, kind)
 
     def moved(self, pointer: Value, offset: int, kind: str = "double") -> Value:

@@ -15,7 +15,7 @@ from ppl.compiler.frame import Buffer
 from ppl.compiler.machine import WIDTH
 from ppl.compiler.schedule import Pass, is_strided_read
 from ppl.expressions.movement import Deposit, Indexed, Matrix, Read, Strided, contiguous
-from ppl.expressions.node import Input, Node, Shape, value_of
+from ppl.expressions.node import Node, Shape, is_coded, value_of
 from ppl.expressions.ops import Elementwise
 from ppl.native.memory import Array, aligned
 
@@ -263,7 +263,7 @@ def _in_blocks(matrix: Node) -> Array:
 
 
 def _kind(node: Node) -> str:
-    return "i8" if isinstance(node.op, Input) and node.op.codes else "double"
+    return "i8" if is_coded(node) else "double"
 
 
 def _as_double(value: Value) -> Value:

@@ -19,7 +19,7 @@ from ppl.compiler.machine import machine_code
 from ppl.compiler.rolling import rolled
 from ppl.expressions import ops
 from ppl.expressions.movement import Matrix, Read
-from ppl.expressions.node import Input, Node, const, inputs_of, substitute
+from ppl.expressions.node import Input, Node, const, inputs_of, is_coded, substitute
 from ppl.expressions.routines import Routine
 from ppl.native.failure import raise_failure
 from ppl.native.memory import Array, address_of, aligned, aligned_copy
@@ -108,7 +108,7 @@ def _decoding(node: Node) -> Node:
     product = isinstance(op, Read) and isinstance(op.placement, Matrix)
     if not (product or (isinstance(op, Routine) and not op.reads_codes)):
         return node
-    coded = [isinstance(arg.op, Input) and arg.op.codes for arg in node.args]
+    coded = [is_coded(arg) for arg in node.args]
     args = [Node(ops.stop_gradient, (a,), a.shape, a.dtype) if c else a for a, c in zip(node.args, coded)]
     return Node(node.op, args, node.shape, node.dtype)
 

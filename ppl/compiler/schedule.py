@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from math import prod
 
 from ppl.expressions.movement import Accumulate, Deposit, Read, Strided, deposits_of, is_contiguous
-from ppl.expressions.node import Input, Node, Shape, walk
+from ppl.expressions.node import Node, Shape, is_coded, walk
 from ppl.expressions.ops import Elementwise
 
 LONGEST_BODY = 300
@@ -36,7 +36,7 @@ def storage(node: Node) -> Node:
     """The node whose memory holds this one's elements in order: itself, or what it is a plain slice of."""
     if isinstance(node.op, Read) and is_contiguous(node.op.placement, node.shape):
         source = node.args[0]
-        return node if isinstance(source.op, Input) and source.op.codes else storage(source)
+        return node if is_coded(source) else storage(source)
     return node
 
 

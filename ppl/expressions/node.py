@@ -139,6 +139,11 @@ def is_number(node: Node, number: float) -> bool:
     return isinstance(node.op, Const) and not node.shape and float(node.op.value) == number
 
 
+def is_coded(node: Node) -> bool:
+    """Whether the node is an Input that is held as bytes."""
+    return isinstance(node.op, Input) and node.op.codes
+
+
 def folded(node: Node) -> Node:
     """The node, or its value where that is known: whatever depends only on data is computed once."""
     return const(value_of(node), node.dtype) if node.constant and node.args else node
@@ -162,6 +167,10 @@ def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
 
 def inputs_of(roots: Iterable[Node]) -> list[Node]:
     return [node for node in walk(roots) if isinstance(node.op, Input)]
+
+
+def input_names(roots: Iterable[Node]) -> list[str]:
+    return [node.op.name for node in walk(roots) if isinstance(node.op, Input)]
 
 
 def dependents(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:

@@ -8,7 +8,7 @@ import numpy as np
 from ppl.expressions import ops
 from ppl.expressions.data import as_array
 from ppl.expressions.indexing import index
-from ppl.expressions.node import Input, Node, Shape, const, value_of, walk
+from ppl.expressions.node import Input, Node, Shape, const, input_names, value_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 Operand: TypeAlias = Any
@@ -145,7 +145,7 @@ class Tensor:
 
     def sources(self) -> str:
         """The first few variables that it depends on."""
-        names = [node.op.name for node in walk([self.node]) if isinstance(node.op, Input)]
+        names = input_names([self.node])
         return ", ".join(names[:6] + ["..."] * (len(names) > 6))
 
     def __repr__(self) -> str:

@@ -13,7 +13,17 @@ from ppl.expressions import movement, ops
 from ppl.expressions.columns import deferring, explaining_polars
 from ppl.expressions.data import as_array, first
 from ppl.expressions.finite import checked_nodes
-from ppl.expressions.node import Const, DType, Input, Node, Shape, const, is_number, placeholder, walk
+from ppl.expressions.node import (
+    Const,
+    DType,
+    Input,
+    Node,
+    Shape,
+    const,
+    input_names,
+    is_number,
+    placeholder,
+)
 from ppl.expressions.tensor import Operand, Tensor, as_node
 from ppl.modeling.dimensions import Dimensions, Dims, Named, as_shape, check_name
 from ppl.modeling.graphs import Graph, Lattice
@@ -291,7 +301,7 @@ def energy(name: str, expr: Operand, *, beta: Operand = 1.0) -> Tensor:
             raise ValueError(
                 f"beta must be one number, but has shape {coldness.shape}. Put weights in the energy."
             )
-        used = [draft.variables[n.op.name] for n in walk([node]) if isinstance(n.op, Input)]
+        used = [draft.variables[source] for source in input_names([node])]
         empty = is_number(node, 0)  # A sum over a graph that has no edges.
         if not empty and not any(variable.kind == "field" for variable in used):
             raise ValueError("It involves no field. To add a term in other variables, use ppl.factor.")

@@ -15,7 +15,7 @@ from ppl.distributions.base import describe
 from ppl.expressions import sums
 from ppl.expressions.data import as_array, first
 from ppl.expressions.gradient import gradient
-from ppl.expressions.node import Input, Node, substitute, walk
+from ppl.expressions.node import Node, input_names, substitute, walk
 from ppl.expressions.tensor import Tensor
 from ppl.modeling.dimensions import Dimensions
 from ppl.modeling.variables import Normaliser, Variable
@@ -66,7 +66,7 @@ class Model:
 
     def depends_on(self, nodes: Iterable[Node]) -> list[str]:
         """The names of the variables in some expressions."""
-        return [node.op.name for node in walk(nodes) if isinstance(node.op, Input)]
+        return input_names(nodes)
 
     @functools.cached_property
     def normalisers(self) -> tuple[Normaliser, ...]:

@@ -13,7 +13,7 @@ from ppl.compiler.rows.lookups import cheaper_lookups
 from ppl.compiler.rows.shards import Sharded, shards
 from ppl.expressions import movement, sums
 from ppl.expressions.gradient import gradient
-from ppl.expressions.node import Input, Node, dependents, evaluate, substitute, walk
+from ppl.expressions.node import Input, Node, dependents, evaluate, is_coded, substitute, walk
 from ppl.expressions.routines import Routine
 from ppl.expressions.sums import Piece
 from ppl.native.memory import Array, aligned, aligned_copy
@@ -74,7 +74,7 @@ class Density:
     def flattened(self, names: Sequence[str], nodes: Sequence[Node]) -> tuple[Node, list[Node]]:
         """One flat Input for a block's position, and the expressions in terms of it."""
         raws = [self.space.raw[name] for name in names]
-        codes = all(isinstance(raw.op, Input) and raw.op.codes for raw in raws)
+        codes = all(is_coded(raw) for raw in raws)
         position = Node(
             Input("position", codes=codes, raw=True), (), (sum(raw.size for raw in raws),), "float"
         )

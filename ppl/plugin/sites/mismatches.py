@@ -10,7 +10,7 @@ from numba import types
 
 from ppl.expressions import movement, ops
 from ppl.expressions.movement import Read
-from ppl.expressions.node import Input, Node, const, evaluate
+from ppl.expressions.node import Node, const, evaluate, is_coded
 from ppl.expressions.routines import Routine, compiled
 from ppl.native.jit import intrinsic
 from ppl.native.memory import Array, address_of, pointer
@@ -80,7 +80,7 @@ class Mismatches(Routine):
         start = self.start
         if isinstance(codes.op, Read) and movement.is_contiguous(codes.op.placement, codes.shape):
             start, codes = start + codes.op.placement.offset, codes.args[0]
-        if isinstance(codes.op, Input) and codes.op.codes:
+        if is_coded(codes):
             return Node(replace(self, start=start), (codes,), (), "int")
         return replace(self, start=start)._plainly(codes)
 
