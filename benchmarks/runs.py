@@ -11,7 +11,8 @@ import warnings
 import numpy as np
 
 import ppl
-from ppl.runner import chain, run
+from ppl.engine import chain
+from ppl.runner import run
 
 
 @ppl.model

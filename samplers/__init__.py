@@ -4,34 +4,34 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ppl.samplers.discrete.field import FieldSampler
+    from ppl.samplers.discrete.gibbs import Gibbs
+    from ppl.samplers.discrete.single_site import SingleSite
+    from ppl.samplers.discrete.swap import Swap
+    from ppl.samplers.discrete.swendsen_wang import SwendsenWang
+    from ppl.samplers.discrete.wolff import Wolff
     from ppl.samplers.exchange import Exchange
-    from ppl.samplers.field import FieldSampler
-    from ppl.samplers.gibbs import Gibbs
     from ppl.samplers.metropolis import Metropolis
     from ppl.samplers.nuts import NUTS
     from ppl.samplers.random_walk import RandomWalk
-    from ppl.samplers.single_site import SingleSite
     from ppl.samplers.slice import Slice
-    from ppl.samplers.smc import SMC
-    from ppl.samplers.swap import Swap
-    from ppl.samplers.swendsen_wang import SwendsenWang
-    from ppl.samplers.tempering import Tempering
-    from ppl.samplers.wolff import Wolff
+    from ppl.samplers.tempered.smc import SMC
+    from ppl.samplers.tempered.tempering import Tempering
 
 _MODULES = {
     "Exchange": "exchange",
-    "FieldSampler": "field",
-    "Gibbs": "gibbs",
+    "FieldSampler": "discrete.field",
+    "Gibbs": "discrete.gibbs",
     "Metropolis": "metropolis",
     "NUTS": "nuts",
     "RandomWalk": "random_walk",
-    "SMC": "smc",
-    "SingleSite": "single_site",
+    "SMC": "tempered.smc",
+    "SingleSite": "discrete.single_site",
     "Slice": "slice",
-    "Swap": "swap",
-    "SwendsenWang": "swendsen_wang",
-    "Tempering": "tempering",
-    "Wolff": "wolff",
+    "Swap": "discrete.swap",
+    "SwendsenWang": "discrete.swendsen_wang",
+    "Tempering": "tempered.tempering",
+    "Wolff": "discrete.wolff",
 }
 __all__ = [
     "NUTS",

@@ -14,10 +14,12 @@ import numpy as np
 
 from ppl import plugin
 from ppl.diagnostics import ess
-from ppl.plugin import OK, Array, Auxiliary, Kernel, Sampler, State, Stream, Target, copy_all, entry, inline
-from ppl.samplers.continuous.directions import displace, new_directions, turn, turning_points
-from ppl.samplers.continuous.history import remember
-from ppl.samplers.field import FieldSampler
+from ppl.plugin import OK, Array, Kernel, Sampler, State, Stream, Target, copy_all, inline
+from ppl.plugin.auxiliary import Auxiliary
+from ppl.plugin.lowlevel import entry, evaluate, new_stream
+from ppl.samplers.adaptation.directions import displace, new_directions, turn, turning_points
+from ppl.samplers.adaptation.history import remember
+from ppl.samplers.discrete.field import FieldSampler
 
 TARGET_ACCEPT = 0.35
 FEWEST_PROPOSALS = 3
@@ -76,7 +78,7 @@ class Exchange(Sampler):
                 name: getattr(auxiliary, name) for name in ("sweep", "density", "parameters", "fields")
             },
             auxiliary_sweeps=int(self.sweeps or min(FIRST_SWEEPS, self.max_sweeps)),
-            pilot_stream=plugin.new_stream(np.random.SeedSequence(rng.integers(2**63, size=2).tolist())),
+            pilot_stream=new_stream(np.random.SeedSequence(rng.integers(2**63, size=2).tolist())),
         )
 
     def kernel(self, target: Target, state: State) -> Kernel:
@@ -191,7 +193,7 @@ def _weight_at(density: int, parameters: int, position: Array, point: Array) -> 
     for i in range(position.size):
         position[i] = point[i]
     copy_all(parameters)
-    return plugin.evaluate(density, position, position)
+    return evaluate(density, position, position)
 
 
 @entry
@@ -201,7 +203,7 @@ def _record(
     """The last of the points is the block's own value."""
     for step in range(len(rows)):
         plugin.advance(sweep, rng, False, True)
-        own = plugin.evaluate(density, position, position)
+        own = evaluate(density, position, position)
         for point in range(len(points)):
             rows[step, point] = _weight_at(density, parameters, position, points[point]) - own
 
@@ -227,7 +229,7 @@ def exchange(state: Any, target: Any, rng: Stream) -> int:
                     return OK
                 if plugin.advance(auxiliary.sweep, rng, False, sweep == 0) != OK:
                     return 0
-            change = proposed - current - plugin.evaluate(auxiliary.density, position, position)
+            change = proposed - current - evaluate(auxiliary.density, position, position)
             change += _weight_at(auxiliary.density, auxiliary.parameters, position, previous)
             rate = 1.0 if change >= 0 else math.exp(change) if change > -700 else 0.0
         if plugin.uniform(rng) < rate:

@@ -8,6 +8,15 @@ import numpy as np
 
 from ppl import plugin
 from ppl.plugin import Array, Kernel, Sampler, State, Target
+from ppl.plugin.lowlevel import aligned
+from ppl.plugin.proposals import (
+    Proposal,
+    checked_proposal,
+    compile_proposal,
+    proposal_kinds,
+    proposal_table,
+    propose,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,20 +30,20 @@ class Metropolis(Sampler):
     - a transition matrix, dense or sparse, over the values of one discrete number.
     """
 
-    proposal: plugin.Proposal
+    proposal: Proposal
 
     needs = frozenset({"log_density", "user_scale"})
     stats = {"accepted": bool, "acceptance_rate": float}
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "proposal", plugin.checked_proposal(self.proposal))
-        object.__setattr__(self, "handles", plugin.proposal_kinds(self.proposal))
+        object.__setattr__(self, "proposal", checked_proposal(self.proposal))
+        object.__setattr__(self, "handles", proposal_kinds(self.proposal))
 
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
-        state = {"position": position, "candidate": plugin.aligned(target.dim), "log_density": 0.0}
+        state = {"position": position, "candidate": aligned(target.dim), "log_density": 0.0}
         if hasattr(self.proposal, "indptr"):
-            return {**state, **plugin.proposal_table(target, self.proposal)}
-        return {**state, "proposal": plugin.compile_proposal(target, self.proposal)}
+            return {**state, **proposal_table(target, self.proposal)}
+        return {**state, "proposal": compile_proposal(target, self.proposal)}
 
     def kernel(self, target: Target, state: State) -> Kernel:
         return _step if "proposal" in state else _step_by_table
@@ -47,7 +56,7 @@ class Metropolis(Sampler):
 
 
 def _step(state: Any, target: Any, rng: Any) -> int:
-    return _decide(state, target, rng, plugin.propose(state.proposal, rng, state.candidate))
+    return _decide(state, target, rng, propose(state.proposal, rng, state.candidate))
 
 
 def _step_by_table(state: Any, target: Any, rng: Any) -> int:

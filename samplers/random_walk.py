@@ -13,10 +13,10 @@ import numpy as np
 
 from ppl import plugin
 from ppl.plugin import Array, Kernel, Sampler, State, Stream, Target, jit
-from ppl.samplers.continuous.directions import displace, new_directions, turn, turning_points
-from ppl.samplers.continuous.history import remember
-from ppl.samplers.continuous.pooling import restarts
-from ppl.samplers.continuous.settings import require_between
+from ppl.samplers.adaptation.directions import displace, new_directions, turn, turning_points
+from ppl.samplers.adaptation.history import remember
+from ppl.samplers.adaptation.pooling import restarts
+from ppl.samplers.settings import require_between
 
 BEST_STEP, BEST_RATE = 2.38, 0.44
 """For one Gaussian dimension: the best step, in standard deviations, and how often it is accepted."""

@@ -13,10 +13,11 @@ import numpy as np
 
 from ppl import plugin
 from ppl.plugin import Array, Kernel, Sampler, State, Stream, Target, inline, jit
-from ppl.samplers.continuous.directions import displace, new_directions, turn, turning_points
-from ppl.samplers.continuous.history import remember
-from ppl.samplers.continuous.pooling import restarts
-from ppl.samplers.continuous.settings import require_between
+from ppl.plugin.discrete import conditionals, load_sites, offer, settle
+from ppl.samplers.adaptation.directions import displace, new_directions, turn, turning_points
+from ppl.samplers.adaptation.history import remember
+from ppl.samplers.adaptation.pooling import restarts
+from ppl.samplers.settings import require_between
 
 BRACKET = 6.0
 """The first bracket's width, in standard deviations. Too wide costs fewer evaluations than too narrow."""
@@ -52,7 +53,7 @@ class Slice(Sampler):
         for part in target.parts:
             whole[part.slice] = part.kind != "continuous"
             limits[part.slice] = np.clip(part.bounds, -LARGEST_INTEGER, LARGEST_INTEGER)
-        sites = plugin.conditionals(target) if whole.all() and target.dim > MOST_JOINT_INTEGERS else None
+        sites = conditionals(target) if whole.all() and target.dim > MOST_JOINT_INTEGERS else None
         by_site = sites is not None and sites["local"]
         state = new_directions(target.dim, turning=not by_site)
         if by_site:
@@ -131,21 +132,21 @@ def _site_height(state: Any, target: Any, site: int, distance: float) -> float:
     """As `_whole_height`, from the terms that one integer reaches."""
     if not _place(state, site, distance):
         return -math.inf
-    gain = plugin.offer(state.sites, site, int(state.trial[site] - state.sites.lowest[site]))
-    plugin.settle(state.sites, False)
+    gain = offer(state.sites, site, int(state.trial[site] - state.sites.lowest[site]))
+    settle(state.sites, False)
     return state.log_density + gain  # type: ignore[no-any-return]
 
 
 @jit
 def _site_refresh(state: Any, target: Any) -> None:
     _whole_refresh(state, target)
-    plugin.load_sites(state.sites, state.position)
+    load_sites(state.sites, state.position)
 
 
 @jit
 def _site_keep(state: Any, site: int) -> None:
-    plugin.offer(state.sites, site, int(state.position[site] - state.sites.lowest[site]))
-    plugin.settle(state.sites, True)
+    offer(state.sites, site, int(state.position[site] - state.sites.lowest[site]))
+    settle(state.sites, True)
 
 
 def _sweep(refresh: Any, height: Any, keep: Any) -> Kernel:

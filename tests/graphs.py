@@ -3,8 +3,8 @@
 import numpy as np
 
 from ppl.compiler.program import Program
-from ppl.expressions.node import evaluate, placeholder
-from ppl.expressions.tensor import Tensor, as_node
+from ppl.expressions.graph.node import evaluate, placeholder
+from ppl.expressions.numpy_api.tensor import Tensor, as_node
 
 
 def traced(function, *arrays):

@@ -2,9 +2,9 @@
 
 from collections.abc import Container, Sequence
 
-from ppl.expressions import ops
-from ppl.expressions.movement import Accumulate, Matrix, Placement, Read, Strided, deposits_of
-from ppl.expressions.node import Node, walk
+from ppl.expressions.graph import ops
+from ppl.expressions.graph.movement import Accumulate, Matrix, Placement, Read, Strided, deposits_of
+from ppl.expressions.graph.node import Node, walk
 
 VECTOR = 8  # The same on every processor. A scalar operation takes as long as a whole vector's.
 _WEIGHTS = {ops.divide: 8, ops.sqrt: 10, ops.gammaln: 100, ops.digamma: 70, ops.trigamma: 90}

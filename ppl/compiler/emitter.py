@@ -8,10 +8,10 @@ from ppl.compiler.frame import CONTROL, STATUS, Buffer, Frame
 from ppl.compiler.loops import PassWriter
 from ppl.compiler.machine import WIDTH
 from ppl.compiler.schedule import Pass, schedule, storage
-from ppl.expressions import ops
-from ppl.expressions.movement import Read, Strided, deposits_of, is_concatenation
-from ppl.expressions.node import Input, Node, is_coded, value_of
-from ppl.expressions.routines import Routine
+from ppl.expressions.graph import ops
+from ppl.expressions.graph.movement import Read, Strided, deposits_of, is_concatenation
+from ppl.expressions.graph.node import Input, Node, is_coded, value_of
+from ppl.expressions.graph.routines import Routine
 
 CUSTOM: dict[type, Callable[["Emitter", Node], None]] = {}
 """For operations that write code of their own. Their arguments are in memory, and they fill `locate(node)`."""

@@ -14,9 +14,9 @@ from ppl.compiler.cost import COSTLY
 from ppl.compiler.frame import Buffer
 from ppl.compiler.machine import WIDTH
 from ppl.compiler.schedule import Pass, is_strided_read
-from ppl.expressions.movement import Deposit, Indexed, Matrix, Read, Strided, contiguous
-from ppl.expressions.node import Node, Shape, is_coded, value_of
-from ppl.expressions.ops import Elementwise
+from ppl.expressions.graph.movement import Deposit, Indexed, Matrix, Read, Strided, contiguous
+from ppl.expressions.graph.node import Node, Shape, is_coded, value_of
+from ppl.expressions.graph.ops import Elementwise
 from ppl.native.memory import Array, aligned
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ from ppl.compiler.emitter import Emitter
 from ppl.compiler.frame import ARGUMENT, CODE, CONTROL, STATUS, VALUE, VECTOR, Buffer, Frame
 from ppl.compiler.machine import machine_code
 from ppl.compiler.rolling import rolled
-from ppl.expressions import ops
-from ppl.expressions.movement import Matrix, Read
-from ppl.expressions.node import Input, Node, const, inputs_of, is_coded, substitute
-from ppl.expressions.routines import Routine
+from ppl.expressions.graph import ops
+from ppl.expressions.graph.movement import Matrix, Read
+from ppl.expressions.graph.node import Input, Node, const, inputs_of, is_coded, substitute
+from ppl.expressions.graph.routines import Routine
 from ppl.native.failure import raise_failure
 from ppl.native.memory import Array, address_of, aligned, aligned_copy
 

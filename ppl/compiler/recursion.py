@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from ppl.compiler.builder import Loop, Value
 from ppl.compiler.emitter import CUSTOM, Emitter
 from ppl.compiler.frame import Buffer, Frame
-from ppl.expressions import ops
-from ppl.expressions.linalg import Shortcut
-from ppl.expressions.movement import broadcast
-from ppl.expressions.node import Node, Shape, const, placeholder
-from ppl.expressions.ode import NEXT_STEP, OUTPUTS, STATE, VERDICT, Solution, SolutionAdjoint
-from ppl.expressions.recurrence import Scan
+from ppl.expressions.graph import ops
+from ppl.expressions.graph.movement import broadcast
+from ppl.expressions.graph.node import Node, Shape, const, placeholder
+from ppl.expressions.linalg.functions import Shortcut
+from ppl.expressions.loops.ode import NEXT_STEP, OUTPUTS, STATE, VERDICT, Solution, SolutionAdjoint
+from ppl.expressions.loops.recurrence import Scan
 
 
 def _at(frame: Frame, pointer: Value) -> Buffer:

@@ -4,10 +4,10 @@ import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from ppl.expressions import movement, ops
-from ppl.expressions.movement import Accumulate, Deposit, Indexed, Read, Strided
-from ppl.expressions.node import Const, Input, Node, const, value_of, walk
-from ppl.expressions.sums import Piece
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.movement import Accumulate, Deposit, Indexed, Read, Strided
+from ppl.expressions.graph.node import Const, Input, Node, const, value_of, walk
+from ppl.expressions.graph.sums import Piece
 
 FEWEST = 16
 DEEPEST = 40

@@ -10,9 +10,9 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from math import prod
 
-from ppl.expressions.movement import Accumulate, Deposit, Read, Strided, deposits_of, is_contiguous
-from ppl.expressions.node import Node, Shape, is_coded, walk
-from ppl.expressions.ops import Elementwise
+from ppl.expressions.graph.movement import Accumulate, Deposit, Read, Strided, deposits_of, is_contiguous
+from ppl.expressions.graph.node import Node, Shape, is_coded, walk
+from ppl.expressions.graph.ops import Elementwise
 
 LONGEST_BODY = 300
 """Nodes in one loop. LLVM's time on a block grows faster than its length."""

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from ppl.compiler.builder import Value
-from ppl.expressions import ops
+from ppl.expressions.graph import ops
 
 LN2_HIGH = float.fromhex("0x1.62e42fee00000p-1")  # Its product with any exponent is exact.
 LN2_LOW = float.fromhex("0x1.a39ef35793c76p-33")

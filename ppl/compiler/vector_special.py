@@ -7,7 +7,8 @@ from numpy.polynomial import chebyshev
 
 from ppl.compiler.builder import Value
 from ppl.compiler.vector_math import RULES, _polynomial, exp, log
-from ppl.expressions import ops, special
+from ppl.expressions.graph import ops
+from ppl.expressions.special import functions as special
 
 _PIVOT = 3.75
 

@@ -53,12 +53,12 @@ from ppl.distributions.mixture import (
     ZeroInflatedNegativeBinomial,
     ZeroInflatedPoisson,
 )
-from ppl.distributions.multivariate import LKJCholesky, LKJCorr, MvNormal, MvStudentT
-from ppl.distributions.multivariate_contrasts import ICAR, ZeroSumNormal
+from ppl.distributions.multivariate.contrasts import ICAR, ZeroSumNormal
+from ppl.distributions.multivariate.correlated import LKJCholesky, LKJCorr, MvNormal, MvStudentT
 from ppl.distributions.restricted import Censored, Ordered, Truncated, TruncatedNormal
-from ppl.distributions.timeseries import AR, GaussianRandomWalk
-from ppl.distributions.timeseries_hidden import HiddenMarkov
-from ppl.distributions.timeseries_recursive import Recursive
+from ppl.distributions.timeseries.hidden_markov import HiddenMarkov
+from ppl.distributions.timeseries.recursive import Recursive
+from ppl.distributions.timeseries.series import AR, GaussianRandomWalk
 
 __all__ = [
     "AR",

@@ -7,14 +7,14 @@ import numpy as np
 
 from ppl.distributions.inversion import search
 from ppl.distributions.supports import Interval, Support, positive, real
-from ppl.expressions import functions as fn
-from ppl.expressions.data import first
-from ppl.expressions.finite import vouch_for
-from ppl.expressions.node import Input, Shape, value_of
+from ppl.expressions.graph.data import first
+from ppl.expressions.graph.finite import vouch_for
+from ppl.expressions.graph.node import Input, Shape, value_of
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.shaping import broadcast_to
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random, evaluate_draws
-from ppl.expressions.shaping import broadcast_to
-from ppl.expressions.special_incomplete import Tails
-from ppl.expressions.tensor import Operand, Tensor, as_tensor
+from ppl.expressions.special.incomplete import Tails
 
 
 class Parameter(NamedTuple):

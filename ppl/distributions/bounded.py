@@ -7,12 +7,13 @@ from dataclasses import replace
 from ppl.distributions.base import Distribution, Standardized
 from ppl.distributions.continuous import Normal, hazard_tails, log_hazard
 from ppl.distributions.supports import Interval, circle, nonnegative, positive, unit_interval, wrapped
-from ppl.expressions import functions as fn
-from ppl.expressions import reductions, special
-from ppl.expressions.node import Shape, value_of
+from ppl.expressions.graph.node import Shape, value_of
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
-from ppl.expressions.special_incomplete import Tails, beta_tails, both_tails, from_smaller, gamma_tails
-from ppl.expressions.tensor import Operand, Tensor, as_tensor
+from ppl.expressions.special import functions as special
+from ppl.expressions.special.incomplete import Tails, beta_tails, both_tails, from_smaller, gamma_tails
 
 
 def _with_edges(support: Interval, *shapes: Tensor) -> Interval:

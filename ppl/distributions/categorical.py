@@ -12,16 +12,17 @@ from ppl.distributions.supports import (
     positive,
     simplex,
 )
-from ppl.expressions import functions as fn
-from ppl.expressions import reductions, special
-from ppl.expressions.bounds import bounds
-from ppl.expressions.indexing import take_along
-from ppl.expressions.movement import take
-from ppl.expressions.node import Shape
+from ppl.expressions.graph.bounds import bounds
+from ppl.expressions.graph.indexing import take_along
+from ppl.expressions.graph.movement import take
+from ppl.expressions.graph.node import Shape
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, diff, stack
+from ppl.expressions.numpy_api.tensor import Operand, Tensor
 from ppl.expressions.random import Random
-from ppl.expressions.shaping import broadcast_to, concatenate, diff, stack
-from ppl.expressions.special_incomplete import Tails, from_smaller
-from ppl.expressions.tensor import Operand, Tensor
+from ppl.expressions.special import functions as special
+from ppl.expressions.special.incomplete import Tails, from_smaller
 
 
 def pick(table: Tensor, k: Tensor) -> Tensor:

@@ -5,13 +5,14 @@ import math
 
 from ppl.distributions.base import Distribution, Standardized
 from ppl.distributions.supports import Interval, nonnegative, positive
-from ppl.expressions import functions as fn
-from ppl.expressions import reductions, special
-from ppl.expressions.node import Shape
+from ppl.expressions.graph.node import Shape
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
-from ppl.expressions.special import LOG_2, LOG_SQRT_2PI
-from ppl.expressions.special_incomplete import Tails, beta_fraction, both_tails
-from ppl.expressions.tensor import Operand, Tensor, as_tensor
+from ppl.expressions.special import functions as special
+from ppl.expressions.special.functions import LOG_2, LOG_SQRT_2PI
+from ppl.expressions.special.incomplete import Tails, beta_fraction, both_tails
 
 LOG_2PI = 2 * LOG_SQRT_2PI
 

@@ -14,13 +14,15 @@ from ppl.distributions.supports import (
     positive,
     unit_interval,
 )
-from ppl.expressions import functions as fn
-from ppl.expressions import ops, reductions, special
-from ppl.expressions.bounds import bounds
-from ppl.expressions.node import Shape, value_of
+from ppl.expressions.graph import ops
+from ppl.expressions.graph.bounds import bounds
+from ppl.expressions.graph.node import Shape, value_of
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
-from ppl.expressions.special_incomplete import Tails, beta_tails, both_tails, from_smaller, gamma_tails
-from ppl.expressions.tensor import Operand, Tensor, as_tensor
+from ppl.expressions.special import functions as special
+from ppl.expressions.special.incomplete import Tails, beta_tails, both_tails, from_smaller, gamma_tails
 
 LARGE_COUNT = 1e5
 """Beyond this, k log k rounds by more than 1e-10, and densities take a slower form that does not cancel."""

@@ -10,13 +10,13 @@ from ppl.compiler.builder import Loop
 from ppl.compiler.emitter import CUSTOM, Emitter
 from ppl.compiler.frame import Buffer
 from ppl.distributions.supports import Interval
-from ppl.expressions import functions as fn
-from ppl.expressions import ops
-from ppl.expressions.bodies import Body, Looping, tracer
-from ppl.expressions.movement import broadcast
-from ppl.expressions.node import Node, const, folded, placeholder, value_of, walk
-from ppl.expressions.special_incomplete import Tails
-from ppl.expressions.tensor import Tensor
+from ppl.expressions.graph import ops
+from ppl.expressions.graph.movement import broadcast
+from ppl.expressions.graph.node import Node, const, folded, placeholder, value_of, walk
+from ppl.expressions.loops.bodies import Body, Looping, tracer
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.expressions.special.incomplete import Tails
 from ppl.native.memory import Array
 
 REACH = 709.0  # exp of it is nearly the largest float.

@@ -12,13 +12,14 @@ from ppl.distributions.continuous import Normal
 from ppl.distributions.discrete import Binomial, NegativeBinomial, Poisson
 from ppl.distributions.restricted import Truncated, Wrapper
 from ppl.distributions.supports import Integers, Interval, Support, WithAtoms, real, simplex, unit_interval
-from ppl.expressions import functions as fn
-from ppl.expressions import reductions, special
-from ppl.expressions.node import Shape
+from ppl.expressions.graph.node import Shape
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.shaping import broadcast_to, moveaxis
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
-from ppl.expressions.shaping import broadcast_to, moveaxis
-from ppl.expressions.special_incomplete import Tails, from_smaller
-from ppl.expressions.tensor import Operand, Tensor, as_tensor
+from ppl.expressions.special import functions as special
+from ppl.expressions.special.incomplete import Tails, from_smaller
 
 
 def _log_weighted_sum(weights: Sequence[Tensor], logs: Sequence[Tensor], last_axis: bool = False) -> Tensor:

@@ -10,13 +10,14 @@ from ppl.distributions.continuous import Normal
 from ppl.distributions.discrete import NegativeBinomial, Poisson
 from ppl.distributions.inversion import is_searched
 from ppl.distributions.supports import Increasing, Integers, Interval, WithAtoms
-from ppl.expressions import functions as fn
-from ppl.expressions import movement, ops, reductions
-from ppl.expressions.node import Shape, const, is_number, value_of, walk
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.node import Shape, const, is_number, value_of, walk
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
-from ppl.expressions.special import logdiffexp
-from ppl.expressions.special_incomplete import Tails, from_smaller
-from ppl.expressions.tensor import Operand, Tensor, as_tensor
+from ppl.expressions.special.functions import logdiffexp
+from ppl.expressions.special.incomplete import Tails, from_smaller
 
 
 class Wrapper(Distribution):

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.expressions import functions as fn
-from ppl.expressions import ops, reductions
-from ppl.expressions.bounds import bounds
-from ppl.expressions.data import first
-from ppl.expressions.node import Shape, value_of
+from ppl.expressions.graph import ops
+from ppl.expressions.graph.bounds import bounds
+from ppl.expressions.graph.data import first
+from ppl.expressions.graph.node import Shape, value_of
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, diff, stack
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
-from ppl.expressions.shaping import broadcast_to, concatenate, diff, stack
-from ppl.expressions.tensor import Operand, Tensor, as_tensor
 from ppl.native.memory import Array
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ppl.distributions.base import Distribution, Standardized
-from ppl.expressions import functions as fn
-from ppl.expressions.node import Shape
+from ppl.expressions.graph.node import Shape
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.shaping import broadcast_to, moveaxis
+from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.expressions.random import Random
-from ppl.expressions.shaping import broadcast_to, moveaxis
-from ppl.expressions.tensor import Tensor, as_tensor
 
 
 class Mapped(Distribution):

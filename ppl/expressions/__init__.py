@@ -1,12 +1,12 @@
 """Expressions: the graph, NumPy's spelling of it, its derivatives and its value by plain NumPy."""
 
-from ppl.expressions import interpolation as interpolation  # It registers np.interp.
 from ppl.expressions.external import external
-from ppl.expressions.linalg import solve_triangular
-from ppl.expressions.ode import odeint
-from ppl.expressions.products import constant
-from ppl.expressions.reductions import logsumexp, softmax
-from ppl.expressions.scan import scan
-from ppl.expressions.tensor import Tensor
+from ppl.expressions.linalg.functions import solve_triangular
+from ppl.expressions.loops.ode import odeint
+from ppl.expressions.loops.scan import scan
+from ppl.expressions.numpy_api import interpolation as interpolation  # It registers np.interp.
+from ppl.expressions.numpy_api.products import constant
+from ppl.expressions.numpy_api.reductions import logsumexp, softmax
+from ppl.expressions.numpy_api.tensor import Tensor
 
 __all__ = ["Tensor", "constant", "external", "logsumexp", "odeint", "scan", "softmax", "solve_triangular"]

@@ -9,11 +9,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ppl.expressions import functions as fn
-from ppl.expressions.bodies import part_of
-from ppl.expressions.node import Node, Shape, folded
-from ppl.expressions.routines import Routine
-from ppl.expressions.tensor import Tensor, as_node
+from ppl.expressions.graph.node import Node, Shape, folded
+from ppl.expressions.graph.routines import Routine
+from ppl.expressions.loops.bodies import part_of
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.tensor import Tensor, as_node
 from ppl.native.failure import Callback
 from ppl.native.memory import Array
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl.expressions import functions as fn
-from ppl.expressions.movement import broadcast
-from ppl.expressions.node import DType, Node, Shape, evaluate, placeholder
-from ppl.expressions.routines import Routine, compiled
-from ppl.expressions.tensor import Operand, Tensor, as_node, as_tensor
+from ppl.expressions.graph.movement import broadcast
+from ppl.expressions.graph.node import DType, Node, Shape, evaluate, placeholder
+from ppl.expressions.graph.routines import Routine, compiled
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_node, as_tensor
 from ppl.native import random as native
 from ppl.native.jit import jit
 from ppl.native.memory import Array, pointer

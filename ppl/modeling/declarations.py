@@ -9,11 +9,10 @@ from typing import Any, Literal, ParamSpec
 import numpy as np
 
 from ppl.distributions.base import Distribution
-from ppl.expressions import movement, ops
-from ppl.expressions.columns import deferring, explaining_polars
-from ppl.expressions.data import as_array, first
-from ppl.expressions.finite import checked_nodes
-from ppl.expressions.node import (
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.data import as_array, first
+from ppl.expressions.graph.finite import checked_nodes
+from ppl.expressions.graph.node import (
     Const,
     DType,
     Input,
@@ -24,7 +23,8 @@ from ppl.expressions.node import (
     is_number,
     placeholder,
 )
-from ppl.expressions.tensor import Operand, Tensor, as_node
+from ppl.expressions.numpy_api.columns import deferring, explaining_polars
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_node
 from ppl.modeling.dimensions import Dimensions, Dims, Named, as_shape, check_name
 from ppl.modeling.graphs import Graph, Lattice
 from ppl.modeling.joint import Model

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ppl.expressions.data import position
-from ppl.expressions.node import Node, Shape
-from ppl.expressions.tensor import Tensor
+from ppl.expressions.graph.data import position
+from ppl.expressions.graph.node import Node, Shape
+from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.native.memory import Array
 
 Dims: TypeAlias = str | Sequence[str] | Mapping[str, Any] | None

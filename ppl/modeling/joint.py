@@ -12,11 +12,11 @@ import numpy as np
 from ppl.compiler.program import Context, Program
 from ppl.compiler.rolling import rolled_pieces
 from ppl.distributions.base import describe
-from ppl.expressions import sums
-from ppl.expressions.data import as_array, first
-from ppl.expressions.gradient import gradient
-from ppl.expressions.node import Node, input_names, substitute, walk
-from ppl.expressions.tensor import Tensor
+from ppl.expressions.graph import sums
+from ppl.expressions.graph.data import as_array, first
+from ppl.expressions.graph.gradient import gradient
+from ppl.expressions.graph.node import Node, input_names, substitute, walk
+from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.modeling.dimensions import Dimensions
 from ppl.modeling.variables import Normaliser, Variable
 from ppl.native.memory import Array, aligned

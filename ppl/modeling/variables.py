@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ppl.distributions.base import Distribution
-from ppl.expressions.node import Node, Op, Shape
+from ppl.expressions.graph.node import Node, Op, Shape
 from ppl.native.memory import Array
 
 Kind = Literal["prior", "likelihood", "field", "energy", "factor", "derived"]

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from ppl.expressions.node import inputs_of, value_of
+from ppl.engine.assignment import Assigned
+from ppl.engine.sampler import Sampler
+from ppl.engine.sweep import Sweep
+from ppl.engine.target import Target
+from ppl.expressions.graph.node import inputs_of, value_of
+from ppl.lowering.density import Density
+from ppl.lowering.space import space_of
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Normaliser
 from ppl.native.jit import inline
 from ppl.native.memory import Array, address_of, aligned, copy_bytes, pointer
-from ppl.plugin.assignment import Assigned
-from ppl.plugin.density import Density
-from ppl.plugin.sampler import Sampler
-from ppl.plugin.space import space_of
-from ppl.plugin.sweep import Sweep
-from ppl.plugin.target import Target
 
 __all__ = ["Auxiliary", "Copies", "copy_all"]
 

@@ -11,17 +11,17 @@ import numpy as np
 from ppl.compiler.program import Context, Program
 from ppl.distributions.base import Distribution
 from ppl.distributions.supports import Compositions, Support, WithAtoms
-from ppl.expressions import functions as fn
-from ppl.expressions import sums
-from ppl.expressions.node import Node, Shape, evaluate, inputs_of, placeholder, substitute
+from ppl.engine.target import Target
+from ppl.expressions.graph import sums
+from ppl.expressions.graph.node import Node, Shape, evaluate, inputs_of, placeholder, substitute
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.shaping import concatenate
+from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.expressions.random import STREAM, Random
-from ppl.expressions.shaping import concatenate
-from ppl.expressions.tensor import Tensor
 from ppl.finite.matrices import entries, require_connected, reverse_entries, transition_matrix
 from ppl.native.jit import inline
 from ppl.native.memory import Array, address, call, pointer
 from ppl.native.random import Stream
-from ppl.plugin.target import Target
 
 __all__ = ["Proposal", "checked_proposal", "compile_proposal", "proposal_kinds", "proposal_table", "propose"]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from ppl.engine.assignment import Assigned, space_for
+from ppl.engine.chain import Chain
+from ppl.lowering.density import Density, density_of
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
-from ppl.plugin.assignment import Assigned, space_for
-from ppl.plugin.density import Density, density_of
-from ppl.runner.chain import Chain
 
 MAX_COUNT = 2**62  # The driver counts in 64 bits.
 

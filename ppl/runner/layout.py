@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.expressions.node import Shape
+from ppl.engine.assignment import Assigned
+from ppl.expressions.graph.node import Shape
+from ppl.lowering.density import Density
 from ppl.modeling.dimensions import check_name
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
-from ppl.plugin.assignment import Assigned
-from ppl.plugin.density import Density
 from ppl.runner.job import Job
 
 LP = "/lp"  # The log-density on the user's scale. No variable can have this name.

@@ -7,15 +7,15 @@ import numpy as np
 
 from ppl.compiler.program import Program
 from ppl.compiler.rolling import rolled_pieces
-from ppl.expressions import movement, ops, sums
-from ppl.expressions.node import placeholder
+from ppl.engine.chain import Chain
+from ppl.engine.driver import ADD, CLEAR, COPY, COUNT, FAILURES, GATHER, ITERATIONS, PAUSE, ROW, RUN
+from ppl.engine.snapshot import restore, snapshot
+from ppl.expressions.graph import movement, ops, sums
+from ppl.expressions.graph.node import placeholder
+from ppl.lowering.density import Density
+from ppl.lowering.discrete.tallies import tallied
 from ppl.modeling.variables import Variable
 from ppl.native.memory import Array, address_of, aligned
-from ppl.plugin.density import Density
-from ppl.plugin.sites.tallies import tallied
-from ppl.plugin.snapshot import restore, snapshot
-from ppl.runner.chain import Chain
-from ppl.runner.driver import ADD, CLEAR, COPY, COUNT, FAILURES, GATHER, ITERATIONS, PAUSE, ROW, RUN
 from ppl.runner.layout import LP, Layout, size_of
 
 WATCH = "watch"

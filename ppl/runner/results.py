@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from ppl.expressions.node import value_of
+from ppl.expressions.graph.node import value_of
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
 from ppl.runner.layout import STATS, Track

@@ -3,8 +3,8 @@
 import math
 
 from ppl.diagnostics import check_health
+from ppl.lowering.space import kind_of
 from ppl.native.memory import Array
-from ppl.plugin.space import kind_of
 from ppl.runner.layout import STATS
 from ppl.runner.precision import Precision, next_length, shortfall
 from ppl.runner.results import Groups, read_groups

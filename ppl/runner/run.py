@@ -17,18 +17,18 @@ from typing import Any
 import numpy as np
 
 from ppl.diagnostics import agree
+from ppl.engine.driver import FAILURES
+from ppl.engine.sweep import adapt
 from ppl.native.memory import Array
-from ppl.plugin.sweep import adapt
-from ppl.runner.checkpoint import Checkpoint
-from ppl.runner.driver import FAILURES
-from ppl.runner.fingerprint import require_same_density
+from ppl.runner.executors.remote import Remote
+from ppl.runner.executors.threads import Threads, holds_gil
 from ppl.runner.layout import Layout
 from ppl.runner.progress import Progress
 from ppl.runner.recording import WATCH, Recorder, Round, Tape
-from ppl.runner.remote import Remote
 from ppl.runner.resources import available_cores, require_memory
-from ppl.runner.store import MemoryStore
-from ppl.runner.threads import Threads, holds_gil
+from ppl.runner.storage.checkpoint import Checkpoint
+from ppl.runner.storage.fingerprint import require_same_density
+from ppl.runner.storage.memory import MemoryStore
 
 STAGES = 5
 """Of a warm-up that the run chooses. Each is twice as long as the last, so the cap is 31 times the first."""

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from ppl.plugin.registry import find_sampler
-from ppl.plugin.sampler import Sampler
+from ppl.engine.registry import find_sampler
+from ppl.engine.sampler import Sampler
 from ppl.runner.job import checked_count, checked_seed
 from ppl.testing import contract
 from ppl.testing.cases import Case, cases

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl.plugin.snapshot import restore, snapshot
+from ppl.engine.snapshot import restore, snapshot
 from ppl.testing.cases import Values
 from ppl.testing.trial import Fault, Trial
 

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from ppl.diagnostics import SamplingWarning
+from ppl.engine.assignment import assign, space_for
+from ppl.engine.block import BrokenSampler
+from ppl.engine.chain import Chain
+from ppl.engine.registry import builtin
+from ppl.engine.sampler import Sampler
+from ppl.engine.sweep import Sweep, adapt
+from ppl.lowering.density import density_of
 from ppl.native.memory import Array
-from ppl.plugin.assignment import assign, space_for
-from ppl.plugin.block import BrokenSampler
-from ppl.plugin.density import density_of
-from ppl.plugin.registry import builtin
-from ppl.plugin.sampler import Sampler
-from ppl.plugin.sweep import Sweep, adapt
 from ppl.runner import sample
-from ppl.runner.chain import Chain
 from ppl.testing.cases import Case, Values
 
 SHORT_WARMUP = 60

@@ -1,9 +1,9 @@
 """The verbs around a fit: simulating, predicting, scoring and optimising."""
 
-from ppl.workflow.annealing import anneal
 from ppl.workflow.enumeration import Enumeration, enumerate_states
-from ppl.workflow.modes import Mode, optimize
-from ppl.workflow.prediction import log_likelihood, predict, simulate
+from ppl.workflow.optimization.annealing import anneal
+from ppl.workflow.optimization.modes import Mode, optimize
+from ppl.workflow.predictive.prediction import log_likelihood, predict, simulate
 
 __all__ = [
     "Enumeration",

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ppl.expressions import sums
-from ppl.expressions.node import Input, Node, evaluate, walk
+from ppl.expressions.graph import sums
+from ppl.expressions.graph.node import Input, Node, evaluate, walk
+from ppl.lowering.density import density_of
+from ppl.lowering.space import Space, kind_of, space_of
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
-from ppl.plugin.density import density_of
-from ppl.plugin.space import Space, kind_of, space_of
 
 MAX_STATES = 2**25
 MAX_OPERATIONS = 2e10

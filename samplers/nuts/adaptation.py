@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ppl.plugin import State, Target, padded
-from ppl.samplers.continuous.history import kept_draws
-from ppl.samplers.continuous.pooling import Pool
+from ppl.plugin import State, Target
+from ppl.plugin.lowlevel import padded
+from ppl.samplers.adaptation.history import kept_draws
+from ppl.samplers.adaptation.pooling import Pool
 from ppl.samplers.nuts.integrator import SCALE, laid_out
 from ppl.samplers.nuts.metric import Budget, fit_metric
 from ppl.samplers.nuts.tuning import LONGEST_STEP, SETTLING

@@ -11,21 +11,10 @@ import numba
 import numpy as np
 
 from ppl import plugin
-from ppl.plugin import (
-    VECTOR_WIDTH,
-    Array,
-    Stream,
-    address,
-    aligned,
-    inline,
-    jit,
-    padded,
-    pointer,
-    sum_vector,
-    zero_vector,
-)
-from ppl.plugin import load_vector as load
-from ppl.plugin import store_vector as store
+from ppl.plugin import Array, Stream, inline, jit
+from ppl.plugin.lowlevel import VECTOR_WIDTH, address, aligned, padded, pointer, sum_vector, zero_vector
+from ppl.plugin.lowlevel import load_vector as load
+from ppl.plugin.lowlevel import store_vector as store
 
 SCALE, GRADIENT, FORCE, MIXED, FIRST_FREE = range(5)
 """The rows that the integrator uses. Rows are padded with zeros to whole vectors."""

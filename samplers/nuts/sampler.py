@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from ppl.plugin import Array, Kernel, Sampler, State, Target, aligned, padded
-from ppl.samplers.continuous.history import new_history, next_end, open_window
-from ppl.samplers.continuous.pooling import pools, restarts
-from ppl.samplers.continuous.settings import require_between
+from ppl.plugin import Array, Kernel, Sampler, State, Target
+from ppl.plugin.lowlevel import aligned, padded
+from ppl.samplers.adaptation.history import new_history, next_end, open_window
+from ppl.samplers.adaptation.pooling import pools, restarts
 from ppl.samplers.nuts.adaptation import fix_steps, refit, start_afresh, untuned, window_ends
 from ppl.samplers.nuts.integrator import SCALE
 from ppl.samplers.nuts.tree import rows_needed
 from ppl.samplers.nuts.tuning import TRAIL, nuts
+from ppl.samplers.settings import require_between
 
 METRICS = ("auto", "diagonal", "low-rank", "dense")
 MOST_DENSE = 4096

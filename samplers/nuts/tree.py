@@ -12,9 +12,10 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ppl import plugin
-from ppl.plugin import VECTOR_WIDTH, Stream, address, copy_bytes, inline, jit, sum_vector, zero_vector
-from ppl.plugin import load_vector as load
-from ppl.plugin import store_vector as store
+from ppl.plugin import Stream, inline, jit
+from ppl.plugin.lowlevel import VECTOR_WIDTH, address, copy_bytes, sum_vector, zero_vector
+from ppl.plugin.lowlevel import load_vector as load
+from ppl.plugin.lowlevel import store_vector as store
 from ppl.samplers.nuts import integrator
 from ppl.samplers.nuts.integrator import GRADIENT, copy_row, row
 

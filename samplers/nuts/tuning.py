@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ppl.plugin import OK, Stream, address, inline, jit, pointer
-from ppl.samplers.continuous.history import remember
+from ppl.plugin import OK, Stream, inline, jit
+from ppl.plugin.lowlevel import address, pointer
+from ppl.samplers.adaptation.history import remember
 from ppl.samplers.nuts import integrator
 from ppl.samplers.nuts.integrator import GRADIENT, SCALE, row
 from ppl.samplers.nuts.tree import transition

@@ -14,10 +14,10 @@ from graphs import assert_compiles_faithfully, compiled, traced
 
 from ppl.compiler.machine import machine_code
 from ppl.compiler.program import Program
-from ppl.expressions.gradient import gradient
-from ppl.expressions.node import Input, Node, evaluate
-from ppl.expressions.sums import pieces, total
-from ppl.expressions.tensor import Tensor
+from ppl.expressions.graph.gradient import gradient
+from ppl.expressions.graph.node import Input, Node, evaluate
+from ppl.expressions.graph.sums import pieces, total
+from ppl.expressions.numpy_api.tensor import Tensor
 
 LENGTHS = (1, 2, 3, 5, 7, 8, 9, 15, 17, 31, 33, 70, 257)
 

@@ -3,9 +3,9 @@
 import numpy as np
 
 import ppl
+from ppl.lowering.density import Replica, density_of
+from ppl.lowering.space import space_of
 from ppl.plugin import Target
-from ppl.plugin.density import Replica, density_of
-from ppl.plugin.space import space_of
 
 
 @ppl.model

@@ -9,12 +9,12 @@ import ppl
 from ppl.compiler.cost import operation_count
 from ppl.compiler.rows import reduced
 from ppl.compiler.rows.lookups import cheaper_lookups
-from ppl.expressions.gradient import gradient
-from ppl.expressions.node import evaluate
-from ppl.expressions.sums import pieces, total
+from ppl.expressions.graph.gradient import gradient
+from ppl.expressions.graph.node import evaluate
+from ppl.expressions.graph.sums import pieces, total
+from ppl.lowering.density import Replica, density_of
+from ppl.lowering.space import space_of
 from ppl.plugin import Target
-from ppl.plugin.density import Replica, density_of
-from ppl.plugin.space import space_of
 
 rng = np.random.default_rng(0)
 N = 3001

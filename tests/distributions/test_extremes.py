@@ -8,8 +8,8 @@ from scipy import special
 
 import ppl
 from ppl.distributions.categorical import choose
-from ppl.expressions.gradient import gradient
-from ppl.expressions.node import evaluate
+from ppl.expressions.graph.gradient import gradient
+from ppl.expressions.graph.node import evaluate
 
 
 def both_routes(function, *values):

@@ -9,8 +9,8 @@ from scipy import special, stats
 
 import ppl
 from ppl.distributions.supports import Increasing, Interval, circle, simplex
-from ppl.expressions.gradient import gradient
-from ppl.expressions.node import evaluate, placeholder
+from ppl.expressions.graph.gradient import gradient
+from ppl.expressions.graph.node import evaluate, placeholder
 from ppl.expressions.random import Random, evaluate_draws
 
 INF = np.inf

@@ -8,8 +8,8 @@ from scipy import special, stats
 
 import ppl
 from ppl.compiler.program import Program
-from ppl.expressions.gradient import gradient
-from ppl.expressions.node import evaluate, placeholder
+from ppl.expressions.graph.gradient import gradient
+from ppl.expressions.graph.node import evaluate, placeholder
 from ppl.expressions.random import STREAM, Random, evaluate_draws
 from ppl.native.memory import aligned_copy
 from ppl.native.random import new_stream

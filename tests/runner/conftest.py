@@ -3,7 +3,8 @@ import warnings
 import pytest
 
 import ppl
-from ppl.runner import checkpoint, run
+from ppl.runner import run
+from ppl.runner.storage import checkpoint
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,8 @@ from run_models import Tripwire, Walk, X, Y, assert_same, gamma, groups, ising, 
 
 import ppl
 from ppl.compiler.machine import machine_code
-from ppl.runner import progress, resources, threads
+from ppl.runner import progress, resources
+from ppl.runner.executors import threads
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from ppl.compiler.rolling import rolled_pieces
 from ppl.compiler.rows.layout import rearranged
 from ppl.compiler.rows.statistics import sufficient
-from ppl.expressions import ops
-from ppl.expressions.movement import Matrix
-from ppl.expressions.node import walk
-from ppl.expressions.sums import Piece
+from ppl.expressions.graph import ops
+from ppl.expressions.graph.movement import Matrix
+from ppl.expressions.graph.node import walk
+from ppl.expressions.graph.sums import Piece
 
 FEWEST_ROWS = 16
 

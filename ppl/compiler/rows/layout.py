@@ -6,9 +6,9 @@ import numpy as np
 
 from ppl.compiler.cost import operation_count
 from ppl.compiler.rows.table import Groups, Table, group_by
-from ppl.expressions import movement, ops
-from ppl.expressions.node import Node, const
-from ppl.expressions.sums import Piece
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.node import Node, const
+from ppl.expressions.graph.sums import Piece
 from ppl.native.memory import Array
 
 LOOKUP_COST = 48

@@ -1,9 +1,9 @@
 """Cheaper forms of the lookups that remain, such as `mu[z]` for latent labels."""
 
 from ppl.compiler.cost import COSTLY
-from ppl.expressions import movement, ops
-from ppl.expressions.movement import Indexed, Read, Strided
-from ppl.expressions.node import Node, substitute
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.movement import Indexed, Read, Strided
+from ppl.expressions.graph.node import Node, substitute
 
 FEW = 6
 """Up to this many elements are picked by comparisons, which vectorise; a scatter onto so few would queue."""

@@ -11,10 +11,10 @@ import numpy as np
 from ppl.compiler.cost import operation_count
 from ppl.compiler.program import Context, Program
 from ppl.compiler.rows import reduced
-from ppl.expressions import movement, ops
-from ppl.expressions.movement import Accumulate, Matrix, Read, Strided
-from ppl.expressions.node import Const, Input, Node, walk
-from ppl.expressions.sums import Piece
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.movement import Accumulate, Matrix, Read, Strided
+from ppl.expressions.graph.node import Const, Input, Node, walk
+from ppl.expressions.graph.sums import Piece
 from ppl.native.failure import Callback
 from ppl.native.memory import address_of, aligned
 

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ppl.compiler.rows.table import Table, group_by
-from ppl.expressions import movement, ops
-from ppl.expressions.movement import Read
-from ppl.expressions.node import Node, const, value_of
-from ppl.expressions.products import matmul
-from ppl.expressions.reductions import SHORT_AXIS
-from ppl.expressions.sums import LARGEST_HOISTED, Piece
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.movement import Read
+from ppl.expressions.graph.node import Node, const, value_of
+from ppl.expressions.graph.sums import LARGEST_HOISTED, Piece
+from ppl.expressions.numpy_api.products import matmul
+from ppl.expressions.numpy_api.reductions import SHORT_AXIS
 from ppl.native.memory import Array
 
 Term: TypeAlias = tuple[Node, Node | None]  # A factor, and a matrix product that it multiplies, if any.

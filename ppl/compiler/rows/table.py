@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.expressions import movement, ops
-from ppl.expressions.movement import Indexed, Matrix, Read
-from ppl.expressions.node import Const, Node, const, dependents, evaluate, value_of, walk
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.movement import Indexed, Matrix, Read
+from ppl.expressions.graph.node import Const, Node, const, dependents, evaluate, value_of, walk
 from ppl.native.memory import Array
 
 

@@ -1,0 +1,189 @@
+"""Correlated vectors, and priors for their correlation matrices."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from ppl.distributions.base import Distribution
+from ppl.distributions.continuous import StudentT
+from ppl.distributions.multivariate.supports import Correlation, CorrelationFactor, LowerFactor, Symmetric
+from ppl.distributions.supports import positive
+from ppl.distributions.whitening import Extensible, Mapped
+from ppl.expressions.graph.node import Shape, value_of
+from ppl.expressions.linalg import functions as linalg
+from ppl.expressions.linalg.matrix_ops import transposed
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.shaping import broadcast_to
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
+from ppl.expressions.random import Random
+from ppl.expressions.special.functions import LOG_SQRT_2PI
+
+
+class Elliptical(Mapped, Extensible):
+    """`mu + L z`, where the density of z depends on its length alone."""
+
+    def locate(self, mu: Operand, **matrices: Operand) -> None:
+        """Declare the centre, and one of: the matrix L L', its inverse `tau`, or its factor `chol`."""
+        kind = type(self).__name__
+        self.form = self.given(*matrices, **matrices)
+        matrix = linalg.square_matrix(matrices[self.form], f"{kind}'s {self.form}")
+        self.event_shape = matrix.shape[-1:]
+        centre = as_tensor(mu, f"mu of {kind}")
+        if centre.shape[-1:] not in ((), (1,), self.event_shape):
+            raise ValueError(f"{kind}'s mu has shape {centre.shape}, but its {self.form} has {matrix.shape}.")
+        self.mu = self.parameter("mu", centre if centre.ndim else centre[None], event_ndim=1)
+        self.matrix = self.parameter(self.form, matrix, LowerFactor() if self.form == "chol" else Symmetric())
+        self.factor = matrix if self.form == "chol" else linalg.factor_of(matrix)
+
+    def check(self) -> None:
+        super().check()
+        if self.factor.node.constant and np.isnan(value_of(self.factor.node)).any():
+            raise ValueError(
+                f"{type(self).__name__}'s {self.form} must be positive definite. If it falls short only by "
+                "rounding, add a small multiple of np.eye(n)."
+            )
+
+    def conditions(self) -> Iterator[Tensor]:
+        yield from super().conditions()
+        if self.form != "chol" and not self.factor.node.constant:
+            yield self.factor[..., -1, -1] > 0
+
+    def radial_density(self, squared_length: Tensor, count: Operand) -> Tensor:
+        """The log-density of `count` elements of z."""
+        raise NotImplementedError
+
+    def spread_given(self, rng: Random, squared_length: Operand, count: Operand, shape: Shape) -> Tensor:
+        """For each event, a draw of the standard deviation of z's elements, given `count` of them."""
+        return as_tensor(1.0)
+
+    def standard_density(self, z: Tensor) -> Tensor:
+        return self.radial_density(fn.square(z).sum(-1), z.shape[-1])
+
+    def standard_draw(self, rng: Random, shape: Shape) -> Tensor:
+        return rng.normal(shape) * self.spread_given(rng, 0.0, 0, shape[:-1])[..., None]
+
+    def density(self, x: Tensor) -> Tensor:
+        if self.form == "tau":
+            return self.standard_density(self.to_standard(x)) + fn.log(linalg.diagonal(self.factor)).sum(-1)
+        terms = linalg.factor_terms if self.form == "chol" else linalg.covariance_terms
+        squared_length, log_determinant = terms(self.matrix, x - self.mu)
+        return self.radial_density(squared_length, x.shape[-1]) - 0.5 * log_determinant
+
+    def to_value(self, z: Tensor) -> Tensor:
+        if self.form == "tau":
+            return self.mu + linalg.solve_lower(self.factor, z, transpose=True)
+        return self.mu + linalg.times(self.factor, z)
+
+    def to_standard(self, x: Tensor) -> Tensor:
+        if self.form == "tau":
+            return linalg.times(transposed(self.factor), x - self.mu)
+        return linalg.solve_lower(self.factor, x - self.mu)
+
+    def _covariance(self) -> Tensor:
+        if self.form == "tau":
+            return linalg.inv(self.matrix)
+        return self.factor @ transposed(self.factor) if self.form == "chol" else self.matrix
+
+    def _present(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Which elements are not NaN; and a matrix and residuals in which the others are independent zeros."""
+        present = x == x
+        pairs = present[..., None] & present[..., None, :]
+        residuals = fn.where(present, fn.where(present, x, 0.0) - self.mu, 0.0)
+        return present, fn.where(pairs, self._covariance(), np.eye(x.shape[-1])), residuals
+
+    def log_prob_present(self, x: Tensor) -> Tensor:
+        """Each event's log-density, with its NaN elements integrated out."""
+        present, matrix, residuals = self._present(x)
+        squared_length, log_determinant = linalg.covariance_terms(matrix, residuals)
+        return self.guarded(self.radial_density(squared_length, present.sum(-1)) - 0.5 * log_determinant)
+
+    def imputed(self, rng: Random, x: Tensor) -> Tensor:
+        """A free draw, moved by regression on its misfit where x is present."""
+        present, matrix, residuals = self._present(x)
+        factor = linalg.factor_of(matrix)
+        squared_length = linalg.factor_terms(factor, residuals)[0]
+        spread = self.spread_given(rng, squared_length, present.sum(-1), x.shape[:-1])
+        free = self.to_value(rng.normal(x.shape) * spread[..., None])
+        misfit = linalg.solve_lower(factor, fn.where(present, x - free, 0.0))
+        move = linalg.times(self._covariance(), linalg.solve_lower(factor, misfit, transpose=True))
+        return fn.where(present, x, free + move)
+
+
+class MvNormal(Elliptical):
+    """Normal vectors along the last axis, with covariance `cov`, precision `tau` or lower factor `chol`."""
+
+    def __init__(
+        self, mu: Operand = 0.0, cov: Operand = None, *, tau: Operand = None, chol: Operand = None
+    ) -> None:
+        self.locate(mu, cov=cov, tau=tau, chol=chol)
+
+    def radial_density(self, squared_length: Tensor, count: Operand) -> Tensor:
+        return -0.5 * squared_length - as_tensor(count) * LOG_SQRT_2PI
+
+
+class MvStudentT(Elliptical):
+    """Student's t vectors, with scale matrix `scale`, its inverse `tau` or its lower factor `chol`."""
+
+    def __init__(
+        self,
+        nu: Operand,
+        *,
+        mu: Operand = 0.0,
+        scale: Operand = None,
+        tau: Operand = None,
+        chol: Operand = None,
+    ) -> None:
+        self.nu = self.parameter("nu", nu, positive)
+        self.locate(mu, scale=scale, tau=tau, chol=chol)
+
+    def radial_density(self, squared_length: Tensor, count: Operand) -> Tensor:
+        # The gammas' ratio, as a product of those in single t densities, which stay exact for a huge nu.
+        earlier = np.arange(self.event_shape[0])
+        degrees = self.nu[..., None] + earlier
+        peaks = StudentT(nu=degrees).density(as_tensor(0.0)) + 0.5 * fn.log(degrees / self.nu[..., None])
+        peak = fn.where(as_tensor(count)[..., None] > earlier, peaks, 0.0).sum(-1)
+        return as_tensor(peak - 0.5 * (self.nu + count) * fn.log1p(squared_length / self.nu))
+
+    def spread_given(self, rng: Random, squared_length: Operand, count: Operand, shape: Shape) -> Tensor:
+        log_chi_squared = rng.log_gamma((self.nu + count) / 2, shape) + math.log(2)
+        return fn.sqrt(self.nu + squared_length) * fn.exp(-0.5 * log_chi_squared)
+
+
+class LKJCholesky(Distribution):
+    """The lower Cholesky factor of an `LKJCorr` matrix. The density is of the elements below the diagonal."""
+
+    support: CorrelationFactor = CorrelationFactor()
+
+    def __init__(self, n: int, eta: Operand = 1.0) -> None:
+        if not isinstance(n, int | np.integer) or n < 2:
+            raise ValueError(f"{type(self).__name__}'s n must be a whole number of at least 2, not {n!r}.")
+        self.eta = self.parameter("eta", eta, positive)
+        self.event_shape = (int(n), int(n))
+
+    def _concentrations(self) -> Tensor:
+        """Partial correlations in column k are Beta(b, b) on (-1, 1): Lewandowski, Kurowicka and Joe (2009)."""
+        return self.eta[..., None] + np.arange(self.event_shape[0] - 2, -1, -1) / 2
+
+    def _with_powers(self, factor: Tensor, powers: Operand) -> Tensor:
+        b, counts = self._concentrations(), np.arange(self.event_shape[0] - 1, 0, -1)
+        log_beta = math.lgamma(0.5) + fn.gammaln(b) - fn.gammaln(b + 0.5)
+        terms = fn.xlogy(2 * self.eta[..., None] - 2 + powers, linalg.diagonal(factor)[..., 1:])
+        return terms.sum(-1) - (counts * log_beta).sum(-1)
+
+    def density(self, x: Tensor) -> Tensor:
+        return self._with_powers(x, np.arange(self.event_shape[0] - 2, -1, -1))
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        free_shape = self.support.free_shape(shape)
+        b = broadcast_to(self._concentrations()[..., np.tril_indices(shape[-1], -1)[1]], free_shape)
+        return self.support.constrain((rng.log_gamma(b, free_shape) - rng.log_gamma(b, free_shape)) / 2)[0]
+
+
+class LKJCorr(LKJCholesky):
+    """An n by n correlation matrix, with density in proportion to its determinant to the power `eta - 1`."""
+
+    support = Correlation()
+
+    def density(self, x: Tensor) -> Tensor:
+        return self._with_powers(linalg.factor_of(x), 0)

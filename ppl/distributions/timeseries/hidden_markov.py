@@ -1,0 +1,235 @@
+"""The hidden Markov model: its states summed out, and recovered afterwards."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ppl.distributions.base import Distribution, numbers_if_known
+from ppl.distributions.categorical import choose, pick
+from ppl.distributions.mixture import Mixture
+from ppl.distributions.supports import Integers, logits_of, simplex
+from ppl.distributions.timeseries.series import Series
+from ppl.expressions.graph import ops
+from ppl.expressions.graph.gradient import gradient
+from ppl.expressions.graph.movement import Accumulate, Matrix, Read, deposits_of, is_concatenation
+from ppl.expressions.graph.node import Input, Node, Shape, substitute, value_of, walk
+from ppl.expressions.linalg import functions as linalg
+from ppl.expressions.linalg.matrix_ops import transposed
+from ppl.expressions.loops.bodies import tracer
+from ppl.expressions.loops.scan import scan
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, moveaxis, stack
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
+from ppl.expressions.random import Random
+
+
+class HiddenMarkov(Series):
+    """A series whose value at each step comes from the distribution of an unseen state.
+
+    State j is followed by state k with probability `transition[j, k]`. `emission` is as a Mixture's
+    `comp_dists`, and may change with time. The first state has probabilities `initial`, by default equal.
+    """
+
+    def __init__(
+        self, transition: Operand, emission: Distribution | Sequence[Distribution], initial: Operand = None
+    ) -> None:
+        matrix = linalg.square_matrix(transition, "HiddenMarkov's transition")
+        self.transition, count = self.parameter("transition", matrix, simplex, event_ndim=2), matrix.shape[-1]
+        equal = np.full(count, 1 / count)
+        self.initial = self.parameter("initial", equal if initial is None else initial, simplex)
+        if self.initial.shape[-1] != count:
+            raise ValueError(f"HiddenMarkov has {count} states, but initial has shape {self.initial.shape}.")
+        try:
+            self.mixture = Mixture(equal, emission)
+        except (TypeError, ValueError) as error:
+            error.add_note(
+                f"HiddenMarkov's emission is a Mixture's comp_dists, one for each of {count} states."
+            )
+            raise
+        self.emission, self.support, self.event_shape = (
+            emission,
+            self.mixture.support,
+            self.mixture.event_shape,
+        )
+        self.time_axis = -1 - self.mixture.event_ndim
+
+    def components(self) -> list[Distribution]:
+        return self.mixture.parts
+
+    @property
+    def batch_shape(self) -> Shape:
+        shapes = self.transition.shape[:-2], self.initial.shape[:-1], self.mixture.batch_shape[:-1]
+        return np.broadcast_shapes(*shapes)
+
+    @property
+    def shape(self) -> Shape:
+        steps = self.mixture.batch_shape[-1:] or (1,) * bool(self.batch_shape)
+        return self.batch_shape + steps + self.event_shape
+
+    def conditions(self) -> Iterator[Tensor]:
+        yield from super().conditions()
+        yield from (valid.all(-1) if valid.ndim else valid for valid in self.mixture.conditions())
+
+    def _evidence(self, x: Tensor, gaps: bool = False) -> Tensor:
+        """Each step's log-density in each state, as (time, ..., state). The first includes `initial`.
+
+        With `gaps`, a step that is NaN says nothing.
+        """
+        event = tuple(range(self.time_axis + 1, 0))
+        absent = (x != x).any(event) if gaps else as_tensor(False)
+        if gaps and x.node.constant and (absent & (x == x).any(event)).any():
+            raise ValueError("HiddenMarkov can leave out a whole step, but not part of one.")
+        x = fn.where(x == x, x, 0) if gaps else x
+        steps, parts = self.length(x.shape), self.mixture.parts
+        shape = np.broadcast_shapes((*self.batch_shape, steps), x.shape[: x.ndim + self.time_axis + 1])
+        if self.mixture.stacked:
+            logs = parts[0].supported(x[(..., None, *[slice(None)] * self.mixture.event_ndim)])
+        else:
+            logs = stack([broadcast_to(part.supported(x), shape) for part in parts], -1)
+        first, chances = (np.arange(steps) == 0)[:, None], self.initial[..., None, :]
+        logs = fn.where(absent[..., None], 0.0, logs)
+        logs = logs + fn.where(first, fn.log(fn.where(chances > 0, chances, 1.0)), 0.0)
+        logs = logs if _is_positive(self.initial.node) else fn.where(first & (chances == 0), -np.inf, logs)
+        return moveaxis(broadcast_to(logs, (*shape, self.initial.shape[-1])), -2, 0)
+
+    def _filter(self, evidence: Tensor) -> tuple[Tensor, Tensor]:
+        """The forward algorithm: log-weights of the states given the series so far, and each step's log-density.
+
+        The scalings that keep the weights in range cancel in the sum of those densities, so the gradient treats
+        them as constants and flows back from the last step alone. Only the sum's gradient is right.
+        """
+        matrix = self.transition
+
+        def plain(prior: Tensor, likelihood: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+            weights = prior * likelihood
+            total = weights.sum(-1)
+            following = linalg.times(transposed(matrix), weights) * fn.stop_gradient(1 / total)[..., None]
+            return following, (fn.log(weights), fn.log(total))
+
+        def in_logs(prior: Tensor, log_likelihood: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+            weights = prior + log_likelihood
+            total = reductions.logsumexp(weights, -1)
+            following = reductions.logsumexp(weights[..., None] + fn.log(matrix), -2)
+            return following - fn.stop_gradient(total)[..., None], (weights, total)
+
+        # If every move is possible, a weight that underflows can never matter again. Otherwise it can.
+        if _is_positive(matrix.node):
+            shift = fn.stop_gradient(evidence.max(-1))
+            weights, totals = scan(plain, np.ones(evidence.shape[1:]), fn.exp(evidence - shift[..., None]))[1]
+        else:
+            shift, (weights, totals) = (
+                as_tensor(0.0),
+                scan(in_logs, np.zeros(evidence.shape[1:]), evidence)[1],
+            )
+        last = (np.arange(len(totals)) == len(totals) - 1).reshape(-1, *[1] * (totals.ndim - 1))
+        densities = fn.where(last, totals, fn.stop_gradient(totals)) + shift
+        return weights, fn.where(densities > -np.inf, densities, -np.inf)
+
+    def step_densities(self, x: Tensor) -> Tensor:
+        return moveaxis(self._filter(self._evidence(x))[1], 0, -1)
+
+    def log_prob_present(self, x: Tensor) -> Tensor:
+        """Each series' log-density, without its steps that are NaN."""
+        return self.guarded(self._filter(self._evidence(x, gaps=True))[1].sum(0))
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        def step(chances: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+            state = choose(chances, u)
+            return broadcast_to(pick(transposed(self.transition), state[..., None]), chances.shape), state
+
+        steps, series = self.length(shape), shape[: self.time_axis]
+        first = broadcast_to(self.initial, (*series, self.initial.shape[-1]))
+        return self._emitted(rng, moveaxis(scan(step, first, rng.uniform((steps, *series)))[1], 0, -1), shape)
+
+    def imputed(self, rng: Random, x: Tensor) -> Tensor:
+        states = self._states(self._evidence(x, gaps=True))
+        return fn.where(x == x, x, self._emitted(rng, states.draw(rng, states.shape), x.shape))
+
+    def _emitted(self, rng: Random, states: Tensor, shape: Shape) -> Tensor:
+        certain = fn.astype(states[..., None] == np.arange(self.initial.shape[-1]), float)
+        return Mixture(certain, self.emission).draw(rng, shape)
+
+    def _states(self, evidence: Tensor) -> "HiddenStates":
+        return HiddenStates(self.transition, moveaxis(self._filter(evidence)[0], 0, -2))
+
+    def _given(self, y: Operand) -> Tensor:
+        """The evidence in a user's series, which may be a masked array."""
+        if not isinstance(y, np.ma.MaskedArray):
+            return self._evidence(self._point(y))
+        return self._evidence(fn.where(np.ma.getmaskarray(y), np.nan, self._point(y.filled(0))), gaps=True)
+
+    def state_probabilities(self, y: Operand) -> Any:
+        """Each state's probability at each step, given the whole series: shape (..., time, state)."""
+        evidence = self._given(y)
+        free = tracer(evidence.shape)  # They are the derivatives of the log-density in the evidence.
+        slopes = gradient(self._filter(Tensor(free))[1].sum().node, [free])
+        return numbers_if_known(moveaxis(Tensor(substitute(slopes, {free: evidence.node})[0]), 0, -2))
+
+    def likeliest_states(self, y: Operand) -> Any:
+        """The most probable path of states given the series, by Viterbi's algorithm."""
+
+        def forward(best: Tensor, logs: Tensor) -> tuple[Tensor, Tensor]:
+            return ((best + logs)[..., None] + fn.log(self.transition)).max(-2), best + logs
+
+        evidence = self._given(y)
+        weights = scan(forward, np.zeros(evidence.shape[1:]), evidence)[1]
+        path = _backwards(self.transition, weights, lambda logs, _: logs.argmax(-1), None)
+        return value_of(path.node).astype(int) if path.node.constant else path
+
+    def states(self, y: Operand) -> "HiddenStates":
+        """The distribution of the path of states given the series. `ppl.predict` draws from it."""
+        return self._states(self._given(y))
+
+
+class HiddenStates(Distribution):
+    """A path, drawn from its end: a state has its filtered weight, times its chance of leading to the next."""
+
+    def __init__(self, transition: Tensor, log_weights: Tensor) -> None:
+        self.transition = self.parameter("transition", transition, event_ndim=2)
+        self.log_weights = self.parameter("log_weights", log_weights, event_ndim=2, infinite=True)
+        self.support, self.event_shape = Integers(0, transition.shape[-1] - 1), log_weights.shape[-2:-1]
+
+    def supported(self, x: Tensor) -> Tensor:
+        return fn.where(self.support.contains(x).all(-1), self.density(x), -np.inf)
+
+    def density(self, x: Tensor) -> Tensor:
+        leads = fn.log(pick(self.transition[..., None, :, :], x[..., 1:, None]))
+        logs = self.log_weights + concatenate([leads, np.zeros((*leads.shape[:-2], 1, leads.shape[-1]))], -2)
+        chosen = pick(logs, x)
+        return fn.where(chosen > -np.inf, chosen - reductions.logsumexp(logs, -1), -np.inf).sum(-1)
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        weights = moveaxis(broadcast_to(self.log_weights, (*shape, self.transition.shape[-1])), -2, 0)
+        uniforms = rng.uniform(weights.shape[:-1])
+        return _backwards(
+            self.transition, weights, lambda logs, u: choose(reductions.softmax(logs), u), uniforms
+        )
+
+
+def _backwards(transition: Tensor, log_weights: Tensor, select: Any, noise: Tensor | None) -> Tensor:
+    """A path along the last axis, each state selected by its weight and its chance of leading to the next."""
+
+    def step(leads: Tensor, x: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor]:
+        state = select(x[0] + fn.log(leads), x[1])
+        return broadcast_to(pick(transition, state[..., None]), leads.shape), state
+
+    return moveaxis(scan(step, np.ones(log_weights.shape[1:]), (log_weights, noise), reverse=True)[1], 0, -1)
+
+
+def _is_positive(node: Node) -> bool:
+    """Whether the graph shows that some probabilities have no zeros among them, but by chance or underflow."""
+    if node.constant:
+        return bool((value_of(node) > 1e-100).all())
+    if isinstance(node.op, Accumulate):
+        return is_concatenation(node) and all(_is_positive(part.values) for part in deposits_of(node))
+    if isinstance(node.op, Read):
+        return not isinstance(node.op.placement, Matrix) and _is_positive(node.args[0])
+    if node.op in (ops.add, ops.subtract, ops.multiply, ops.divide):
+        return all(map(_is_positive, node.args))
+    if (
+        logits := logits_of(Tensor(node))
+    ) is not None:  # Unless some are masked out by a huge negative number.
+        return all((value_of(x) > -200).all() for x in walk([logits.node]) if x.constant and not x.args)
+    return node.op is ops.expit or (isinstance(node.op, Input) and node.dtype == "float")

@@ -1,0 +1,274 @@
+"""Distributions of whole series. Each can be continued from its start, and gives its density step by step."""
+
+import operator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ppl.distributions.base import Distribution
+from ppl.distributions.continuous import Normal
+from ppl.distributions.supports import Support, real
+from ppl.distributions.whitening import Extensible, Mapped
+from ppl.expressions.graph.gradient import gradient
+from ppl.expressions.graph.node import Shape, substitute
+from ppl.expressions.loops.bodies import tracer
+from ppl.expressions.loops.scan import scan
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions, shaping
+from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, moveaxis
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
+from ppl.expressions.random import Random
+from ppl.expressions.special.functions import LOG_SQRT_2PI
+from ppl.native.memory import Array
+
+
+class Series(Extensible):
+    """One event is a whole series, whose length is the variable's. Subclasses write `step_densities`."""
+
+    shortest = 1
+
+    @property
+    def event_ndim(self) -> int:
+        return -self.time_axis
+
+    def step_densities(self, x: Tensor) -> Tensor:
+        """Each step's log-density given the earlier ones, along the last axis. It is -inf outside the support."""
+        raise NotImplementedError
+
+    def length(self, shape: Shape) -> int:
+        if len(shape) < self.event_ndim or shape[self.time_axis] < self.shortest:
+            raise ValueError(
+                f"{type(self).__name__} needs a time axis of length {self.shortest} or more, but the shape is "
+                f"{shape}. Give it with shape= or dims=."
+            )
+        return shape[self.time_axis]
+
+    def supported(self, x: Tensor) -> Tensor:
+        self.length(x.shape)
+        return self.density(x)
+
+    def density(self, x: Tensor) -> Tensor:
+        return self.step_densities(x).sum(-1)
+
+    def log_prob_by_step(self, x: Tensor) -> Tensor:
+        return self.step_densities(x) + self.guarded(as_tensor(0.0))[..., None]
+
+
+@dataclass(frozen=True, eq=False)
+class _Starting(Support):
+    """Series whose first `count` values lie in a set. That set has a time axis if `axes` is 1."""
+
+    first: Support
+    count: int
+    axes: int
+    event_ndim = 1
+
+    def _head(self, x: Tensor, count: int) -> Tensor:
+        return x[..., :count] if self.axes else x[..., 0]
+
+    def _joined(self, head: Tensor, rest: Tensor) -> Tensor:
+        return concatenate([head if self.axes else head[..., None], rest], -1)
+
+    def contains(self, x: Tensor) -> Tensor:
+        inside = self.first.contains(self._head(x, self.count))
+        return inside.all(-1) if inside.ndim and self.axes > self.first.event_ndim else inside
+
+    def violations(self, data: Array) -> Array:
+        return super().violations(data) & (np.arange(data.shape[-1]) < self.count)
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-1], shape[-1] - self.count + self.first.free_shape((self.count,))[0])
+
+    def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
+        (count,) = self.first.free_shape((self.count,))
+        head, log_jacobian = self.first.constrain(self._head(free, count))
+        return self._joined(head, free[..., count:]), log_jacobian
+
+    def unconstrain(self, x: Tensor) -> Tensor:
+        return self._joined(self.first.unconstrain(self._head(x, self.count)), x[..., self.count :])
+
+    def __str__(self) -> str:
+        return f"a series whose first values are {self.first}"
+
+
+class AR(Series, Mapped):
+    """x[t] = rho[0] x[t - 1] + rho[1] x[t - 2] + ... + Normal(0, sigma) noise, along the last axis.
+
+    With `constant`, rho[0] is an intercept and the lags follow it. The first values, one for each lag, have
+    the law `init_dist`, by default Normal(0, 100); ppl.Flat() conditions on them. `steps` counts the rest.
+    """
+
+    def __init__(
+        self,
+        rho: Operand,
+        sigma: Operand = None,
+        tau: Operand = None,
+        *,
+        constant: bool = False,
+        init_dist: Distribution | None = None,
+        steps: int | None = None,
+    ) -> None:
+        given = as_tensor(rho, "rho of AR")
+        weights = reductions.unstack(
+            self.parameter("rho", given if given.ndim else given[None], event_ndim=1)
+        )
+        if len(weights) <= constant:
+            raise ValueError(
+                "AR's rho needs a weight for at least one lag, after the intercept if it has one."
+            )
+        self.intercept, self.weights = weights[0] if constant else as_tensor(0.0), weights[constant:]
+        self.sigma = self.spread(sigma, "tau", tau)
+        self._start(init_dist, steps)
+
+    def _start(self, init_dist: Distribution | None, steps: int | None) -> None:
+        kind, self.order = type(self).__name__, len(self.weights)
+        self.init_dist = Normal(0, 100) if init_dist is None else init_dist
+        if not isinstance(self.init_dist, Distribution) or self.init_dist.support.discrete:
+            raise TypeError(f"{kind}'s init_dist must be a continuous distribution, not {init_dist!r}.")
+        # With one lag, an array of first values is one for each series. With more, its last axis is time.
+        self._init_axes = int(self.order > 1 or self.init_dist.event_ndim > 0)
+        fits = not self._init_axes or self.init_dist.shape[-1:] in ((), (1,), (self.order,))
+        if self.init_dist.event_ndim > 1 or not fits:
+            raise ValueError(
+                f"{kind} has {self.order} first values, but init_dist has shape {self.init_dist.shape}."
+            )
+        if self.init_dist.support is not real:
+            self.support = _Starting(self.init_dist.support, self.order, self._init_axes)
+        self.shortest = self.order + 1
+        self.event_shape = () if steps is None else (self.order + operator.index(steps),)
+
+    def components(self) -> list[Distribution]:
+        return [self.init_dist]
+
+    @property
+    def batch_shape(self) -> Shape:
+        first = self.init_dist.shape[:-1] if self._init_axes else self.init_dist.shape
+        return np.broadcast_shapes(first, *(x.shape for x in (self.intercept, self.sigma, *self.weights)))
+
+    @property
+    def shape(self) -> Shape:
+        return self.batch_shape + (self.event_shape or (1,) * bool(self.batch_shape))
+
+    def _first_densities(self, x: Tensor) -> Tensor:
+        if not self._init_axes:
+            return self.init_dist.log_prob(x[..., 0])[..., None]
+        densities = self.init_dist.log_prob(x[..., : self.order])
+        return densities[..., None] / self.order if self.init_dist.event_ndim else densities
+
+    def _noise(self, x: Tensor) -> Tensor:
+        noise = x[..., self.order :] - self.intercept[..., None]
+        for lag, weight in enumerate(self.weights, 1):
+            noise = noise - weight[..., None] * x[..., self.order - lag : -lag]
+        return noise / (self.sigma[..., None] if self.sigma.ndim else self.sigma)
+
+    def _joined(self, first: Tensor, rest: Tensor) -> Tensor:
+        stack = np.broadcast_shapes(first.shape[:-1], rest.shape[:-1])
+        first, rest = broadcast_to(first, (*stack, self.order)), broadcast_to(rest, (*stack, rest.shape[-1]))
+        return concatenate([first, rest], -1)
+
+    def step_densities(self, x: Tensor) -> Tensor:
+        later = -0.5 * fn.square(self._noise(x)) - (fn.log(self.sigma) + LOG_SQRT_2PI)[..., None]
+        return self._joined(self._first_densities(x), later)
+
+    def standard_density(self, z: Tensor) -> Tensor:
+        return self._joined(
+            self._first_densities(z), -0.5 * fn.square(z[..., self.order :]) - LOG_SQRT_2PI
+        ).sum(-1)
+
+    def standard_draw(self, rng: Random, shape: Shape) -> Tensor:
+        rest = rng.normal((*shape[:-1], self.length(shape) - self.order))
+        first = self.init_dist.draw(rng, (*shape[:-1], *[self.order] * self._init_axes))
+        return self._joined(first if self._init_axes else first[..., None], rest)
+
+    def to_standard(self, x: Tensor) -> Tensor:
+        return self._joined(x[..., : self.order], self._noise(x))
+
+    def to_value(self, z: Tensor) -> Tensor:
+        return self._pushed(z, self._pushes(z[..., self.order :]))
+
+    def _pushes(self, noise: Tensor) -> Tensor:
+        return self.intercept[..., None] + self.sigma[..., None] * noise
+
+    def _pushed(self, x: Tensor, pushes: Tensor, present: Tensor | None = None) -> Tensor:
+        """x's first values, then each later one from its push and its lags, unless it is `present` in x."""
+
+        def step(lags: tuple[Tensor, ...], row: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], Tensor]:
+            value = row[0]
+            for weight, lag in reversed(list(zip(self.weights, lags))):  # The newest value is needed last.
+                value = value + weight * lag
+            value = value if present is None else fn.where(row[1], row[2], value)
+            return (value, *lags[:-1]), value
+
+        first = x[..., : self.order]
+        rows = [pushes, *(() if present is None else (a[..., self.order :] for a in (present, x)))]
+        rest = scan(step, tuple(reductions.unstack(first)[::-1]), tuple(moveaxis(a, -1, 0) for a in rows))[1]
+        return self._joined(first, moveaxis(rest, 0, -1))
+
+    def _filtered(self, x: Tensor, pushes: Tensor, present: Tensor) -> Tensor:
+        """The log-density of the later values that are present, by Kalman's filter on the last few values."""
+        stack, order = np.broadcast_shapes(x.shape[:-1], self.batch_shape), self.order
+        weights = shaping.stack([broadcast_to(weight, stack) for weight in self.weights], -1)
+
+        def step(
+            state: tuple[Tensor, Tensor], row: tuple[Tensor, ...]
+        ) -> tuple[tuple[Tensor, Tensor], Tensor]:
+            (means, cov), (push, value, seen) = state, row
+            cross = (cov * weights[..., None, :]).sum(-1)
+            mean, variance = push + (weights * means).sum(-1), self.sigma**2 + (weights * cross).sum(-1)
+            column = concatenate([variance[..., None], cross[..., :-1]], -1)
+            rest = concatenate([cross[..., :-1, None], cov[..., :-1, :-1]], -1)
+            gain = fn.where(seen[..., None], column / variance[..., None], 0.0)
+            means = concatenate([mean[..., None], means[..., :-1]], -1) + gain * (value - mean)[..., None]
+            cov = concatenate([column[..., None, :], rest], -2) - gain[..., None] * column[..., None, :]
+            return (means, cov), fn.where(seen, Normal(mean, fn.sqrt(variance)).density(value), 0.0)
+
+        start = broadcast_to(x[..., order - 1 :: -1], (*stack, order)), np.zeros((*stack, order, order))
+        rows = tuple(moveaxis(a, -1, 0) for a in (pushes, x[..., order:], present[..., order:]))
+        return as_tensor(scan(step, start, rows)[1]).sum(0)
+
+    def log_prob_present(self, x: Tensor) -> Tensor:
+        """Each series' log-density, with its NaN values integrated out."""
+        self.length(x.shape)
+        present = x == x
+        started = present[..., : self.order].all(-1)
+        if not (started | ~present.any(-1)).all():
+            raise ValueError(
+                f"{type(self).__name__} needs the first {self.order} of its values to be present. Start the series "
+                "later, or make it a prior and observe it with noise."
+            )
+        x = fn.where(present, x, 0.0)
+        pushes = self._pushes(as_tensor(np.zeros(x.shape[-1] - self.order)))
+        first = fn.where(started, self._first_densities(x).sum(-1), 0.0)
+        return self.guarded(first + self._filtered(x, pushes, present))
+
+    def imputed(self, rng: Random, x: Tensor) -> Tensor:
+        """In a Gaussian model, the conditional mean under pushes with fresh noise is a conditional draw.
+
+        A push's conditional mean exceeds its own by sigma^2 times the log-density's slope, which spares a smoother.
+        """
+        present, later = x == x, np.arange(x.shape[-1]) >= self.order
+        fresh = (
+            self.standard_draw(rng, x.shape) if self.init_dist.proper else np.nan
+        )  # For a series with no data.
+        x = fn.where(present, x, fn.where(later, 0.0, fresh))
+        pushes = self._pushes(rng.normal((*x.shape[:-1], x.shape[-1] - self.order)))
+        free = tracer(pushes.shape)
+        slopes = gradient(self._filtered(x, Tensor(free), present).sum().node, [free])
+        moves = self.sigma[..., None] ** 2 * Tensor(substitute(slopes, {free: pushes.node})[0])
+        return self._pushed(x, pushes + moves, present)
+
+
+class GaussianRandomWalk(AR):
+    """x[t] = x[t - 1] + Normal(mu, sigma) noise, from x[0] of law `init_dist`, by default Normal(0, 100)."""
+
+    def __init__(
+        self,
+        mu: Operand = 0.0,
+        sigma: Operand = 1.0,
+        *,
+        init_dist: Distribution | None = None,
+        steps: int | None = None,
+    ) -> None:
+        self.intercept, self.weights = self.parameter("mu", mu), [as_tensor(1.0)]
+        self.sigma = self.spread(sigma, "tau", None)
+        self._start(init_dist, steps)

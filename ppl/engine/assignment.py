@@ -1,0 +1,94 @@
+"""Which sampler moves which variables."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from ppl.engine.registry import builtin, find_sampler
+from ppl.engine.sampler import KINDS, NEEDS, Sampler, SamplerSpec
+from ppl.lowering.density import density_of
+from ppl.lowering.space import Space, kind_of, space_of
+from ppl.modeling.joint import Model
+
+DEFAULTS = {"continuous": "nuts", "finite": "gibbs", "integer": "slice", "field": "field"}
+_NOUNS = {
+    "continuous": "continuous",
+    "finite": "discrete, with few values",
+    "integer": "an integer with many values",
+    "composition": "a discrete vector whose elements depend on each other",
+    "field": "a field",
+}
+
+
+class Assigned(NamedTuple):
+    names: tuple[str, ...]
+    sampler: Sampler
+
+
+def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) -> list[Assigned]:
+    """Blocks that cover some latent variables (by default, all). Those that `spec` leaves out get the default."""
+    names = dict.fromkeys(model.latents if among is None else among)
+    kinds = {name: kind_of(model.variables[name]) for name in names}
+    blocks: list[Assigned] = []
+    if isinstance(spec, Mapping):
+        for key, choice in spec.items():
+            block = tuple(key) if isinstance(key, tuple) and key else (key,)
+            blocks += _blocks(
+                model, [model.lookup(name, names, "sampler").name for name in block], find_sampler(choice)
+            )
+    elif spec is not None:
+        sampler = find_sampler(spec)
+        blocks += _blocks(
+            model, [name for name in names if kinds[name] in sampler.handles] or list(names), sampler
+        )
+    rest = dict(kinds)
+    for block, sampler in blocks:
+        _check_declarations(sampler)
+        for name in block:
+            if rest.pop(name, None) is None:
+                raise ValueError(f"sampler names {name!r} twice. A variable belongs to one block.")
+            if kinds[name] not in sampler.handles:
+                raise ValueError(
+                    f"{type(sampler).__name__} cannot move {name!r}, which is {_NOUNS[kinds[name]]}."
+                )
+    blocks += _defaults(space_of(model), rest)
+    space = space_for(model, blocks)
+    for block, sampler in blocks if any(group.latents for group in model.normalisers) else ():
+        if "normaliser" not in sampler.needs:
+            model.require_constant_normaliser(type(sampler).__name__, space.moved_by(block))
+    return blocks
+
+
+def space_for(model: Model, blocks: Sequence[Assigned]) -> Space:
+    return space_of(model, [name for names, sampler in blocks for name in sampler.untransformed(names)])
+
+
+def _blocks(model: Model, names: Sequence[str], sampler: Sampler) -> list[Assigned]:
+    apart = [] if sampler.joint else [name for name in names if model.variables[name].kind == "field"]
+    together = tuple(name for name in names if name not in apart)
+    return [Assigned(block, sampler) for block in (together, *((name,) for name in apart)) if block]
+
+
+def _check_declarations(sampler: Sampler) -> None:
+    for attribute, known in (("handles", KINDS), ("needs", NEEDS)):
+        if unknown := set(getattr(sampler, attribute)) - known:
+            raise ValueError(
+                f"{type(sampler).__name__}.{attribute} has {sorted(unknown)}; it takes {sorted(known)}."
+            )
+
+
+def _defaults(space: Space, kinds: Mapping[str, str]) -> list[Assigned]:
+    inside = {name for group in space.model.normalisers for name in group.latents}
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, kind in kinds.items():
+        if kind not in DEFAULTS:
+            raise ValueError(
+                f"No built-in sampler can move {name!r}, which is {_NOUNS[kind]}. Declare its elements one by one, "
+                "each given the earlier ones: a Multinomial is a sequence of Binomial shares."
+            )
+        in_normaliser = inside and not inside.isdisjoint(space.moved_by([name]))
+        groups.setdefault(("exchange", "") if in_normaliser else (DEFAULTS[kind], kind), []).append(name)
+    blocks = []
+    for (choice, _), names in groups.items():
+        smooth = choice != "nuts" or density_of(space).differentiable(names)
+        blocks += _blocks(space.model, names, builtin(choice if smooth else "slice"))
+    return blocks

@@ -1,0 +1,180 @@
+"""Where a chain starts: at the user's `init`, else at a random point of finite density."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from ppl.expressions.graph.data import first
+from ppl.expressions.graph.movement import Accumulate, Matrix, Read
+from ppl.expressions.graph.node import Input, Node, const, value_of, walk
+from ppl.expressions.graph.ops import Elementwise
+from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.lowering.density import Replica
+from ppl.lowering.space import kind_of, space_of
+from ppl.modeling.joint import Model
+from ppl.native.memory import Array
+
+ATTEMPTS = 200
+RADII = (2.0, 2.0, 0.5, 5.0, 0.1, 12.0, 1e-3, 1e-6, 1e-10)
+"""Unconstrained values are uniform within these of zero, in turn. The tiny ones suit unscaled predictors."""
+PRIOR_DRAWS = 64
+
+
+def find_start(
+    replica: Replica, given: Mapping[str, Array], rng: np.random.Generator, log_density: Callable[[], float]
+) -> None:
+    """Set every value of a replica so that `log_density()` is finite. Only what is at fault is redrawn."""
+    model = replica.space.model
+    redraw: dict[str, Array | bool] = dict.fromkeys(model.latents, True)
+    for attempt in range(ATTEMPTS):
+        for name in model.latents:
+            if name in given:
+                _set_given(replica, name, given[name])
+            elif name in redraw:
+                np.copyto(replica[name], _random(replica, name, rng, attempt), "unsafe", redraw[name])
+        if np.isfinite(log_density()):
+            return
+        faults = _faults(replica)
+        redraw = _suspects(replica, faults, given)
+        if not redraw:
+            break
+    tries = f"in {ATTEMPTS} tries" if redraw else "with this init" if given else "at any value"
+    advice = "Check its parameters and data, or give init= values where it is finite."
+    raise ValueError(
+        f"No starting point of finite log-density was found {tries}. {_blame(replica, faults)} {advice}"
+    )
+
+
+def _random(replica: Replica, name: str, rng: np.random.Generator, attempt: int) -> Array:
+    space, raw = replica.space, replica.space.raw[name]
+    kind, radius = kind_of(space.model.variables[name]), RADII[attempt % len(RADII)]
+    assert isinstance(raw.op, Input)
+    low, high = raw.op.bounds
+    if kind == "field":
+        # A hard constraint is more often met by one value on all sites than by noise.
+        return rng.integers(0, int(high) + 1, () if attempt % 8 == 7 else raw.shape, np.uint8)
+    if kind == "continuous":
+        transformed = space_of(space.model)
+        start, end = (_box(space.model, name) if attempt < 2 else None) or (-radius, radius)
+        free: Array = rng.uniform(start, end, transformed.raw[name].shape)
+        if name not in space.untransformed:
+            return free
+        dist = space.model.variables[name].dist
+        assert dist is not None
+        return replica.evaluate(space.express([dist.support.constrain(Tensor(const(free)))[0].node]))[0]
+    if np.isfinite(high - low) and (kind == "finite" or attempt % 2 == 0):
+        return rng.integers(int(low), int(high) + 1, raw.shape)
+    distance = np.floor(np.exp(rng.uniform(0, 2 + attempt / 10, raw.shape))) - 1
+    side = 1 if np.isfinite(low) else -1 if np.isfinite(high) else rng.choice([-1, 1], raw.shape)
+    return np.asarray(np.clip(next(filter(np.isfinite, (low, high, 0))) + side * distance, low, high))
+
+
+def _box(model: Model, name: str) -> tuple[Array, Array] | None:
+    """The part of a narrow prior's range, on the unconstrained scale, that is nearest to the usual starts.
+
+    Far outside such a prior lie the poor local modes of nonlinear models, and the points where solvers fail.
+    """
+    variable = model.variables[name]
+    dist = variable.dist
+    assert dist is not None
+    nodes = [p.value.node for member in dist.family() for p in member.parameters.values()]
+    if variable.noncentered or dist.event_ndim or not all(node.constant for node in nodes):
+        return None
+
+    def measure() -> tuple[Array, Array] | None:
+        try:
+            draws = dist.sample(np.random.default_rng(0), (PRIOR_DRAWS, *dist.shape))
+        except ValueError:  # It is improper, or cannot be drawn from.
+            return None
+        free = np.nan_to_num(
+            value_of(dist.support.unconstrain(Tensor(const(draws))).node), posinf=1e3, neginf=-1e3
+        )
+        low, high, radius = free.min(0), free.max(0), RADII[0]
+        narrow = high - low < 4 * radius
+        half = np.where(narrow, np.minimum((high - low) / 2, radius), radius)
+        centre = np.where(narrow, np.clip(0, low + half, high - half), 0)
+        return centre - half, centre + half
+
+    return model.cached(("start box", *map(type, dist.family()), *nodes), measure)
+
+
+def _set_given(replica: Replica, name: str, value: Array) -> None:
+    space, variable = replica.space, replica.space.model.variables[name]
+    if variable.dist is None:
+        for code, level in enumerate(variable.values):
+            replica[name][value == level] = code
+        return
+    support = variable.dist.support
+    if (bad := support.violations(value)).any():
+        raise ValueError(f"init gives {name!r} the value {first(bad, value)}, but it must be {support}.")
+    inside = support.contains(Tensor(const(value))).node
+    raw, allowed = replica.evaluate([space.unconstrain(name, const(value)), *space.express([inside])])
+    if inside.constant and not np.isfinite(raw).all():
+        edge = first(~np.isfinite(raw), value) if raw.shape == value.shape else "given"
+        raise ValueError(
+            f"init gives {name!r} the value {edge}, on the edge of its support. Start it inside."
+        )
+    replica[name][...] = raw if allowed.all() or name in space.untransformed or support.discrete else np.nan
+
+
+def _faults(replica: Replica) -> dict[str, Array]:
+    """The values of each term that is not finite."""
+    terms = replica.space.user_terms
+    values = dict(zip(terms, replica.evaluate(list(terms.values()))))
+    return {name: value for name, value in values.items() if not np.isfinite(value.sum())}
+
+
+def _suspects(
+    replica: Replica, faults: Mapping[str, Array], given: Mapping[str, Array]
+) -> dict[str, Array | bool]:
+    """What to draw again: only the elements of priors that a faulty element of a term depends on."""
+    space = replica.space
+    if not faults:
+        return {name: True for name in space.raw if name not in given}
+    terms = {space.user_terms[name]: ~np.isfinite(values) for name, values in faults.items()}
+    masks = _traced(replica, terms)
+    return {
+        name: masks[raw] if replica[name].dtype == float else True
+        for name, raw in space.raw.items()
+        if name not in given and raw in masks
+    }
+
+
+def _traced(replica: Replica, marked: Mapping[Node, Array]) -> dict[Node, Array]:
+    """For each node that some marked elements depend on, which of its own elements they do."""
+    masks = dict(marked)
+    for node in reversed(walk(marked)):
+        if node not in masks or node.constant:
+            continue
+        exact = dict(_sources(replica, node, masks[node])) if len(set(node.args)) == len(node.args) else {}
+        for arg in (arg for arg in node.args if not arg.constant):
+            same = isinstance(node.op, Elementwise) and arg.shape == node.shape
+            mask = masks[node] if same else exact.get(arg, np.broadcast_to(True, arg.shape))
+            if mask.any():
+                masks[arg] = masks[arg] | mask if arg in masks else mask
+    return masks
+
+
+def _sources(replica: Replica, node: Node, mask: Array) -> Iterator[tuple[Node, Array]]:
+    """Follow marks back through indexing, broadcasting, stacking and sums, as a gradient would go."""
+    if isinstance(node.op, Read) and not isinstance(node.op.placement, Matrix):
+        source, *key = node.args
+        counts = np.zeros((1, source.size))
+        node.op.placement.add(counts, mask[None].astype(float), *(k[None] for k in replica.evaluate(key)))
+        yield source, counts.reshape(source.shape) > 0
+        yield from ((index, mask) for index in key if index.shape == node.shape)
+    elif isinstance(node.op, Accumulate):
+        flat = mask.astype(float).reshape(1, -1)
+        for placement, values, keys in node.op.split(node.args):
+            if not isinstance(placement, Matrix):
+                found = placement.read(flat, values.shape, *(k[None] for k in replica.evaluate(keys)))
+                yield values, found[0] > 0
+
+
+def _blame(replica: Replica, faults: Mapping[str, Array]) -> str:
+    model = replica.space.model
+    for name, values in faults.items():
+        uses = ", ".join(map(repr, model.depends_on([model.terms[name]])[:6])) or "the data alone"
+        value = first(~np.isfinite(values), values)
+        return f"The log-density of {model.variables[name].kind} {name!r} is {value}; it depends on {uses}."
+    return "Each term is finite, but their sum is not."

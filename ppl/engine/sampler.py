@@ -1,0 +1,89 @@
+"""What a sampler is: settings in a frozen dataclass, state in plain data, and a step between states."""
+
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence, Set
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from ppl.native.memory import Array
+
+if TYPE_CHECKING:
+    from ppl.engine.target import Target
+
+State: TypeAlias = MutableMapping[str, Any]
+Kernel: TypeAlias = Callable[[Any, Any, Any], int]
+SamplerSpec: TypeAlias = "str | Sampler | Mapping[Any, str | Sampler] | None"
+
+KINDS = frozenset({"continuous", "finite", "integer", "composition", "field"})
+"""A discrete prior is "finite" with few values, "integer" with more, and a "composition" if it is a vector event."""
+NEEDS = frozenset({"log_density", "gradient", "user_scale", "normaliser"})
+
+
+class Sampler:
+    """The base of every sampler. Write `init`, and either `step` in Python or `kernel` for Numba.
+
+    One object serves all chains at once, so it holds settings only; whatever changes is in the state.
+    """
+
+    handles: Set[str] = frozenset({"continuous"})
+    """The kinds of variable that it can move, from KINDS."""
+
+    needs: Set[str] = frozenset({"log_density"})
+    """From NEEDS. "log_density" and "gradient" are compiled for a kernel only if named here.
+    "user_scale" leaves the block untransformed: the density is -inf outside the support.
+    "normaliser" promises to account for a field's Z where that depends on the block."""
+
+    stats: Mapping[str, type] = {}
+    """What each step reports, as float, int or bool. A kernel reports by setting these fields of its state."""
+
+    joint: bool = True
+    """Whether a field may share a block with other variables. If not, each field gets a block of its own."""
+
+    carries: Set[str] = frozenset()
+    """State entries besides the position that belong to the chain (a momentum, an ensemble), not to its tuning."""
+
+    def init(self, target: "Target", position: Array, rng: np.random.Generator) -> State:
+        """One chain's first state. Its "position" is the block's current value.
+
+        A float "log_density" in the state must be the target's at that position after every step;
+        the runner then need not compute it again.
+        """
+        return {"position": position}
+
+    def step(
+        self, target: "Target", state: State, rng: np.random.Generator, tune: bool
+    ) -> tuple[State, Mapping[str, Any]]:
+        """The next state and its statistics. `tune` is False from the first kept draw on.
+
+        Whatever the state caches about the density is stale when `target.changed` is true.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define step or kernel.")
+
+    def kernel(self, target: "Target", state: State) -> Kernel | None:
+        """A function `(state, target, rng)` for Numba to compile in place of `step`. It returns OK.
+
+        It changes `state` in place, as attributes. `state.position` is the model's own memory.
+        """
+        return None
+
+    def warmup(self, target: "Target") -> int:
+        """How many iterations its tuning wants, when the run may choose."""
+        return 500
+
+    def windows(self, target: "Target", length: int) -> Iterable[int]:
+        """After which iterations of a warm-up stage of this length `adapt` is called, besides 0 and the last."""
+        return ()
+
+    def adapt(self, targets: Sequence["Target"], states: Sequence[State], done: int, length: int) -> None:
+        """Retune the states of all chains in place, after `done` of a warm-up stage's `length` iterations.
+
+        If the chains do not agree by the end of a stage, another follows, from `done = 0`.
+        """
+
+    def report(self, targets: Sequence["Target"], states: Sequence[State]) -> Mapping[str, Any]:
+        """Numbers, strings or 1-D arrays about the finished run, for the result's attributes."""
+        return {}
+
+    def untransformed(self, names: Sequence[str]) -> Iterable[str]:
+        """Which of its variables stay on the user's scale. A sampler that wraps others asks them."""
+        return names if "user_scale" in self.needs else ()

@@ -1,0 +1,1 @@
+"""The expression graph: nodes, their operations, gradients and bounds."""

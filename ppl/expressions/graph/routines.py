@@ -1,0 +1,145 @@
+"""Operations that compiled code leaves to a C function, and those of them that run along one axis."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numba
+import numpy as np
+
+from ppl.expressions.graph.node import DType, Node, Op, folded
+from ppl.native.jit import c_function
+from ppl.native.memory import Array, pointer
+
+ROUTINE = numba.types.int64(numba.types.CPointer(numba.types.int64))
+
+
+class Routine(Op):
+    """An operation done by `int64 f(int64 *words)`.
+
+    The words are the addresses of the result and of each argument, all C-ordered float64, then
+    `sizes(node)`, then, if `workspace(node)` is not zero, the address of that many float64 of scratch.
+    It returns 0; 1, with NaN in the result, for a failure that rejects the point and is counted; or FATAL.
+    """
+
+    fallible = False
+    """Whether it can return a positive number."""
+
+    reads_codes = False
+    """Whether it takes a field's bytes as they are."""
+
+    def address(self, node: Node) -> int:
+        """The function, which must live as long as this object does."""
+        raise NotImplementedError
+
+    def sizes(self, node: Node) -> tuple[int, ...]:
+        return ()
+
+    def workspace(self, node: Node) -> int:
+        return 0
+
+
+def compiled(function: Callable[[Any], int]) -> int:
+    """The address of a routine written for Numba."""
+    return int(c_function(function, ROUTINE).address)
+
+
+@dataclass(frozen=True)
+class AlongAxis(Routine):
+    """Its function sees the argument as (outer, length, inner)."""
+
+    axis: int
+
+    def sizes(self, node: Node) -> tuple[int, ...]:
+        shape = node.args[0].shape
+        return math.prod(shape[: self.axis]), shape[self.axis], math.prod(shape[self.axis + 1 :])
+
+    def __call__(self, x: Node) -> Node:
+        dtype: DType = "float" if x.dtype == "float" and isinstance(self, CumulativeSum) else "int"
+        return folded(Node(self, (x,), self._shape(x), dtype))
+
+    def _shape(self, x: Node) -> tuple[int, ...]:
+        return x.shape
+
+
+@dataclass(frozen=True)
+class CumulativeSum(AlongAxis):
+    backwards: bool = False
+
+    def evaluate(self, node: Node, *values: Any) -> Array:
+        axes = (self.axis + 1,) if self.backwards else ()
+        return np.asarray(np.flip(np.cumsum(np.flip(values[0], axes), self.axis + 1), axes))
+
+    def adjoint(self, node: Node, adjoint: Node, index: int) -> Node | None:
+        return CumulativeSum(self.axis, not self.backwards)(adjoint)
+
+    def address(self, node: Node) -> int:
+        return compiled(_cumulative_sum)
+
+    def sizes(self, node: Node) -> tuple[int, ...]:
+        return (*super().sizes(node), self.backwards)
+
+
+def _cumulative_sum(words: Any) -> int:
+    out, x = pointer(words[0], np.float64), pointer(words[1], np.float64)
+    outer, length, inner, backwards = words[2], words[3], words[4], words[5]
+    step = -inner if backwards else inner
+    for block in range(outer):
+        for column in range(inner):
+            at = (block * length + (length - 1) * backwards) * inner + column
+            total = 0.0
+            for k in range(length):
+                total += x[at + k * step]
+                out[at + k * step] = total
+    return 0
+
+
+@dataclass(frozen=True)
+class ArgMax(AlongAxis):
+    """The axis stays, with length 1. As in NumPy, the first NaN wins."""
+
+    def _shape(self, x: Node) -> tuple[int, ...]:
+        return (*x.shape[: self.axis], 1, *x.shape[self.axis + 1 :])
+
+    def evaluate(self, node: Node, *values: Any) -> Array:
+        return np.asarray(np.argmax(values[0], self.axis + 1, keepdims=True), float)
+
+    def address(self, node: Node) -> int:
+        return compiled(_argmax)
+
+
+def _argmax(words: Any) -> int:
+    out, x = pointer(words[0], np.float64), pointer(words[1], np.float64)
+    outer, length, inner = words[2], words[3], words[4]
+    for block in range(outer):
+        for column in range(inner):
+            at = block * length * inner + column
+            best, largest = 0, x[at]
+            for k in range(1, length):
+                if largest == largest and not x[at + k * inner] <= largest:
+                    best, largest = k, x[at + k * inner]
+            out[block * inner + column] = best
+    return 0
+
+
+@dataclass(frozen=True)
+class ArgSort(AlongAxis):
+    """Stable."""
+
+    def evaluate(self, node: Node, *values: Any) -> Array:
+        return np.asarray(np.argsort(values[0], self.axis + 1, kind="stable"), float)
+
+    def address(self, node: Node) -> int:
+        return compiled(_argsort)
+
+
+def _argsort(words: Any) -> int:
+    shape = (words[2], words[3], words[4])
+    out = numba.carray(pointer(words[0], np.float64), shape)
+    x = numba.carray(pointer(words[1], np.float64), shape)
+    for block in range(shape[0]):
+        for column in range(shape[2]):
+            for k, index in enumerate(np.argsort(x[block, :, column], kind="mergesort")):
+                out[block, k, column] = index
+    return 0

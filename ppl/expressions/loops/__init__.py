@@ -1,0 +1,1 @@
+"""Sequential loops: `scan` and `odeint`."""

@@ -1,0 +1,1 @@
+"""NumPy's spelling of the graph: `Tensor`, and the functions that work on it."""

@@ -1,0 +1,1 @@
+"""Special functions, in forms that keep their digits in the tails."""

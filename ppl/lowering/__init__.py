@@ -1,0 +1,1 @@
+"""From a model to compiled densities over the numbers that samplers hold."""

@@ -1,0 +1,176 @@
+"""A log-density over a space, compiled on demand for any block; and one replica's values of its variables."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ppl.compiler.program import Context, Program
+from ppl.compiler.rolling import rolled
+from ppl.compiler.rows import reduced
+from ppl.compiler.rows.lookups import cheaper_lookups
+from ppl.compiler.rows.shards import Sharded, shards
+from ppl.expressions.graph import movement, sums
+from ppl.expressions.graph.gradient import gradient
+from ppl.expressions.graph.node import Input, Node, dependents, evaluate, is_coded, substitute, walk
+from ppl.expressions.graph.routines import Routine
+from ppl.expressions.graph.sums import Piece
+from ppl.lowering.discrete.tallies import tallied
+from ppl.lowering.space import Space
+from ppl.native.memory import Array, aligned, aligned_copy
+
+T = TypeVar("T")
+
+
+def density_of(space: Space) -> "Density":
+    """The model's own density."""
+    terms = [array for arrays in space.terms.values() for array in arrays]
+    return space.model.cached(("density", space), lambda: Density(space, terms))
+
+
+class Density:
+    """The sum of all elements of `terms`, which are expressions in the space's raw values.
+
+    They may also use `parameters`, further Inputs such as a temperature, given here with their first values.
+    """
+
+    def __init__(
+        self, space: Space, terms: Sequence[Node], parameters: Mapping[Node, Any] | None = None
+    ) -> None:
+        self.space, self.terms = space, terms
+        self.parameters = dict(parameters or {})
+
+    def cached(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Build something once, for all replicas."""
+        return self.space.model.cached((self, key), build)
+
+    @functools.cached_property
+    def pieces(self) -> list[Piece]:
+        return sums.pieces(self.terms)
+
+    @functools.cached_property
+    def _graph(self) -> list[Node]:
+        return walk(node for piece in self.pieces for node in piece)
+
+    @functools.cached_property
+    def fallible(self) -> bool:
+        """Whether it has a routine, such as a solver, whose failures are counted."""
+        return any(isinstance(node.op, Routine) and node.op.fallible for node in self._graph)
+
+    def conditional(self, names: Sequence[str]) -> list[Piece]:
+        """The pieces that change with a block. For a block of all variables, all: constants too."""
+        if len(names) == len(self.space.raw):
+            return self.pieces
+        moving = dependents(self._graph, [self.space.raw[name] for name in names])
+        return [piece for piece in self.pieces if not moving.isdisjoint(piece)]
+
+    def differentiable(self, names: Sequence[str]) -> bool:
+        fixed = [node for node in self._graph if not node.op.differentiable]
+        return not fixed or dependents(self._graph, [self.space.raw[name] for name in names]).isdisjoint(
+            fixed
+        )
+
+    def flattened(self, names: Sequence[str], nodes: Sequence[Node]) -> tuple[Node, list[Node]]:
+        """One flat Input for a block's position, and the expressions in terms of it."""
+        raws = [self.space.raw[name] for name in names]
+        codes = all(is_coded(raw) for raw in raws)
+        position = Node(
+            Input("position", codes=codes, raw=True), (), (sum(raw.size for raw in raws),), "float"
+        )
+        parts, start = {}, 0
+        for raw in raws:
+            parts[raw] = movement.read(position, movement.contiguous(raw.shape, start), raw.shape)
+            start += raw.size
+        return position, substitute(nodes, parts, rolled)
+
+    def summed(self, pieces: Sequence[Piece]) -> Node:
+        """The sum of some pieces, in the form that is cheapest to evaluate many times."""
+        return self.cached(
+            ("summed", *pieces),
+            lambda: cheaper_lookups(tallied(self.space, [sums.total(self._reduced(pieces))])[0]),
+        )
+
+    def _reduced(self, pieces: Sequence[Piece]) -> list[Piece]:
+        return self.cached(("reduced", *pieces), lambda: reduced(pieces))
+
+    def program(self, names: tuple[str, ...], with_gradient: bool) -> Program:
+        """A block's log-density, as a function of its position."""
+
+        return self.cached(
+            (names, with_gradient),
+            lambda: self._compile(names, self.summed(self.conditional(names)), with_gradient),
+        )
+
+    def sharded(self, names: tuple[str, ...], with_gradient: bool) -> Program | Sharded:
+        """As `program`, but in shards if the sum is long enough to share among threads."""
+
+        def cut() -> list[Node]:
+            pieces = self.conditional(names)
+            return [cheaper_lookups(sums.total(part)) for part in shards(pieces, self._reduced(pieces))]
+
+        def build() -> Program | Sharded:
+            programs = [
+                self._compile(names, part, with_gradient) for part in self.cached((names, "cut"), cut)
+            ]
+            size = sum(self.space.raw[name].size for name in names) * with_gradient
+            return Sharded(programs, size) if programs else self.program(names, with_gradient)
+
+        return self.cached((names, with_gradient, "sharded"), build)
+
+    def _compile(self, names: Sequence[str], total: Node, with_gradient: bool) -> Program:
+        position, (value,) = self.flattened(names, [total])
+        slope = gradient(value, [position])[0] if with_gradient else None
+        return Program(argument=position, value=sums.defined(value), vector=slope)
+
+    def total(self) -> Program:
+        """The whole log-density, at a replica's own values."""
+        return self.cached("total", lambda: Program(value=sums.defined(self.summed(self.pieces))))
+
+
+class Replica:
+    """The current value of every variable and parameter, for one chain at one temperature.
+
+    Priors lie in `reals` and fields in `codes`, in the given order, so that a block is one slice.
+    `control` is the chain's: a flag that stops it, and a count of failed routines.
+    """
+
+    def __init__(self, density: Density, order: Iterable[str] = (), control: Array | None = None) -> None:
+        self.density, self.space = density, density.space
+        self.control = aligned(2, np.int64) if control is None else control
+        raws = {name: self.space.raw[name] for name in (*order, *self.space.raw)}
+        is_field = {name: self.space.model.variables[name].kind == "field" for name in raws}
+        self.reals = aligned(sum(raw.size for name, raw in raws.items() if not is_field[name]))
+        self.codes = aligned(sum(raw.size for name, raw in raws.items() if is_field[name]), np.uint8)
+        self.arrays = {
+            node: aligned_copy(np.asarray(value, float)) for node, value in density.parameters.items()
+        }
+        self._starts: dict[str, int] = {}
+        ends = [0, 0]
+        for name, raw in raws.items():
+            start = self._starts[name] = ends[is_field[name]]
+            ends[is_field[name]] += raw.size
+            store = self.codes if is_field[name] else self.reals
+            self.arrays[raw] = store[start : start + raw.size].reshape(raw.shape)
+
+    def __getitem__(self, name: str) -> Array:
+        """A variable's raw value, to read or to write into."""
+        return self.arrays[self.space.raw[name]]
+
+    def position(self, names: Sequence[str]) -> Array:
+        """The slice that holds a block: its priors if it has any, else its fields."""
+        priors = [name for name in names if self[name].dtype == float]
+        members, store = (priors, self.reals) if priors else (names, self.codes)
+        start = self._starts[members[0]]
+        return store[start : start + sum(self[name].size for name in members)]
+
+    def bind(self, program: Program, extra: Mapping[Node, Array] | None = None) -> Context:
+        return program.bind({**self.arrays, **extra} if extra else self.arrays, self.control)
+
+    def evaluate(self, nodes: Sequence[Node]) -> list[Array]:
+        """Expressions at the current values, by NumPy."""
+        return evaluate(nodes, self.arrays)
+
+    def copy_from(self, other: "Replica") -> None:
+        for name in self.space.raw:
+            self[name][...] = other[name]

@@ -1,0 +1,83 @@
+"""Finding the pairwise form of a field's conditional density."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ppl.compiler.program import Program
+from ppl.expressions.graph import movement, ops, sums
+from ppl.expressions.graph.node import Node, const, value_of
+from ppl.lowering.discrete.forms import Pairwise
+from ppl.lowering.discrete.layers import Layers
+from ppl.lowering.discrete.products import Expansion, Product, Scale, site_table
+from ppl.lowering.discrete.terms import Reader, levels_of
+from ppl.lowering.discrete.totals import take_total
+from ppl.native.memory import address_of, aligned, aligned_copy
+
+if TYPE_CHECKING:
+    from ppl.engine.target import Target
+    from ppl.lowering.density import Density
+
+
+class _Analysis(NamedTuple):
+    fixed: dict[str, Any]
+    changing: dict[str, Node]
+    program: Program | None
+
+
+def pairwise(target: "Target") -> Pairwise | None:
+    """The form of a block of one field, with its arrays at the replica's current values; None if it has none."""
+    replica, name = target.replica, target.names[0]
+    if len(target.names) > 1 or replica.space.model.variables[name].kind != "field":
+        return None
+    analysis = replica.density.cached(("pairwise", name), lambda: _analyse(replica.density, name))
+    if analysis is None:
+        return None
+    out = aligned(sum(node.size for node in analysis.changing.values() if not node.constant))
+    arrays, start = {}, 0
+    for key, node in analysis.changing.items():
+        if node.constant:
+            arrays[key] = aligned_copy(value_of(node))
+        else:
+            arrays[key], start = out[start : start + node.size].reshape(node.shape), start + node.size
+    refresh = replica.bind(analysis.program) if analysis.program else None
+    if refresh:
+        refresh(0, address_of(out))
+    return Pairwise(**analysis.fixed, **arrays, refresh=refresh, out=out)  # type: ignore[arg-type]
+
+
+def _analyse(density: "Density", name: str) -> _Analysis | None:
+    raw, reader = density.space.raw[name], Reader([density.space.raw[name]])
+    expansion, q = Expansion(reader), len(levels_of(raw))
+    pieces = [piece for piece in density.conditional([name]) if any(map(reader.moves, piece))]
+    total, rest = take_total(expansion, raw, pieces)
+    by_scale: dict[Scale, list[Product]] = defaultdict(list)
+    layers = Layers(raw, density.space.model.variables[name].graph)
+    for piece in rest:
+        if (products := expansion.products(piece)) is None:
+            return None
+        for product in products:
+            if len(product.term.ends or ()) == 2:
+                by_scale[product.scale].append(product)
+            else:
+                layers.site_parts[product.scale].append(product.site_part())
+    if not all(layers.add(scale, products) for scale, products in by_scale.items()):
+        return None
+    graph, found = layers.place(q)
+    site = site_table([], raw)
+    for scale, parts in layers.site_parts.items():
+        site = ops.add(site, ops.strong_multiply(expansion.scale(scale), site_table(parts, raw)))
+    strengths = [movement.reshape(expansion.scale(layer.scale), (1,)) for layer in found]
+    changing = {
+        "site": movement.view(sums.defined(site), np.transpose),
+        "strengths": movement.concatenate(strengths) if found else const(np.zeros(0)),
+        "penalty": total.pop("penalty", const(np.zeros(1))),
+    }
+    weights = np.zeros((len(found), max((len(layer.weights) for layer in found), default=1)))
+    for row, layer in zip(weights, found):
+        row[:] = layer.weights
+    tables = np.array([layer.table for layer in found]).reshape(-1, q, q)
+    written = [movement.reshape(node, (node.size,)) for node in changing.values() if not node.constant]
+    program = Program(vector=movement.concatenate(written)) if written else None
+    return _Analysis({"graph": graph, "weights": weights, "tables": tables, **total}, changing, program)

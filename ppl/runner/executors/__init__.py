@@ -1,0 +1,1 @@
+"""Where chains run: threads, or an Executor's workers."""

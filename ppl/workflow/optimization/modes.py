@@ -1,0 +1,192 @@
+"""`optimize`: the most probable values of a model's variables, on the user's scale."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from ppl.compiler.program import Context, Program
+from ppl.diagnostics import SamplingWarning
+from ppl.engine.initialize import find_start
+from ppl.engine.sampler import Sampler
+from ppl.engine.target import Target
+from ppl.expressions.graph import sums
+from ppl.lowering.density import Density, Replica
+from ppl.lowering.discrete.tallies import tallied
+from ppl.lowering.space import Space, kind_of, space_of
+from ppl.modeling.joint import Model
+from ppl.native.memory import Array
+from ppl.runner.job import checked_inits, checked_model, checked_seed
+from ppl.runner.resources import one_blas_thread
+from ppl.workflow.predictive.batches import typed
+
+STARTS = 4
+ROUNDS = 12
+MOST_CORNERS = 8
+FAR = 1e4
+"""Standard deviations from a peak."""
+MOST_SCALED = 1000
+"""Up to this many coordinates, each one's curvature is measured, at the cost of one gradient."""
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    """The best point found. `values` has the latent variables, the energies and the derived quantities."""
+
+    values: dict[str, Any]
+    log_density: float
+    converged: bool = True
+    """False if the continuous variables were still climbing, or had stalled on a slope."""
+    restarts: tuple["Mode", ...] = field(default=(), repr=False)
+
+
+def optimize(
+    model: Model,
+    *,
+    init: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+    seed: int | None = None,
+) -> Mode:
+    """Climb to a maximum of `model.log_density`: from `init`, from each of a list, or from four random points."""
+    checked_model(model, "optimize").require_constant_normaliser("optimize")
+    for name in (name for name in model.latents if kind_of(model.variables[name]) != "continuous"):
+        raise ValueError(f"optimize moves continuous variables, but {name!r} is discrete. Use ppl.anneal.")
+    inits = checked_inits(model, init, max(1, len(init)) if isinstance(init, list | tuple) else 1)
+    inits = [{}] * STARTS if init is None else inits
+    modes = []
+    for given, rng in zip(inits, np.random.default_rng(checked_seed(seed)).spawn(len(inits))):
+        point = Point(space_of(model))
+        find_start(point.replica, given, rng, point.score)
+        with one_blas_thread():
+            modes.append(point.mode())
+    return best_of(modes)
+
+
+def best_of(modes: Sequence[Mode]) -> Mode:
+    top = max(mode.log_density for mode in modes)
+    best = max(modes, key=lambda mode: (mode.log_density >= top - 1e-6, mode.converged, mode.log_density))
+    if not best.converged:
+        warnings.warn(
+            "The best point found is not a smooth maximum. It may be near a kink or a wall; or the density may "
+            "have no maximum, as when a hierarchical scale can shrink to zero. Compare the result's restarts.",
+            SamplingWarning,
+            stacklevel=3,
+        )
+    return replace(best, restarts=tuple(modes))
+
+
+def scorer(replica: Replica) -> Context:
+    """The log-density on the user's scale at a replica's values; its outputs are the `_recorded` quantities."""
+    space = replica.space
+
+    def build() -> Program:
+        density = _user_density(space)
+        outputs = tallied(space, [space.recorded(name) for name in _recorded(space.model)])
+        return Program(value=sums.defined(density.summed(density.pieces)), outputs=outputs)
+
+    return replica.bind(space.model.cached(("score", space), build))
+
+
+def _user_density(space: Space) -> Density:
+    return space.model.cached(
+        ("user density", space), lambda: Density(space, list(space.user_terms.values()))
+    )
+
+
+def _recorded(model: Model) -> list[str]:
+    return [name for name, v in model.variables.items() if v.kind in ("prior", "energy", "derived")]
+
+
+class Point:
+    """Values from which to climb. The density has no Jacobian, so its maximum does not depend on transforms."""
+
+    def __init__(self, space: Space) -> None:
+        self.model = model = space.model
+        self.moving = tuple(name for name in model.latents if kind_of(model.variables[name]) == "continuous")
+        self.replica = Replica(_user_density(space), self.moving)
+        self.score = scorer(self.replica)
+
+    def mode(self) -> Mode:
+        """Climb in the continuous variables, given the discrete ones."""
+        converged = not self.moving or _climb(Target(self.replica, self.moving, Sampler()))
+        log_density, values = self.score(), {}
+        outputs = dict(zip(_recorded(self.model), self.score.outputs))
+        for name, variable in self.model.variables.items():
+            if name in outputs:
+                values[name] = typed(outputs[name].copy(), variable.dtype)[()]
+            elif variable.latent:
+                values[name] = np.array(variable.values, variable.dtype)[self.replica[name]]
+        return Mode(values, log_density, converged)
+
+
+def _climb(target: Target) -> bool:
+    smooth = target.replica.density.differentiable(target.names)
+    converged = _repeat(_quasi_newton if smooth else _simplex, target)
+    if smooth and not converged and target.dim <= MOST_CORNERS:
+        _repeat(_simplex, target)  # Gradients stall against a wall, where a simplex slides along it.
+        converged = _repeat(_quasi_newton, target)
+    return converged
+
+
+def _repeat(search: Callable[[Target, Array], tuple[Array, float, bool]], target: Target) -> bool:
+    """Rounds of a local search, each rescaled at the last one's end, until one gains nothing."""
+    position, value = target.position, -np.inf
+    for _ in range(ROUNDS):
+        with np.errstate(all="ignore"):
+            before, (position[:], value, level) = value, search(target, position.copy())
+        if value - before <= 1e-12 * (1 + abs(value)):
+            return level
+    return False
+
+
+def _quasi_newton(target: Target, start: Array) -> tuple[Array, float, bool]:
+    """The best point, its value, and whether the start was level: within 0.01 standard deviations of a peak."""
+    from scipy.optimize import minimize
+
+    first, slope = target.log_density_and_gradient(start)
+    scales = _scales(target.log_density_and_gradient, start, slope)
+    distance = float(abs(scales * slope).max(initial=0))
+    # Far down an exponential slope a standard deviation is no step at all, and the density's differences
+    # have no digits. There the unit is Newton's step, and the logarithm of the depth is what is lowered.
+    far = FAR < distance < np.inf
+    scales *= distance if far else 1
+    best, top = start, first
+
+    def cost(steps: Array) -> tuple[float, Array]:
+        nonlocal best, top
+        position = start + scales * steps
+        value, gradient = target.log_density_and_gradient(position)
+        if not (np.isfinite(value) and np.isfinite(gradient).all()):
+            # Worse than the start, but finite, so that the line search backs off.
+            return 1.0, np.zeros(len(start))
+        if value >= top:
+            best, top = position, value
+        if far:
+            return np.arcsinh(first) - np.arcsinh(value), -scales * (gradient / np.hypot(1, value))
+        return first - value, -scales * gradient
+
+    options = {"ftol": 1e-15, "gtol": 1e-9, "maxiter": 2000, "maxcor": 20, "maxls": 50}
+    minimize(cost, np.zeros(len(start)), jac=True, method="L-BFGS-B", options=options)
+    return best, top, distance < 0.01
+
+
+def _scales(function: Callable[[Array], tuple[float, Array]], start: Array, slope: Array) -> Array:
+    """Each coordinate's conditional standard deviation; 1 where it is flat, since a log scale must not leap."""
+    scales = np.ones(len(start))
+    for i in range(len(start)) if len(start) <= MOST_SCALED else ():
+        moved, step = start.copy(), np.copysign(1e-6 * max(abs(start[i]), 1e-2), slope[i])
+        moved[i] += step
+        value, gradient = function(moved)
+        if np.isfinite(value) and 0 < (curvature := (slope[i] - gradient[i]) / step) < np.inf:
+            scales[i] = min(curvature**-0.5, max(abs(start[i]), 1))
+    return scales
+
+
+def _simplex(target: Target, start: Array) -> tuple[Array, float, bool]:
+    from scipy.optimize import minimize
+
+    corners = start + np.vstack([np.zeros(len(start)), np.diag(0.1 * np.maximum(abs(start), 1))])
+    options = {"adaptive": len(start) > 2, "xatol": 1e-8, "fatol": 1e-12, "initial_simplex": corners}
+    found = minimize(lambda x: -target.log_density(x), start, method="Nelder-Mead", options=options)
+    return found.x, -found.fun, True

@@ -1,0 +1,1 @@
+"""Forward draws and scores: `simulate`, `predict` and `log_likelihood`."""

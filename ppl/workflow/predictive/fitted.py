@@ -1,0 +1,189 @@
+"""A result's draws, lined up by label with a model that may hold other data."""
+
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ppl.diagnostics.results import dataset
+from ppl.expressions.graph.node import Input
+from ppl.modeling.dimensions import as_labels
+from ppl.modeling.joint import Model
+from ppl.modeling.variables import Variable
+from ppl.native.memory import Array
+from ppl.workflow.predictive.forward import Extension
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class Alignment(NamedTuple):
+    """Where each label of each of a variable's axes is in the result, or -1; and what is new, if anything."""
+
+    positions: list[Array]
+    extension: Extension | None
+
+
+class Fit:
+    """`fitted` names the model's latent variables that the run moved, whether or not it kept them."""
+
+    def __init__(self, model: Model, idata: Any, verb: str) -> None:
+        self.model, self.idata, self.verb = model, idata, verb
+        self.posterior = dataset(idata, "posterior")
+        # A result from elsewhere does not say what it left out, so nothing may be taken to be new.
+        blocks = json.loads(self.posterior.attrs.get("samplers", "null")) or [{"variables": model.latents}]
+        moved = {name for block in blocks for name in block["variables"]}
+        self.fitted = [name for name in model.latents if name in moved or self.kept(name)]
+        if not self.fitted:
+            raise ValueError(
+                f"{verb} needs a fit of this model, but the result has none of its latent variables. "
+                f"It has: {', '.join(map(str, self.posterior.data_vars))}."
+            )
+
+    def kept(self, name: str) -> bool:
+        return name in dataset(self.idata, "posterior", name)
+
+    def _stored(self, name: str) -> "xarray.DataArray":
+        if self.model.variables[name].kind == "likelihood":
+            return dataset(self.idata, "observed_data")[name]
+        if not self.kept(name):
+            raise ValueError(
+                f"{self.verb} needs {name!r}, which was fitted but is not in the result. Drawing it afresh "
+                "would ignore the data. Sample again with it in keep=."
+            )
+        stored = dataset(self.idata, "posterior", name)[name]
+        for dim in {"chain", "draw"}.difference(stored.dims):
+            raise ValueError(
+                f"{name!r} has no dimension {dim!r} in the result. Select with a list: {dim}=[0]."
+            )
+        return stored
+
+    def alignment(self, name: str) -> Alignment:
+        variable, stored = self.model.variables[name], self._stored(name)
+        dims = tuple(dim for dim in stored.dims if dim not in ("chain", "draw"))
+        if set(dims) != set(variable.dims):
+            raise ValueError(f"{name!r} was fitted with the dimensions {dims}, but now has {variable.dims}.")
+        positions = [self._positions(variable, dim, stored) for dim in variable.dims]
+        if all((found >= 0).all() for found in positions):
+            return Alignment(positions, None)
+        return Alignment(positions, self._extension(variable, positions, stored))
+
+    def continues(self, variable: Variable) -> bool:
+        """Whether a likelihood is a series with steps that the fitted data did not have."""
+        if (time := _time(variable)) is None or "observed_data" not in self.idata:
+            return False
+        if (stored := dataset(self.idata, "observed_data").get(variable.name)) is None:
+            return False
+        if time in stored.dims and time in self.model.dimensions.labels:
+            return bool((self._positions(variable, time, stored) < 0).any())
+        return bool(self.model.dimensions.sizes[time] > stored.sizes.get(time, np.inf))
+
+    def _positions(self, variable: Variable, dim: str, stored: "xarray.DataArray") -> Array:
+        import pandas as pd
+
+        labels, old = self.model.dimensions.labels.get(dim), as_labels(stored[dim].values)
+        if labels is None:
+            size = self.model.dimensions.sizes[dim]
+            time = dim == _time(variable) and not dim.startswith(f"{variable.name}_dim_")
+            if size != len(old) and not time:
+                raise ValueError(
+                    f"{variable.name!r} was fitted with length {len(old)} along {dim!r}, but now has {size}, and "
+                    "without labels there is no telling which elements are the same. Declare "
+                    "dims={name: labels} in both models."
+                )
+            return np.where(np.arange(size) < len(old), np.arange(size), -1)
+        if _sort_of(labels) != _sort_of(old):
+            raise ValueError(
+                f"Dimension {dim!r} was fitted with {_sort_of(old)} as labels, such as {old[0]}, but now has "
+                f"{_sort_of(labels)}, such as {labels[0]}. Use the same kind in both models."
+            )
+        labelled = json.loads(self.posterior.attrs.get("labelled", "null"))
+        if (
+            labelled is not None
+            and dim not in labelled
+            and not np.array_equal(labels, np.arange(len(labels)))
+        ):
+            raise ValueError(
+                f"Dimension {dim!r} was fitted without labels, so there is no telling which element "
+                f"{labels[0]} is. Declare dims={{name: labels}} in both models."
+            )
+        if np.float32 in (labels.dtype, old.dtype):  # 0.1 is another number in each precision.
+            labels, old = labels.astype(np.float32), old.astype(np.float32)
+        return np.asarray(pd.Index(old).get_indexer(labels))
+
+    def _extension(self, variable: Variable, positions: list[Array], stored: "xarray.DataArray") -> Extension:
+        """New elements are drawn given the old. That needs independent events, or a series to continue."""
+        rank = len(positions)
+        batch = 0 if variable.dist is None else rank - variable.dist.event_ndim
+        new, steps = np.zeros((1,) * rank, bool), 0
+        for axis, (dim, found) in enumerate(zip(variable.dims, positions)):
+            if (found >= 0).all():
+                continue
+            refusal = f"{self.verb} cannot extend {variable.name!r} to new labels of {dim!r}"
+            if dim == _time(variable):
+                steps = stored.sizes[dim]
+                if not np.array_equal(found[:steps], np.arange(steps)):
+                    raise ValueError(
+                        f"{refusal}: list all {steps} fitted steps, in order, and then the new ones."
+                    )
+            elif axis < batch:
+                new = new | (found < 0).reshape(-1, *(1,) * (rank - 1 - axis))
+            else:
+                raise ValueError(
+                    f"{refusal}: its elements are not independent along that dimension, so new ones would have "
+                    "to be drawn given the fitted ones. Fit a model that includes the new labels."
+                )
+        return Extension(new, steps)
+
+    def values(self, names: Iterable[str]) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The chains and draws at which all these were kept, and their values there, on one first axis.
+
+        New elements hold a copy of some old one. Observed data have a first axis of length 1.
+        """
+        stored = {name: self._stored(name) for name in names}
+        leading = {dim: np.atleast_1d(self.posterior[dim].values) for dim in ("chain", "draw")}
+        for name in (
+            name for name, array in stored.items() if "draw" in array.dims and name not in self.posterior
+        ):
+            leading["draw"] = np.intersect1d(leading["draw"], stored[name]["draw"].values)
+        if not leading["chain"].size * leading["draw"].size:
+            raise ValueError(
+                f"{self.verb} needs draws at which all of {list(stored)} were kept, but has none."
+            )
+        values = {}
+        for name, array in stored.items():
+            variable = self.model.variables[name]
+            if "draw" in array.dims and array.sizes["draw"] != len(leading["draw"]):
+                array = array.sel(draw=leading["draw"])
+            own = [dim for dim in leading if dim in array.dims]
+            value = array.transpose(*own, *variable.dims).values
+            value = value.reshape(-1, *value.shape[len(own) :])
+            for axis, found in enumerate(self.alignment(name).positions, 1):
+                if not np.array_equal(found, np.arange(value.shape[axis])):
+                    value = value.take(found, axis)
+            self._require_possible(variable, value)
+            values[name] = value
+        return leading, values
+
+    def _require_possible(self, variable: Variable, value: Array) -> None:
+        """The model's expressions rely on each variable's range, as when it is an index."""
+        assert isinstance(variable.node.op, Input)
+        low, high = variable.node.op.bounds
+        for extreme in (value.min(), value.max()) if value.size and variable.latent else ():
+            slack = 1e-6 * abs(extreme) * (value.dtype.kind == "f")  # Draws may have been rounded.
+            if not low - slack <= extreme <= high + slack:
+                raise ValueError(
+                    f"The result has {extreme:g} as a draw of {variable.name!r}, which in this model lies from "
+                    f"{low:g} to {high:g}. {self.verb} needs a model that allows the fitted values."
+                )
+
+
+def _time(variable: Variable) -> str | None:
+    """The dimension along which its distribution can draw later steps given the earlier."""
+    axis: int | None = getattr(variable.dist, "time_axis", None)
+    return None if axis is None else variable.dims[axis]
+
+
+def _sort_of(labels: Array) -> str:
+    return {"U": "text", "S": "text", "M": "dates", "m": "durations"}.get(labels.dtype.kind, "numbers")

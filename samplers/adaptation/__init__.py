@@ -1,0 +1,1 @@
+"""What the samplers of continuous variables learn in warm-up."""

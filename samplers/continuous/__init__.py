@@ -1,1 +1,0 @@
-"""What the samplers of continuous variables share: warm-up history, learnt directions, checks of settings."""

@@ -1,0 +1,1 @@
+"""Samplers of fields and of finite priors."""

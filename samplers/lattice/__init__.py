@@ -1,1 +1,0 @@
-"""The compiled moves that the field samplers are made of. Each reads the pairwise form alone."""

@@ -1,0 +1,271 @@
+"""Every compiled move, driven on random pairwise forms, against enumeration."""
+
+import ctypes
+import itertools
+
+import numpy as np
+import pytest
+from numba import types
+from scipy import special, stats
+
+from ppl.plugin import OK, Pairwise, Record
+from ppl.plugin.discrete import Graph, Lattice
+from ppl.plugin.lowlevel import RecordType, aligned_copy, c_function
+from ppl.samplers.discrete import chances
+from ppl.samplers.discrete.field import FieldSampler
+from ppl.samplers.discrete.gibbs import Gibbs
+from ppl.samplers.discrete.single_site import SingleSite
+from ppl.samplers.discrete.swap import Swap
+from ppl.samplers.discrete.swendsen_wang import SwendsenWang
+from ppl.samplers.discrete.wolff import Wolff
+
+ISING = np.array([[[1.0, -1], [-1, 1]]])
+
+
+class Chain:
+    """A sampler's kernel, stepped by hand."""
+
+    def __init__(self, sampler, form, start, seed=0, threads=1):
+        self.x = aligned_copy(np.array(start), np.uint8)
+        self.state = Record(sampler.start(form, self.x, None, threads))
+        self.path = sampler.report([], [self.state])["path"]
+        self.flag, self.rng = np.zeros(1, np.int64), np.random.SeedSequence(seed).generate_state(4, np.uint64)
+        self.target = Record({"tune": False, "changed": True, "control": self.flag.ctypes.data})
+        records = RecordType(self.state.layout), RecordType(self.target.layout)
+        code = c_function(
+            sampler.kernel(None, self.state), types.int64(*records, types.CPointer(types.uint64))
+        )
+        self.function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(code.address)
+        self.arguments = self.state.address, self.target.address, self.rng.ctypes.data
+
+    def run(self, sweeps, tune=False):
+        self.target["tune"] = tune
+        draws = np.empty((sweeps, len(self.x)), np.uint8)
+        for sweep in range(sweeps):
+            assert self.function(*self.arguments) == OK
+            draws[sweep] = self.x
+        return draws
+
+
+def enumerate_form(form):
+    n = form.graph.n
+    x = np.array(list(itertools.product(range(form.q), repeat=n)))
+    sites, (u, v) = np.arange(n), form.graph.edges.T
+    logs = form.site[sites % len(form.site), x].sum(axis=1)
+    for strength, weights, table in zip(form.strengths, form.weights, form.tables):
+        logs += (strength * weights * table[x[:, u], x[:, v]]).sum(axis=1)
+    if form.has_total:
+        totals = form.scores[sites % len(form.scores), x].sum(axis=1)
+        logs += form.penalty[totals.astype(int)] if form.counted else form.penalty[0] * totals**2
+    return x, logs
+
+
+def worst_error(sampler, form, sweeps=20_000, allowed=None, path=""):
+    """The largest error, in standard errors, among the probabilities of values at pairs of sites."""
+    states, logs = enumerate_form(form)
+    logs = logs if allowed is None else np.where(allowed(states), logs, -np.inf)
+    chain = Chain(sampler, form, states[logs.argmax()])
+    assert path in chain.path
+    chain.run(200, tune=True)
+    draws, law = chain.run(sweeps), special.softmax(logs)
+    assert np.isfinite(logs[draws @ form.q ** np.arange(form.graph.n)[::-1]]).all()
+    all_states = np.eye(form.q)[states].reshape(len(states), -1)
+    exact = (all_states.T * law) @ all_states
+    batches = np.eye(form.q)[draws].reshape(100, sweeps // 100, -1)
+    means = batches.transpose(0, 2, 1) @ batches / batches.shape[1]
+    # A rare event's batches can all be empty, so take at least the error of independent draws.
+    variance = np.maximum(means.var(axis=0, ddof=1) / 100, (exact * (1 - exact) + 1 / sweeps) / sweeps)
+    return np.max(np.abs(means.mean(axis=0) - exact) / np.sqrt(variance))
+
+
+LIMIT = stats.t.isf(1e-3 / 2 / 30_000, 99)  # One false alarm in 1,000, over all the comparisons below.
+
+
+def random_form(seed, q, layers, **total):
+    rng = np.random.default_rng(seed)
+    n = {2: 8, 3: 6, 4: 5}[q]
+    graph = Graph(n, [rng.choice(n, 2, replace=False) for _ in range(2 * n)])
+    site, tables = rng.normal(0, 0.5, (n, q)), rng.normal(0, 0.7, (layers, q, q))
+    return Pairwise(
+        graph, site, rng.uniform(0.4, 0.8, layers), rng.normal(size=(layers, 2 * n)), tables, **total
+    )
+
+
+SAMPLERS = [Gibbs(), SingleSite(), SwendsenWang(), Wolff(), FieldSampler(), Swap(conserve=False)]
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=repr)
+@pytest.mark.parametrize(("q", "layers"), [(2, 1), (2, 2), (3, 1), (4, 2)])
+def test_random_graphs(sampler, q, layers):
+    assert worst_error(sampler, random_form(10 * q + layers, q, layers)) < LIMIT
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=repr)
+@pytest.mark.parametrize(
+    ("graph", "q", "layers"),
+    [
+        (Graph(1), 2, 0),
+        (Graph(3), 3, 1),
+        (Lattice(1, periodic=True), 2, 1),
+        (Lattice(3, periodic=True), 2, 0),
+        (Lattice(3, periodic=True), 1, 1),
+    ],
+    ids=repr,
+)
+def test_degenerate_forms(sampler, graph, q, layers):
+    form = Pairwise(
+        graph,
+        np.arange(q)[None] / 2,
+        np.ones(layers),
+        np.ones((layers, 1)),
+        np.eye(q) * np.ones((layers, 1, 1)),
+    )
+    assert worst_error(sampler, form, 3000) < LIMIT
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS, ids=repr)
+def test_256_values(sampler):
+    angles = 2 * np.pi * np.arange(256) / 256
+    tables = np.cos(angles[:, None] - angles)[None]
+    form = Pairwise(Lattice(2, periodic=False), np.sin(angles)[None], np.ones(1), np.ones((1, 1)), tables)
+    states, logs = enumerate_form(form)
+    batches = Chain(sampler, form, [0, 255]).run(2000).reshape(100, -1).mean(axis=1)
+    assert abs(batches.mean() - special.softmax(logs) @ states[:, 0]) < 4 * stats.sem(batches) < 15
+
+
+def test_a_wrong_temperature_is_noticed():
+    class Hot(Gibbs):
+        def moves(self, form):
+            return super().moves(
+                Pairwise(form.graph, form.site, 0.9 * form.strengths, form.weights, form.tables)
+            )
+
+    assert worst_error(Hot(), random_form(21, 2, 1)) > LIMIT
+
+
+@pytest.mark.parametrize("sampler", [SwendsenWang(), Wolff(), FieldSampler()], ids=repr)
+@pytest.mark.parametrize("strength", [0.9, -0.9])
+def test_potts_clusters(sampler, strength):
+    lattice = Lattice((2, 3), periodic=(False, True))
+    form = Pairwise(lattice, np.zeros((1, 3)), np.array([strength]), np.ones((1, 1)), np.eye(3)[None])
+    assert worst_error(sampler, form) < LIMIT
+
+
+LATTICES = [
+    Lattice((3, 3), periodic=True),
+    Lattice((2, 5), periodic=True),
+    Lattice((3, 4), periodic=False),
+    Lattice((2, 2, 3), periodic=(True, False, True)),
+    Lattice((3, 4), periodic=True, kind="triangular"),
+    Lattice((3, 4), periodic=(False, True), kind="honeycomb"),
+]
+
+
+@pytest.mark.parametrize("lattice", LATTICES, ids=repr)
+@pytest.mark.parametrize("sampler", [Gibbs(), SingleSite()], ids=repr)
+def test_thresholds(lattice, sampler):
+    signs = np.random.default_rng(1).choice([-1.0, 1.0], (1, lattice.n_edges))
+    for weights, tables in [
+        (np.ones((1, 1)), ISING),
+        (signs, ISING),
+        (signs, np.array([[[0.0, 0], [0, 3]]])),
+    ]:
+        form = Pairwise(lattice, np.array([[0.0, 0.2]]), np.array([0.2]), weights, tables)
+        assert worst_error(sampler, form, 10_000, path="thresholds") < LIMIT
+
+
+@pytest.mark.parametrize("lattice", LATTICES[:2], ids=repr)
+@pytest.mark.parametrize("q", [2, 3])
+def test_vectors(lattice, q):
+    rng = np.random.default_rng(q)
+    site, table = rng.normal(0, 0.5, (lattice.n, q)), rng.normal(size=(q, q))
+    site[1, 0] = site[2, -1] = -np.inf
+    form = Pairwise(
+        lattice, site, np.array([0.2]), rng.normal(size=(1, lattice.n_edges)), (table + table.T)[None]
+    )
+    assert worst_error(Gibbs(), form, path="vectors") < LIMIT
+
+
+@pytest.mark.parametrize("shape", [(7, 19), (64, 3), (5, 128), (131,), (4, 5, 9)])
+@pytest.mark.parametrize("q", [2, 3])
+def test_each_site_of_a_large_lattice_sees_its_own_neighbours(shape, q):
+    """Frozen, and with ties broken by the site term, a sweep has fixed points only at local optima."""
+    rng = np.random.default_rng(0)
+    kinds = ["square", "triangular"][: 1 + (len(shape) == 2)]
+    for periodic, kind, alike in itertools.product([False, True], kinds, [False, True]):
+        lattice = Lattice(shape, periodic=periodic, kind=kind)
+        weights = np.ones((1, 1)) if alike else rng.choice([-1.0, 1.0], (1, lattice.n_edges))
+        form = Pairwise(lattice, 100.0 * np.arange(q)[None], np.array([1e3]), weights, np.eye(q)[None])
+        x = Chain(Gibbs(), form, rng.integers(q, size=lattice.n)).run(300)[-1]
+        odds = np.tile(form.site, (lattice.n, 1))
+        for own, other in (lattice.edges.T, lattice.edges.T[::-1]):
+            np.add.at(odds, (own, x[other]), 1e3 * weights[0])
+        np.testing.assert_array_equal(x, odds.argmax(axis=1))
+
+
+def test_threads_share_a_large_lattice_and_change_nothing():
+    lattice = Lattice((2049, 2049), periodic=True)
+    form = Pairwise(lattice, np.zeros((1, 2)), np.array([0.2]), np.ones((1, 1)), ISING)
+    one, five = (Chain(Gibbs(), form, np.zeros(lattice.n), threads=threads).run(30)[-1] for threads in (1, 5))
+    np.testing.assert_array_equal(one, five)
+    picture = 2 * one.reshape(lattice.shape).astype(np.int8) - 1
+    onsager = 0.2141144  # The correlation of neighbours.
+    assert abs((picture * np.roll(picture, 1, 0)).mean() - onsager) < 5 / np.sqrt(lattice.n)
+
+
+def test_probabilities_below_sixteen_bits_are_not_rounded():
+    lattice, p, sweeps = Lattice((1000, 1000), periodic=True), 0.4 / 65536, 100
+    form = Pairwise(lattice, np.array([[0, special.logit(p)]]), np.zeros(1), np.ones((1, 1)), ISING)
+    chain = Chain(Gibbs(), form, np.zeros(lattice.n))
+    count, expected = sum(np.count_nonzero(chain.run(1)) for _ in range(sweeps)), p * lattice.n * sweeps
+    assert abs(count - expected) < 4 * np.sqrt(expected)
+
+
+@pytest.mark.parametrize("rule", [chances.HEAT_BATH, chances.METROPOLIS, chances.BOND])
+def test_byte_steps_invert_the_chances(rule):
+    for byte in np.flatnonzero(np.isfinite(chances._STEPS[rule])):
+        assert chances.chance.py_func(rule, chances._STEPS[rule, byte]) == pytest.approx(
+            byte / 256, abs=1e-15
+        )
+
+
+@pytest.mark.parametrize("sampler", [Gibbs(), SingleSite(), FieldSampler(), Swap()], ids=repr)
+def test_squared_total(sampler):
+    scores = np.random.default_rng(0).normal(size=(6, 3))
+    assert worst_error(sampler, random_form(1, 3, 1, scores=scores, penalty=np.array([-0.3]))) < LIMIT
+
+
+@pytest.mark.parametrize("q", [2, 3])
+def test_fixed_total(q):
+    penalty = np.where(np.arange(20) == 5, 0, -np.inf)
+    form = random_form(2, q, 1, scores=np.arange(q, dtype=float)[None], penalty=penalty, counted=True)
+    for sampler in (Swap(), FieldSampler()):
+        assert worst_error(sampler, form) < LIMIT
+    for sampler in (Gibbs(), SingleSite(), Wolff(), SwendsenWang()):
+        with pytest.raises(ValueError, match="swap"):
+            sampler.moves(form)
+
+
+@pytest.mark.parametrize("neighbours", [False, True])
+def test_swaps_keep_the_counts_of_the_start(neighbours):
+    form = Pairwise(LATTICES[0], np.zeros((1, 2)), np.array([0.4]), np.ones((1, 1)), ISING)
+    assert worst_error(Swap(neighbours), form, allowed=lambda x: x.sum(axis=1) == 4) < LIMIT
+
+
+@pytest.mark.parametrize("sampler", [Gibbs(), SingleSite(), FieldSampler(), Swap(conserve=False)], ids=repr)
+def test_forbidden_pairs(sampler):
+    tables = np.array([[[0, 0], [0, -np.inf]]])
+    form = Pairwise(LATTICES[0], np.array([[0, 0.5]]), np.ones(1), np.ones((1, 1)), tables)
+    assert worst_error(sampler, form) < LIMIT
+
+
+@pytest.mark.parametrize("sampler", [SingleSite(), Gibbs(), Swap()], ids=repr)
+@pytest.mark.parametrize("q", [2, 3])
+def test_gain_follows_outside_changes(sampler, q):
+    form, rng = random_form(3, q, 1), np.random.default_rng(0)
+    chain = Chain(sampler, form, np.zeros(form.graph.n))
+    for _ in range(20):
+        chain.x[:], form.strengths[:] = rng.integers(q, size=form.graph.n), rng.normal()
+        before = form.log_density(chain.x)
+        chain.run(1)
+        assert chain.state["gain"] == pytest.approx(form.log_density(chain.x) - before, abs=1e-12)
