@@ -26,7 +26,7 @@ class BrokenSampler(ValueError):
 @functools.cache
 def _compile(kernel: Kernel, state: Layout, target: Layout) -> int:
     signature = types.int64(RecordType(state), RecordType(target), types.CPointer(types.uint64))
-    return int(c_function(kernel, signature).address)
+    return c_function(kernel, signature)
 
 
 def _guarded(guard: Any, target: Any, rng: Any) -> int:

@@ -33,7 +33,7 @@ class Move:
     ) -> None:
         self.name, self.counts_gain = name, counts_gain
         self.work = Record({"code": 0} | work)
-        self.work["code"] = c_function(function, _signature(self.work)).address
+        self.work["code"] = c_function(function, _signature(self.work))
         self.address = self.work.address
 
 

@@ -80,7 +80,7 @@ def threshold_work(form: Pairwise, stencil: Stencil, rule: int) -> dict[str, Any
     return {
         "plan": plan,
         "jobs": jobs,
-        "worker": c_function(_sweep_parts, types.int64(RecordType(jobs[0].layout))).address,
+        "worker": c_function(_sweep_parts, types.int64(RecordType(jobs[0].layout))),
         "team": new_team(parts),
         "site": form.site,
         "strengths": form.strengths,

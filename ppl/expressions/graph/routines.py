@@ -42,7 +42,7 @@ class Routine(Op):
 
 def compiled(function: Callable[[Any], int]) -> int:
     """The address of a routine written for Numba."""
-    return int(c_function(function, ROUTINE).address)
+    return c_function(function, ROUTINE)
 
 
 @dataclass(frozen=True)

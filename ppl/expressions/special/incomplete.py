@@ -77,7 +77,7 @@ def _by_numpy(*values: Array) -> Array:
 
 
 def _address() -> int:
-    return int(c_function(_fraction_part, numba.float64(*[numba.float64] * 5)).address)
+    return c_function(_fraction_part, numba.float64(*[numba.float64] * 5))
 
 
 def _slope(part: int, low: float = 0.0, high: float = 0.0) -> Callable[..., Node]:

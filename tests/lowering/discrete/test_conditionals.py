@@ -33,7 +33,7 @@ def assert_gains_are_exact(target):
         {"sites": sites, "position": states[row] * 1.0, "moves": moves, "gains": np.zeros(300)}
     )
     function = c_function(_walk, types.int64(RecordType(work.layout)))
-    ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(function.address)(work.address)
+    ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(function)(work.address)
     for (site, choice, keep), gain in zip(moves, work["gains"]):
         choices = np.array(np.unravel_index(row, sites["choices"]))
         choices[site] = choice

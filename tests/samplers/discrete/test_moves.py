@@ -35,7 +35,7 @@ class Chain:
         code = c_function(
             sampler.kernel(None, self.state), types.int64(*records, types.CPointer(types.uint64))
         )
-        self.function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(code.address)
+        self.function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(code)
         self.arguments = self.state.address, self.target.address, self.rng.ctypes.data
 
     def run(self, sweeps, tune=False):
