@@ -33,9 +33,10 @@ class Standardized(NamedTuple):
 
 
 class Distribution:
-    """Subclasses declare their parameters in `__init__`, set `support`, and write `density`.
+    """Subclasses declare their parameters in `__init__`, set `support`, and write `log_density`.
 
-    `tails` adds the log-CDF, truncation and censoring. `draw`, `quantile` or `tails` adds forward draws.
+    `tails`, the log-CDF and log-survival, adds truncation and censoring. `draw`, `quantile` or `tails` adds
+    forward draws. `log_density` is the bare formula; users call `logp`, which is right at any value.
     """
 
     support: Support = real
@@ -114,9 +115,9 @@ class Distribution:
         """How many last axes make one event. Their lengths may be left to the variable's shape."""
         return max(len(self.event_shape), self.support.event_ndim)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         """Each event's log-density, constants included. It may assume the support and valid parameters."""
-        raise NotImplementedError(f"{type(self).__name__} must define `density(self, x)`.")
+        raise NotImplementedError(f"{type(self).__name__} must define `log_density(self, x)`.")
 
     def tails(self, x: Tensor) -> Tails:
         """log P(X <= x) and log P(X > x). It may assume an x in the support and below its upper end."""
@@ -126,13 +127,13 @@ class Distribution:
         )
 
     def has_atom(self, x: Tensor) -> Tensor:
-        """Whether x is a point mass among continuous values. There `density` is a probability."""
+        """Whether x is a point mass among continuous values. There `log_density` is a probability."""
         return as_tensor(False)
 
     def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
         """The least x whose tails reach these two logs, which belong to one probability."""
         shape = np.broadcast_shapes(lower.shape, self.batch_shape)
-        return search(self.log_tails, self.interval(), broadcast_to(lower, shape), upper)
+        return search(self.tails_anywhere, self.interval(), broadcast_to(lower, shape), upper)
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
         """Independent draws, as an expression of this shape, which includes the event's axes."""
@@ -185,17 +186,19 @@ class Distribution:
             result = fn.where(valid, result, otherwise)
         return result
 
-    def log_prob(self, x: Tensor) -> Tensor:
-        """The log-density of each event as an expression, -inf outside the support."""
+    def term(self, x: Tensor) -> Tensor:
+        """What x adds to a model's log-density, event by event: `logp`, for inputs that are already checked."""
         shape = np.broadcast_shapes(x.shape[: x.ndim - self.event_ndim], self.batch_shape)
-        return broadcast_to(self.guarded(self.supported(x)), shape)
+        return broadcast_to(self.guarded(self.log_density_anywhere(x)), shape)
 
-    def supported(self, x: Tensor) -> Tensor:
-        """`density`, and -inf outside the support."""
+    def log_density_anywhere(self, x: Tensor) -> Tensor:
+        """`log_density`, and -inf outside the support."""
+        if hasattr(type(self), "density"):
+            raise TypeError(f"Rename {type(self).__name__}'s method `density` to `log_density`.")
         inside = _throughout(self.support.contains(x), self.event_ndim - self.support.event_ndim)
-        return fn.where(inside, self.density(x), -np.inf)
+        return fn.where(inside, self.log_density(x), -np.inf)
 
-    def log_tails(self, x: Tensor) -> Tails:
+    def tails_anywhere(self, x: Tensor) -> Tails:
         """`tails` at any x."""
         support = self.interval()
         x = fn.floor(x) if support.discrete and x.node.dtype == "float" else x
@@ -213,7 +216,7 @@ class Distribution:
     def logp(self, x: Operand) -> Any:
         """The log-density at x: numbers for numbers, an expression inside a model."""
         point = self._point(x)
-        result = self.log_prob(point)
+        result = self.term(point)
         if point.node.constant:
             result = fn.where(fn.isinf(point).any(tuple(range(-self.event_ndim, 0))), -np.inf, result)
         return self._answer(result, point)
@@ -229,7 +232,7 @@ class Distribution:
     def _tail(self, x: Operand, side: int) -> Any:
         point = self._point(x)
         shape = np.broadcast_shapes(point.shape, self.batch_shape)
-        return self._answer(broadcast_to(self.guarded(self.log_tails(point)[side]), shape), point)
+        return self._answer(broadcast_to(self.guarded(self.tails_anywhere(point)[side]), shape), point)
 
     def _answer(self, result: Tensor, point: Tensor) -> Any:
         """Numbers if the result is known. Otherwise an expression, whose own infinities are not bad data."""

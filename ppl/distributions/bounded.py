@@ -30,8 +30,8 @@ class LogNormal(Distribution):
     def __init__(self, mu: Operand = 0.0, sigma: Operand = None, tau: Operand = None) -> None:
         self.normal = Normal(self.parameter("mu", mu), self.spread(sigma, "tau", tau))
 
-    def density(self, x: Tensor) -> Tensor:
-        return self.normal.density(fn.log(x)) - fn.log(x)
+    def log_density(self, x: Tensor) -> Tensor:
+        return self.normal.log_density(fn.log(x)) - fn.log(x)
 
     def tails(self, x: Tensor) -> Tails:
         return self.normal.tails(fn.log(x))
@@ -61,7 +61,7 @@ class Gamma(Distribution):
             self.beta = self.parameter("beta", beta, positive)
         self.support = _with_edges(nonnegative, self.alpha)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         normaliser = self.alpha * special.log_factors(self.beta) - fn.gammaln(self.alpha)
         return as_tensor(fn.xlogy(self.alpha - 1, x) - self.beta * x + normaliser)
 
@@ -97,7 +97,7 @@ class InverseGamma(Distribution):
             self.alpha = self.parameter("alpha", alpha, positive)
             self.beta = self.parameter("beta", 1.0 if beta is None else beta, positive)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         normaliser = self.alpha * fn.log(self.beta) - fn.gammaln(self.alpha)
         return as_tensor(normaliser - (self.alpha + 1) * fn.log(x) - self.beta * (1 / x))
 
@@ -119,7 +119,7 @@ class Weibull(Distribution):
     def _log_hazard(self, x: Tensor) -> Tensor:
         return self.alpha * (fn.log(x) - fn.log(self.beta))
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         normaliser = fn.log(self.alpha) - self.alpha * fn.log(self.beta)
         return fn.xlogy(self.alpha - 1, x) - fn.exp(self._log_hazard(x)) + normaliser
 
@@ -137,7 +137,7 @@ class Pareto(Distribution):
         self.alpha, self.m = self.parameter("alpha", alpha, positive), self.parameter("m", m, positive)
         self.support = Interval(self.m)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         return fn.log(self.alpha) + self.alpha * fn.log(self.m) - (self.alpha + 1) * fn.log(x)
 
     def tails(self, x: Tensor) -> Tails:
@@ -174,7 +174,7 @@ class Beta(Distribution):
             self.alpha, self.beta = mu * nu, (1 - mu) * nu
         self.support = _with_edges(unit_interval, self.alpha, self.beta)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         a, b = self.alpha, self.beta
         # The guarded form costs twice as much, so it is kept for where it is computed once.
         once = all(shape.node.constant for shape in (a, b)) or not (a.shape or b.shape)
@@ -199,7 +199,7 @@ class VonMises(Distribution):
     def _peak(self) -> Tensor:
         return -fn.log(math.tau * special.i0e(self.kappa))
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         half, centre = x / 2, self.mu / 2
         if x.node.constant and not centre.shape:  # The data's sines are then taken once, not at every step.
             chord = fn.sin(half) * fn.cos(centre) - fn.cos(half) * fn.sin(centre)

@@ -73,7 +73,7 @@ class Categorical(Classes):
         self.chances(p, logit_p)
         self.support = Integers(0, self.p.shape[-1] - 1)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         if self.p.ndim > 1 and self.logits is not None:
             return pick(self.logits, x) - reductions.logsumexp(self.logits, -1)
         if self.p.size > x.size and not self.p.node.constant:
@@ -97,7 +97,7 @@ class OrderedLogistic(Distribution):
         self.cutpoints = self.parameter("cutpoints", cutpoints, increasing)
         self.support = Integers(0, self.cutpoints.shape[-1])
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         # expit(b) - expit(a) = expit(b) expit(-a) (1 - exp(a - b)): no difference of near-equal numbers.
         far = np.full((*self.cutpoints.shape[:-1], 1), 1e300)
         edges = concatenate([-far, self.cutpoints, far], -1)
@@ -122,7 +122,7 @@ class Multinomial(Classes):
         self.event_shape = self.p.shape[-1:]
         self.support = Compositions(self.n)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         orders = fn.gammaln(self.n + 1) - reductions.sum(fn.gammaln(x + 1), -1)
         return orders + reductions.sum(fn.xlogy(x, self.p), -1)
 
@@ -148,7 +148,7 @@ class Dirichlet(Distribution):
         self.a = self.parameter("a", a, positive, event_ndim=1)
         self.event_shape = self.a.shape[-1:]
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         normaliser = fn.gammaln(reductions.sum(self.a, -1)) - reductions.sum(fn.gammaln(self.a), -1)
         return reductions.sum(fn.xlogy(self.a - 1, x), -1) + normaliser
 

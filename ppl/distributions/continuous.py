@@ -23,7 +23,7 @@ class LocationScale(Distribution):
     location = as_tensor(0.0)
     scale = as_tensor(1.0)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         raise NotImplementedError
 
     def standard_tails(self, z: Tensor) -> Tails:
@@ -43,8 +43,8 @@ class LocationScale(Distribution):
     def _to_value(self, z: Tensor) -> Tensor:
         return self.location + self.scale * z
 
-    def density(self, x: Tensor) -> Tensor:
-        return self.standard_density(self._to_standard(x)) - fn.log(self.scale)
+    def log_density(self, x: Tensor) -> Tensor:
+        return self.standard_log_density(self._to_standard(x)) - fn.log(self.scale)
 
     def tails(self, x: Tensor) -> Tails:
         return self.standard_tails(self._to_standard(x))
@@ -87,8 +87,8 @@ class Folded(LocationScale):
     support = nonnegative
     whole: Symmetric
 
-    def standard_density(self, z: Tensor) -> Tensor:
-        return self.whole.standard_density(z) + LOG_2
+    def standard_log_density(self, z: Tensor) -> Tensor:
+        return self.whole.standard_log_density(z) + LOG_2
 
     def standard_tails(self, z: Tensor) -> Tails:
         return self.whole.folded_tails(z)
@@ -107,7 +107,7 @@ class Normal(Symmetric):
         self.location = self.mu = self.parameter("mu", mu)
         self.scale = self.sigma = self.spread(sigma, "tau", tau)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         return -0.5 * fn.square(z) - LOG_SQRT_2PI
 
     def standard_tails(self, z: Tensor) -> Tails:
@@ -133,7 +133,7 @@ class StudentT(Symmetric):
         self.location = self.parameter("mu", mu)
         self.scale = self.spread(sigma, "lam", lam)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         peak = special.rising_excess(self.nu / 2, 0.5) - LOG_SQRT_2PI
         return peak - (self.nu + 1) / 2 * fn.log1p(fn.square(z) * (1 / self.nu))
 
@@ -142,7 +142,7 @@ class StudentT(Symmetric):
         nu, square = self.nu, fn.square(size)
         near = square * (nu + 2) < 3 * nu
         fraction = beta_fraction(near, 0.5, nu / 2, square / (nu + square), nu / (nu + square))
-        rest = self.standard_density(size) - fn.log(fraction)
+        rest = self.standard_log_density(size) - fn.log(fraction)
         inner, outer = both_tails(near, fn.log(size) + rest)
         return inner, fn.where(near, fn.log1p(-size * fn.exp(rest)), outer)
 
@@ -157,7 +157,7 @@ class Cauchy(Symmetric):
         self.location = self.parameter("alpha", alpha)
         self.scale = self.parameter("beta", beta, positive)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         return -fn.log1p(fn.square(z)) - math.log(math.pi)
 
     def folded_tails(self, size: Tensor) -> Tails:
@@ -178,7 +178,7 @@ class Laplace(Symmetric):
         self.location = self.parameter("mu", mu)
         self.scale = self.parameter("b", b, positive)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         return -abs(z) - LOG_2
 
     def folded_tails(self, size: Tensor) -> Tails:
@@ -195,7 +195,7 @@ class Logistic(LocationScale):
         self.location = self.parameter("mu", mu)
         self.scale = self.parameter("s", s, positive)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         return -abs(z) - 2 * fn.softplus(-abs(z))
 
     def standard_tails(self, z: Tensor) -> Tails:
@@ -212,7 +212,7 @@ class Gumbel(LocationScale):
         self.location = self.parameter("mu", mu)
         self.scale = self.parameter("beta", beta, positive)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         return -z - fn.exp(-z)
 
     def standard_tails(self, z: Tensor) -> Tails:
@@ -243,7 +243,7 @@ class SkewNormal(LocationScale):
         self.location = self.parameter("mu", mu)
         self.scale = self.spread(sigma, "tau", tau)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         return _skewed(z, self.alpha)
 
     def standard_tails(self, z: Tensor) -> Tails:
@@ -302,7 +302,7 @@ class Exponential(Folded):
         else:
             self.scale = special.reciprocal(self.parameter("lam", 1.0 if lam is None else lam, positive))
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         rate = special.reciprocal(self.scale)
         return fn.log(rate) - rate * x
 
@@ -321,7 +321,7 @@ class Uniform(LocationScale):
         self.scale = self.upper - self.lower
         self.support = Interval(self.lower, self.upper)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         return as_tensor(0.0)
 
     def standard_tails(self, z: Tensor) -> Tails:
@@ -339,7 +339,7 @@ class Flat(Distribution):
 
     proper = False
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         return as_tensor(0.0)
 
 

@@ -67,7 +67,7 @@ class Bernoulli(Trials):
     def __init__(self, p: Operand = None, logit_p: Operand = None) -> None:
         self.chance(p, logit_p)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         if self.p.shape and not self.p.node.constant:  # One special function a row, not one for each outcome.
             if self.logit is not None:
                 return -fn.softplus((1 - 2 * x) * self.logit)
@@ -90,7 +90,7 @@ class Binomial(Trials):
         self.chance(p, logit_p)
         self.support = Integers(0, self.n)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         n = self.n
         if _large(n, x):
             both = special.log_poisson(x, n * self.p) + special.log_poisson(n - x, n * self.failure())
@@ -120,7 +120,7 @@ class BetaBinomial(Distribution):
         self.n = self.parameter("n", n, counts)
         self.support = Integers(0, self.n)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         a, b, n = self.alpha, self.beta, self.n
         binomial = _log_choose(n, x) - x * fn.log1p(b / a) - (n - x) * fn.log1p(a / b)
         excess = special.rising_excess
@@ -134,7 +134,9 @@ class BetaBinomial(Distribution):
                 f"but n can be {terms - 1:g}."
             )
         k = as_tensor(np.arange(int(terms)))
-        each = BetaBinomial(self.alpha[..., None], self.beta[..., None], self.n[..., None]).supported(k)
+        each = BetaBinomial(
+            self.alpha[..., None], self.beta[..., None], self.n[..., None]
+        ).log_density_anywhere(k)
         below = k <= x[..., None]
         lower, upper = (reductions.logsumexp(fn.where(side, each, -np.inf), -1) for side in (below, ~below))
         return from_smaller(lower, upper)
@@ -152,7 +154,7 @@ class Poisson(Distribution):
     def __init__(self, mu: Operand) -> None:
         self.mu = self.parameter("mu", mu, nonnegative)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         if _large(x, self.mu):
             return special.log_poisson(x, self.mu)
         return fn.strong_multiply(x, special.log_factors(self.mu)) - self.mu - fn.gammaln(x + 1)
@@ -186,7 +188,7 @@ class NegativeBinomial(Distribution):
         )
         self.mu = mean if p is None else self.alpha * (1 - mean) / mean
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         # A Poisson's terms and corrections to them, which vanish instead of cancelling as alpha grows.
         mu, alpha = self.mu, self.alpha
         spread = fn.log1p(mu * (1 / alpha))
@@ -225,7 +227,7 @@ class Geometric(Distribution):
     def __init__(self, p: Operand) -> None:
         self.success, self.failure = special.log_chances(self.parameter("p", p, _SOME_CHANCE))
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         return self.success + fn.strong_multiply(x - 1, self.failure)
 
     def tails(self, x: Tensor) -> Tails:
@@ -244,7 +246,7 @@ class DiscreteUniform(Distribution):
         self.count = self.upper - self.lower + 1
         self.support = Integers(self.lower, self.upper)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         return -fn.log(self.count)
 
     def tails(self, x: Tensor) -> Tails:
@@ -270,5 +272,5 @@ class DiscreteFlat(Distribution):
             upper = self.parameter("upper", upper, Integers(lower), infinite=True)
         self.support = Integers(lower, upper)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         return as_tensor(0.0)

@@ -117,20 +117,24 @@ class Mixture(Distribution):
             return _log_weighted_sum([self.w], [logs], last_axis=True)
         return _log_weighted_sum(reductions.unstack(self.w), reductions.unstack(logs))
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         if not isinstance(self.support, WithAtoms):
-            return self._mixed(lambda part, at: part.supported(at), x)
+            return self._mixed(lambda part, at: part.log_density_anywhere(at), x)
         # Where one component has a point mass, the others' densities count for nothing.
-        masses = self._mixed(lambda part, at: fn.where(part.has_atom(at), part.supported(at), -np.inf), x)
-        return fn.where(masses > -np.inf, masses, self._mixed(lambda part, at: part.supported(at), x))
+        masses = self._mixed(
+            lambda part, at: fn.where(part.has_atom(at), part.log_density_anywhere(at), -np.inf), x
+        )
+        return fn.where(
+            masses > -np.inf, masses, self._mixed(lambda part, at: part.log_density_anywhere(at), x)
+        )
 
     def has_atom(self, x: Tensor) -> Tensor:
         at = x[..., None] if self.stacked else x
         return sum((self._over(Tensor.any)(part.has_atom(at)) for part in self.parts), as_tensor(0)) > 0
 
     def tails(self, x: Tensor) -> Tails:
-        lower = self._mixed(lambda part, at: part.log_tails(at)[0], x)
-        return from_smaller(lower, self._mixed(lambda part, at: part.log_tails(at)[1], x))
+        lower = self._mixed(lambda part, at: part.tails_anywhere(at)[0], x)
+        return from_smaller(lower, self._mixed(lambda part, at: part.tails_anywhere(at)[1], x))
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
         axis = len(shape) - self.event_ndim
@@ -168,13 +172,13 @@ class ZeroInflated(Wrapper):
         self.psi = self.parameter("psi", psi, unit_interval)
         self.support = (Integers if inner.discrete else WithAtoms)(0, inner.upper)
 
-    def density(self, x: Tensor) -> Tensor:
-        inner = self.dist.supported(x)
+    def log_density(self, x: Tensor) -> Tensor:
+        inner = self.dist.log_density_anywhere(x)
         at_zero = _log_weighted_sum([special.complement(self.psi), self.psi], [as_tensor(0.0), inner])
         return fn.where(x == 0, at_zero, special.log_chances(self.psi)[0] + inner)
 
     def tails(self, x: Tensor) -> Tails:
-        lower, upper = self.dist.log_tails(x)
+        lower, upper = self.dist.tails_anywhere(x)
         lower = _log_weighted_sum([special.complement(self.psi), self.psi], [as_tensor(0.0), lower])
         return from_smaller(lower, fn.log(self.psi) + upper)
 
@@ -191,10 +195,10 @@ class Hurdle(ZeroInflated):
             dist = Truncated(dist, int(inner.discrete))
         self._inflate(psi, dist)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         above, zero = special.log_chances(self.psi)
         # The zeros are replaced, so that data make no infinite constants in the branch that they do not take.
-        return fn.where(x == 0, zero, above + self.dist.supported(fn.where(x == 0, 1, x)))
+        return fn.where(x == 0, zero, above + self.dist.log_density_anywhere(fn.where(x == 0, 1, x)))
 
     def has_atom(self, x: Tensor) -> Tensor:
         return super().has_atom(x) if self.support.discrete else (x == 0) | self.dist.has_atom(x)

@@ -55,7 +55,7 @@ class Bounded(Wrapper):
 
     def before(self, x: Tensor) -> Tails:
         """log P(X < x) and log P(X >= x)."""
-        return self.dist.log_tails(x - 1 if self.dist.support.discrete else x)
+        return self.dist.tails_anywhere(x - 1 if self.dist.support.discrete else x)
 
 
 class Truncated(Bounded):
@@ -73,7 +73,7 @@ class Truncated(Bounded):
     def _ends(self) -> tuple[Tails, Tails]:
         never, always = as_tensor(-np.inf), as_tensor(0.0)
         start = (never, always) if self.lower is None else self.before(self.lower)
-        return start, (always, never) if self.upper is None else self.dist.log_tails(self.upper)
+        return start, (always, never) if self.upper is None else self.dist.tails_anywhere(self.upper)
 
     def _log_mass(self) -> Tensor:
         if not self.proper:
@@ -86,12 +86,12 @@ class Truncated(Bounded):
         if (mass := self._log_mass().node).constant and (value_of(mass) == -np.inf).any():
             raise ValueError(f"{self!r} has no mass between its bounds.")
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         mass = self._log_mass()  # Latent bounds can be so close that it rounds to nothing.
-        return fn.where(mass > -np.inf, self.dist.supported(x) - mass, -np.inf)
+        return fn.where(mass > -np.inf, self.dist.log_density_anywhere(x) - mass, -np.inf)
 
     def tails(self, x: Tensor) -> Tails:
-        (start, end), here = self._ends(), self.dist.log_tails(x)
+        (start, end), here = self._ends(), self.dist.tails_anywhere(x)
         return from_smaller(_between(start, here) - self._log_mass(), _between(here, end) - self._log_mass())
 
     def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
@@ -152,15 +152,15 @@ class Censored(Bounded):
         ]
         self.support = (Integers if inner.discrete else WithAtoms)(ends[0], ends[1])
 
-    def density(self, x: Tensor) -> Tensor:
-        result = self.dist.supported(x)
+    def log_density(self, x: Tensor) -> Tensor:
+        result = self.dist.log_density_anywhere(x)
         if self.upper is not None:
             beyond = self.before(self.upper)[1]
             if isinstance(self.dist.support, WithAtoms):
                 beyond = fn.where(self.dist.has_atom(x), fn.logaddexp(beyond, result), beyond)
             result = _where_needed(x == self.upper, beyond, result)
         if self.lower is not None:
-            result = _where_needed(x == self.lower, self.dist.log_tails(self.lower)[0], result)
+            result = _where_needed(x == self.lower, self.dist.tails_anywhere(self.lower)[0], result)
         if self.lower is not None and self.upper is not None and self.support.discrete:
             result = fn.where(self.lower == self.upper, 0.0, result)
         return result
@@ -172,7 +172,7 @@ class Censored(Bounded):
         return result
 
     def tails(self, x: Tensor) -> Tails:
-        return self.dist.log_tails(x)
+        return self.dist.tails_anywhere(x)
 
     def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
         return _clipped(self, self.dist.quantile(lower, upper))
@@ -227,12 +227,12 @@ class Ordered(Wrapper):
             raise ValueError("Ordered needs a vector. Give its length as shape=, or in the parameters.")
         return shape[-1]
 
-    def supported(self, x: Tensor) -> Tensor:
+    def log_density_anywhere(self, x: Tensor) -> Tensor:
         self._length(x.shape)
-        return super().supported(x)
+        return super().log_density_anywhere(x)
 
-    def density(self, x: Tensor) -> Tensor:
-        each = self.dist.density(x) + np.zeros(x.shape[-1])
+    def log_density(self, x: Tensor) -> Tensor:
+        each = self.dist.log_density(x) + np.zeros(x.shape[-1])
         orders = math.lgamma(x.shape[-1] + 1) if self.proper and self._identical() else 0.0
         return reductions.sum(each, -1) + orders
 

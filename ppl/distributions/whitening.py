@@ -21,7 +21,7 @@ class Mapped(Distribution):
     def to_standard(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         raise NotImplementedError
 
     def standard_draw(self, rng: Random, shape: Shape) -> Tensor:
@@ -47,8 +47,8 @@ class _Standard(Distribution):
     def conditions(self) -> Iterator[Tensor]:
         return self.of.conditions()
 
-    def density(self, x: Tensor) -> Tensor:
-        return self.of.standard_density(x)
+    def log_density(self, x: Tensor) -> Tensor:
+        return self.of.standard_log_density(x)
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
         return self.of.standard_draw(rng, shape)

@@ -71,9 +71,7 @@ class Space:
         self.raw[name] = Node(Input(name, raw=True), (), support.free_shape(variable.shape), "float")
         value, jacobian = support.constrain(Tensor(self.raw[name]))
         results = (
-            [scaled.to_value(value), jacobian, scaled.standard.log_prob(value)]
-            if scaled
-            else [value, jacobian]
+            [scaled.to_value(value), jacobian, scaled.standard.term(value)] if scaled else [value, jacobian]
         )
         result, self._jacobians[name], *standard = self.express([tensor.node for tensor in results])
         if standard:

@@ -151,7 +151,7 @@ def prior(
         node = _random(draft, name, dist, full, "The declared")
         if noncentered:
             dist.standardized()
-        term = dist.log_prob(Tensor(node)).node
+        term = dist.term(Tensor(node)).node
         variable = draft.add(name, "prior", node, names, dist=dist, term=term, noncentered=noncentered)
     return Named(node, variable.dims, draft.dimensions)
 
@@ -177,7 +177,7 @@ def likelihood(
             raise ValueError(f"The declared shape is {full}, but the data's is {values.shape}.")
         node = _random(draft, name, dist, full, "The declared" if values is None else "The data's")
         if values is None:
-            observed, term = None, dist.log_prob(Tensor(node)).node
+            observed, term = None, dist.term(Tensor(node)).node
         else:
             bad = dist.support.violations(values) & (True if absent is None else ~absent)
             if bad.any():
@@ -185,9 +185,7 @@ def likelihood(
                     f"{type(dist).__name__} data must be {dist.support}, but have {first(bad, values)}."
                 )
             observed = const(values, node.dtype)
-            term = (
-                dist.log_prob(Tensor(observed)).node if absent is None else _present(dist, observed, absent)
-            )
+            term = dist.term(Tensor(observed)).node if absent is None else _present(dist, observed, absent)
         variable = draft.add(
             name, "likelihood", node, names, dist=dist, term=term, data=observed, missing=absent
         )
@@ -219,7 +217,7 @@ def _present(dist: Distribution, data: Node, absent: Array) -> Node:
     """Each event's log-density, and 0 for those that are missing. Those are never computed."""
     event = tuple(range(absent.ndim - dist.event_ndim, absent.ndim))
     if (partly := absent.any(event) & ~absent.all(event)).any():
-        if marginal := getattr(dist, "log_prob_present", None):
+        if marginal := getattr(dist, "term_with_gaps", None):
             return as_node(marginal(Tensor(data)))
         raise ValueError(
             f"{type(dist).__name__} cannot leave out part of an event, as at row {np.argwhere(partly)[:1].tolist()}. "
@@ -231,7 +229,7 @@ def _present(dist: Distribution, data: Node, absent: Array) -> Node:
     if not rows.size:
         return const(np.zeros(absent.all(event).shape))
     filled = const(np.where(absent, events[rows[0]], data.op.value), data.dtype)
-    term = dist.log_prob(Tensor(filled)).node
+    term = dist.term(Tensor(filled)).node
     kept = ops.pushed(term, lambda node: movement.take(node, const(rows)))
     return movement.accumulate(term.shape, [movement.Deposit(movement.Indexed(), kept, (const(rows),))])
 

@@ -87,7 +87,7 @@ def compile_proposal(target: Target, proposal: Proposal) -> Context:
 
     def build() -> Program:
         end = Tensor(placeholder("the proposed value", current.shape, current.node.dtype))
-        density = dist.log_prob(end - origin if displacing else end).sum().node
+        density = dist.term(end - origin if displacing else end).sum().node
         if current.size == 1 and target.parts[0].kind == "finite" and high.max() - low.min() < _MAX_TABULATED:
             _require_reach(target, _possible_moves(target, density, origin.node, end.node))
         new = Tensor(substitute([draw.node], {origin.node: current.node})[0])

@@ -120,7 +120,7 @@ class Path:
         )
         stand_in = StudentT(nu=4, mu=Tensor(self.fitted[name][0]), sigma=Tensor(self.fitted[name][1]))
         self._draws[raw] = stand_in.draw(rng, raw.shape).node
-        return stand_in.density(Tensor(raw)).node
+        return stand_in.log_density(Tensor(raw)).node
 
     def gap_program(self) -> Program:
         def build() -> Program:

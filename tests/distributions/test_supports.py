@@ -240,3 +240,13 @@ def test_repeated_counts_share_their_log_gammas():
     k = np.random.default_rng(0).poisson(4, 500)
     node, inputs = traced(lambda alpha: ppl.NegativeBinomial(6, alpha).logp(k), 2.0)
     np.testing.assert_allclose(evaluate([node], inputs)[0], stats.nbinom(2, 0.25).logpmf(k))
+
+
+@pytest.mark.parametrize("base", [ppl.Distribution, ppl.Normal])
+def test_a_method_called_density_is_not_ignored(base):
+    class Old(base):
+        def density(self, x):
+            return -abs(x)
+
+    with pytest.raises(TypeError, match="Rename Old's method `density` to `log_density`"):
+        Old().logp(1.0)

@@ -69,7 +69,7 @@ class Kumaraswamy(ppl.Distribution):
         self.a = self.parameter("a", a, ppl.supports.positive)
         self.b = self.parameter("b", b, ppl.supports.positive)
 
-    def density(self, x):
+    def log_density(self, x):
         return np.log(self.a * self.b) + (self.a - 1) * np.log(x) + (self.b - 1) * np.log1p(-(x**self.a))
 
     def tails(self, x):

@@ -38,8 +38,8 @@ class Scaled(Mapped):
     def to_standard(self, x: Tensor) -> Tensor:
         return x / self._scale()
 
-    def density(self, x: Tensor) -> Tensor:
-        return self.standard_density(self.to_standard(x)) - self.freedom(x) * fn.log(self.sigma)
+    def log_density(self, x: Tensor) -> Tensor:
+        return self.standard_log_density(self.to_standard(x)) - self.freedom(x) * fn.log(self.sigma)
 
 
 class ZeroSumNormal(Scaled):
@@ -66,11 +66,11 @@ class ZeroSumNormal(Scaled):
                 f"ZeroSumNormal needs 2 or more elements along each axis that sums to zero, but the shape is {shape}."
             )
 
-    def log_prob(self, x: Tensor) -> Tensor:
+    def term(self, x: Tensor) -> Tensor:
         self._require_axes(x.shape)
-        return super().log_prob(x)
+        return super().term(x)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         return -0.5 * fn.square(z).sum(tuple(range(-self.event_ndim, 0))) - self.freedom(z) * LOG_SQRT_2PI
 
     def standard_draw(self, rng: Random, shape: Shape) -> Tensor:
@@ -107,7 +107,7 @@ class ICAR(Scaled):
         # Kirchhoff: a part's nonzero eigenvalues multiply to its size times the determinant with one site pinned.
         self.log_determinant = self.precision.log_determinant() + np.log(self.support.sizes).sum()
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         sites, alone = self.support.flat(z), self.support.lasts[~self.support.tied]
         roughness = (self.weights * fn.square(sites[..., self.ends[0]] - sites[..., self.ends[1]])).sum(-1)
         constant = 0.5 * self.log_determinant - self.freedom(z) * LOG_SQRT_2PI

@@ -49,7 +49,7 @@ class Elliptical(Mapped, Extensible):
         if self.form != "chol" and not self.factor.node.constant:
             yield self.factor[..., -1, -1] > 0
 
-    def radial_density(self, squared_length: Tensor, count: Operand) -> Tensor:
+    def radial_log_density(self, squared_length: Tensor, count: Operand) -> Tensor:
         """The log-density of `count` elements of z."""
         raise NotImplementedError
 
@@ -57,18 +57,20 @@ class Elliptical(Mapped, Extensible):
         """For each event, a draw of the standard deviation of z's elements, given `count` of them."""
         return as_tensor(1.0)
 
-    def standard_density(self, z: Tensor) -> Tensor:
-        return self.radial_density(fn.square(z).sum(-1), z.shape[-1])
+    def standard_log_density(self, z: Tensor) -> Tensor:
+        return self.radial_log_density(fn.square(z).sum(-1), z.shape[-1])
 
     def standard_draw(self, rng: Random, shape: Shape) -> Tensor:
         return rng.normal(shape) * self.spread_given(rng, 0.0, 0, shape[:-1])[..., None]
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         if self.form == "tau":
-            return self.standard_density(self.to_standard(x)) + fn.log(linalg.diagonal(self.factor)).sum(-1)
+            return self.standard_log_density(self.to_standard(x)) + fn.log(linalg.diagonal(self.factor)).sum(
+                -1
+            )
         terms = linalg.factor_terms if self.form == "chol" else linalg.covariance_terms
         squared_length, log_determinant = terms(self.matrix, x - self.mu)
-        return self.radial_density(squared_length, x.shape[-1]) - 0.5 * log_determinant
+        return self.radial_log_density(squared_length, x.shape[-1]) - 0.5 * log_determinant
 
     def to_value(self, z: Tensor) -> Tensor:
         if self.form == "tau":
@@ -92,11 +94,11 @@ class Elliptical(Mapped, Extensible):
         residuals = fn.where(present, fn.where(present, x, 0.0) - self.mu, 0.0)
         return present, fn.where(pairs, self._covariance(), np.eye(x.shape[-1])), residuals
 
-    def log_prob_present(self, x: Tensor) -> Tensor:
+    def term_with_gaps(self, x: Tensor) -> Tensor:
         """Each event's log-density, with its NaN elements integrated out."""
         present, matrix, residuals = self._present(x)
         squared_length, log_determinant = linalg.covariance_terms(matrix, residuals)
-        return self.guarded(self.radial_density(squared_length, present.sum(-1)) - 0.5 * log_determinant)
+        return self.guarded(self.radial_log_density(squared_length, present.sum(-1)) - 0.5 * log_determinant)
 
     def imputed(self, rng: Random, x: Tensor) -> Tensor:
         """A free draw, moved by regression on its misfit where x is present."""
@@ -118,7 +120,7 @@ class MvNormal(Elliptical):
     ) -> None:
         self.locate(mu, cov=cov, tau=tau, chol=chol)
 
-    def radial_density(self, squared_length: Tensor, count: Operand) -> Tensor:
+    def radial_log_density(self, squared_length: Tensor, count: Operand) -> Tensor:
         return -0.5 * squared_length - as_tensor(count) * LOG_SQRT_2PI
 
 
@@ -137,11 +139,11 @@ class MvStudentT(Elliptical):
         self.nu = self.parameter("nu", nu, positive)
         self.locate(mu, scale=scale, tau=tau, chol=chol)
 
-    def radial_density(self, squared_length: Tensor, count: Operand) -> Tensor:
+    def radial_log_density(self, squared_length: Tensor, count: Operand) -> Tensor:
         # The gammas' ratio, as a product of those in single t densities, which stay exact for a huge nu.
         earlier = np.arange(self.event_shape[0])
         degrees = self.nu[..., None] + earlier
-        peaks = StudentT(nu=degrees).density(as_tensor(0.0)) + 0.5 * fn.log(degrees / self.nu[..., None])
+        peaks = StudentT(nu=degrees).log_density(as_tensor(0.0)) + 0.5 * fn.log(degrees / self.nu[..., None])
         peak = fn.where(as_tensor(count)[..., None] > earlier, peaks, 0.0).sum(-1)
         return as_tensor(peak - 0.5 * (self.nu + count) * fn.log1p(squared_length / self.nu))
 
@@ -171,7 +173,7 @@ class LKJCholesky(Distribution):
         terms = fn.xlogy(2 * self.eta[..., None] - 2 + powers, linalg.diagonal(factor)[..., 1:])
         return terms.sum(-1) - (counts * log_beta).sum(-1)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         return self._with_powers(x, np.arange(self.event_shape[0] - 2, -1, -1))
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
@@ -185,5 +187,5 @@ class LKJCorr(LKJCholesky):
 
     support = Correlation()
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         return self._with_powers(linalg.factor_of(x), 0)

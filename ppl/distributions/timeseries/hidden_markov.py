@@ -85,9 +85,9 @@ class HiddenMarkov(Series):
         steps, parts = self.length(x.shape), self.mixture.parts
         shape = np.broadcast_shapes((*self.batch_shape, steps), x.shape[: x.ndim + self.time_axis + 1])
         if self.mixture.stacked:
-            logs = parts[0].supported(x[(..., None, *[slice(None)] * self.mixture.event_ndim)])
+            logs = parts[0].log_density_anywhere(x[(..., None, *[slice(None)] * self.mixture.event_ndim)])
         else:
-            logs = stack([broadcast_to(part.supported(x), shape) for part in parts], -1)
+            logs = stack([broadcast_to(part.log_density_anywhere(x), shape) for part in parts], -1)
         first, chances = (np.arange(steps) == 0)[:, None], self.initial[..., None, :]
         logs = fn.where(absent[..., None], 0.0, logs)
         logs = logs + fn.where(first, fn.log(fn.where(chances > 0, chances, 1.0)), 0.0)
@@ -127,10 +127,10 @@ class HiddenMarkov(Series):
         densities = fn.where(last, totals, fn.stop_gradient(totals)) + shift
         return weights, fn.where(densities > -np.inf, densities, -np.inf)
 
-    def step_densities(self, x: Tensor) -> Tensor:
+    def step_log_densities(self, x: Tensor) -> Tensor:
         return moveaxis(self._filter(self._evidence(x))[1], 0, -1)
 
-    def log_prob_present(self, x: Tensor) -> Tensor:
+    def term_with_gaps(self, x: Tensor) -> Tensor:
         """Each series' log-density, without its steps that are NaN."""
         return self.guarded(self._filter(self._evidence(x, gaps=True))[1].sum(0))
 
@@ -191,10 +191,10 @@ class HiddenStates(Distribution):
         self.log_weights = self.parameter("log_weights", log_weights, event_ndim=2, infinite=True)
         self.support, self.event_shape = Integers(0, transition.shape[-1] - 1), log_weights.shape[-2:-1]
 
-    def supported(self, x: Tensor) -> Tensor:
-        return fn.where(self.support.contains(x).all(-1), self.density(x), -np.inf)
+    def log_density_anywhere(self, x: Tensor) -> Tensor:
+        return fn.where(self.support.contains(x).all(-1), self.log_density(x), -np.inf)
 
-    def density(self, x: Tensor) -> Tensor:
+    def log_density(self, x: Tensor) -> Tensor:
         leads = fn.log(pick(self.transition[..., None, :, :], x[..., 1:, None]))
         logs = self.log_weights + concatenate([leads, np.zeros((*leads.shape[:-2], 1, leads.shape[-1]))], -2)
         chosen = pick(logs, x)

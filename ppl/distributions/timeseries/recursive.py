@@ -51,8 +51,8 @@ class Recursive(Series):
                 f"Recursive's update returns shape {outline(following)}, but init has {outline(init)}."
             )
         self.tracers, self.followings = [*states, *rows, self.value], leaves(following, "state of Recursive")
-        self.term = self.law.log_prob(Tensor(self.value)).sum().node
-        outside = Body.closing(self.tracers, [self.term, *self.followings])[1]
+        self.step_term = self.law.term(Tensor(self.value)).sum().node
+        outside = Body.closing(self.tracers, [self.step_term, *self.followings])[1]
         for k, node in enumerate([*self.firsts, *self.arrays, *outside]):
             self.parameter(f"input {k}", Tensor(node), event_ndim=len(node.shape))
         self.event_shape = (*(self.arrays[0].shape[:1] if self.arrays else ()), *self.law.shape)
@@ -83,9 +83,9 @@ class Recursive(Series):
             )
         return self.length(shape)
 
-    def step_densities(self, x: Tensor) -> Tensor:
+    def step_log_densities(self, x: Tensor) -> Tensor:
         self._require_one(x.shape)
-        return self._run(lambda _, value: (value, Tensor(self.term)), x)
+        return self._run(lambda _, value: (value, Tensor(self.step_term)), x)
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
         return self._drawn(rng, broadcast_to(0, shape), as_tensor(np.zeros(self._require_one(shape), bool)))

@@ -23,7 +23,7 @@ from ppl.native.memory import Array
 
 
 class Series(Extensible):
-    """One event is a whole series, whose length is the variable's. Subclasses write `step_densities`."""
+    """One event is a whole series, whose length is the variable's. Subclasses write `step_log_densities`."""
 
     shortest = 1
 
@@ -31,7 +31,7 @@ class Series(Extensible):
     def event_ndim(self) -> int:
         return -self.time_axis
 
-    def step_densities(self, x: Tensor) -> Tensor:
+    def step_log_densities(self, x: Tensor) -> Tensor:
         """Each step's log-density given the earlier ones, along the last axis. It is -inf outside the support."""
         raise NotImplementedError
 
@@ -43,15 +43,15 @@ class Series(Extensible):
             )
         return shape[self.time_axis]
 
-    def supported(self, x: Tensor) -> Tensor:
+    def log_density_anywhere(self, x: Tensor) -> Tensor:
         self.length(x.shape)
-        return self.density(x)
+        return self.log_density(x)
 
-    def density(self, x: Tensor) -> Tensor:
-        return self.step_densities(x).sum(-1)
+    def log_density(self, x: Tensor) -> Tensor:
+        return self.step_log_densities(x).sum(-1)
 
-    def log_prob_by_step(self, x: Tensor) -> Tensor:
-        return self.step_densities(x) + self.guarded(as_tensor(0.0))[..., None]
+    def term_by_step(self, x: Tensor) -> Tensor:
+        return self.step_log_densities(x) + self.guarded(as_tensor(0.0))[..., None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,10 +149,10 @@ class AR(Series, Mapped):
     def shape(self) -> Shape:
         return self.batch_shape + (self.event_shape or (1,) * bool(self.batch_shape))
 
-    def _first_densities(self, x: Tensor) -> Tensor:
+    def _first_log_densities(self, x: Tensor) -> Tensor:
         if not self._init_axes:
-            return self.init_dist.log_prob(x[..., 0])[..., None]
-        densities = self.init_dist.log_prob(x[..., : self.order])
+            return self.init_dist.term(x[..., 0])[..., None]
+        densities = self.init_dist.term(x[..., : self.order])
         return densities[..., None] / self.order if self.init_dist.event_ndim else densities
 
     def _noise(self, x: Tensor) -> Tensor:
@@ -166,13 +166,13 @@ class AR(Series, Mapped):
         first, rest = broadcast_to(first, (*stack, self.order)), broadcast_to(rest, (*stack, rest.shape[-1]))
         return concatenate([first, rest], -1)
 
-    def step_densities(self, x: Tensor) -> Tensor:
+    def step_log_densities(self, x: Tensor) -> Tensor:
         later = -0.5 * fn.square(self._noise(x)) - (fn.log(self.sigma) + LOG_SQRT_2PI)[..., None]
-        return self._joined(self._first_densities(x), later)
+        return self._joined(self._first_log_densities(x), later)
 
-    def standard_density(self, z: Tensor) -> Tensor:
+    def standard_log_density(self, z: Tensor) -> Tensor:
         return self._joined(
-            self._first_densities(z), -0.5 * fn.square(z[..., self.order :]) - LOG_SQRT_2PI
+            self._first_log_densities(z), -0.5 * fn.square(z[..., self.order :]) - LOG_SQRT_2PI
         ).sum(-1)
 
     def standard_draw(self, rng: Random, shape: Shape) -> Tensor:
@@ -220,13 +220,13 @@ class AR(Series, Mapped):
             gain = fn.where(seen[..., None], column / variance[..., None], 0.0)
             means = concatenate([mean[..., None], means[..., :-1]], -1) + gain * (value - mean)[..., None]
             cov = concatenate([column[..., None, :], rest], -2) - gain[..., None] * column[..., None, :]
-            return (means, cov), fn.where(seen, Normal(mean, fn.sqrt(variance)).density(value), 0.0)
+            return (means, cov), fn.where(seen, Normal(mean, fn.sqrt(variance)).log_density(value), 0.0)
 
         start = broadcast_to(x[..., order - 1 :: -1], (*stack, order)), np.zeros((*stack, order, order))
         rows = tuple(moveaxis(a, -1, 0) for a in (pushes, x[..., order:], present[..., order:]))
         return as_tensor(scan(step, start, rows)[1]).sum(0)
 
-    def log_prob_present(self, x: Tensor) -> Tensor:
+    def term_with_gaps(self, x: Tensor) -> Tensor:
         """Each series' log-density, with its NaN values integrated out."""
         self.length(x.shape)
         present = x == x
@@ -238,7 +238,7 @@ class AR(Series, Mapped):
             )
         x = fn.where(present, x, 0.0)
         pushes = self._pushes(as_tensor(np.zeros(x.shape[-1] - self.order)))
-        first = fn.where(started, self._first_densities(x).sum(-1), 0.0)
+        first = fn.where(started, self._first_log_densities(x).sum(-1), 0.0)
         return self.guarded(first + self._filtered(x, pushes, present))
 
     def imputed(self, rng: Random, x: Tensor) -> Tensor:

@@ -85,7 +85,7 @@ class Forward:
         if variable.missing is not None and self.verb == "predict":
             # A gap is filled given the data that it depends on, and not given their replicates.
             # Inside a series or a vector it follows the elements that are present, and they stay as they are.
-            inside = hasattr(dist, "log_prob_present")
+            inside = hasattr(dist, "term_with_gaps")
             filled = dist.imputed(rng, as_tensor(variable.data)) if inside else value
             events = variable.missing.any(tuple(range(-dist.event_ndim, 0)), keepdims=True)
             value = fn.where(events, Tensor(self.model.bind([filled.node])[0]), value)

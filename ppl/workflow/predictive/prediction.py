@@ -153,8 +153,8 @@ def _pointwise(model: Model, variable: Variable) -> tuple[Node, tuple[str, ...],
     """The log-density of each observation that is present, its dimensions, and the labels of a new one."""
     dist: Any = variable.dist
     term = model.terms[variable.name]
-    if hasattr(dist, "log_prob_by_step") and variable.missing is None and variable.data is not None:
-        term = model.bind([dist.log_prob_by_step(Tensor(variable.data)).node])[0]
+    if hasattr(dist, "term_by_step") and variable.missing is None and variable.data is not None:
+        term = model.bind([dist.term_by_step(Tensor(variable.data)).node])[0]
     term, dims = ops.where(ops.equal(term, term), term, -np.inf), variable.dims[: len(term.shape)]
     if variable.missing is None:
         return term, dims, {}

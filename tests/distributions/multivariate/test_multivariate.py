@@ -91,7 +91,7 @@ def test_lkj_draws_have_beta_marginals():
 def on_free_scale(dist, free):
     def parts(u):
         x, log_jacobian = dist.support.constrain(u)
-        return x, log_jacobian.sum(), dist.log_prob(x), dist.support.unconstrain(x)
+        return x, log_jacobian.sum(), dist.term(x), dist.support.unconstrain(x)
 
     _, inputs = traced(lambda u: u, free)
     return evaluate([part.node for part in parts(ppl.Tensor(*inputs))], inputs)
