@@ -1,15 +1,18 @@
 """Named dimensions, their labels, and indexing by label."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ppl.expressions.graph.data import position
 from ppl.expressions.graph.node import Node, Shape
+from ppl.expressions.numpy_api.labels import as_labels, canonical_labels, find_labels
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.native.memory import Array
+
+__all__ = ["Dimensions", "Dims", "Named", "as_shape", "canonical_labels", "check_name"]
 
 Dims: TypeAlias = str | Sequence[str] | Mapping[str, Any] | None
 RESERVED = ("chain", "draw", "sample", "__sample__")
@@ -39,21 +42,18 @@ def as_shape(shape: Any) -> Shape:
     return lengths
 
 
-def _tuples_as_text(values: Any) -> Any:
-    """netCDF holds no tuples, which name the nodes of a networkx grid."""
-    listed = isinstance(values, list | tuple) and any(isinstance(label, tuple) for label in values)
-    return [str(label) for label in values] if listed else values
+def _present(values: Any, name: str) -> Array:
+    """Labels of a dimension, of which none may be missing."""
+    import pandas as pd
 
-
-def as_labels(values: Any) -> Array:
-    """Labels as numbers, dates or text, whatever held them."""
-    labels = np.array(_tuples_as_text(values))
-    if labels.dtype.kind in "OT":
-        import pandas as pd
-
-        inferred = pd.Index(labels.ravel().tolist(), tupleize_cols=False)
-        plain = isinstance(inferred.dtype, np.dtype) and inferred.dtype.kind != "O"
-        labels = np.array(inferred if plain else [str(label) for label in labels.flat]).reshape(labels.shape)
+    values = list(values) if isinstance(values, Iterator) else values
+    labels = as_labels(values)
+    missing = np.asarray(pd.isna(np.array(values, object) if labels.dtype.kind == "U" else labels))
+    for at in np.argwhere(missing | np.ma.getmask(values))[:1]:
+        raise ValueError(
+            f"The label{position(tuple(at[: labels.ndim]))} of dimension {name!r} is missing. Leave out the "
+            "rows that have no label, or give them one, as column.fillna('unknown') does."
+        )
     return labels
 
 
@@ -84,22 +84,20 @@ class Dimensions:
     def _label(self, name: str, values: Any) -> None:
         import pandas as pd
 
-        values = _tuples_as_text(values)
-        if np.ndim(values) != 1:
+        labels = _present(values, name)
+        if labels.ndim != 1:
             raise ValueError(f"The labels of dimension {name!r} must be a list, or its length.")
-        labels = as_labels(values)
-        for problem, bad in (
-            ("is missing", pd.isna(np.array(values))),
-            ("repeats", pd.Index(labels).duplicated()),
-        ):
-            if bad.any():
-                row = int(np.argmax(bad))
-                raise ValueError(
-                    f"Label {labels[row].item()!r} at row {row} of dimension {name!r} {problem}. "
-                    "Give each label once, as np.unique(column) does."
-                )
+        distinct = pd.Index(
+            canonical_labels(labels) if labels.dtype.kind == "U" else labels, tupleize_cols=False
+        )
+        for row in np.flatnonzero(distinct.duplicated())[:1]:
+            raise ValueError(
+                f"Label {_shown(labels[row])} at row {row} of dimension {name!r} repeats. "
+                "Give each label once, as np.unique(column) does."
+            )
         self.resize(name, len(labels))
-        if not np.array_equal(self.labels.setdefault(name, labels), labels):
+        known = self.labels.setdefault(name, labels)
+        if known is not labels and (find_labels(known, labels) != np.arange(len(labels))).any():
             raise ValueError(
                 f"Dimension {name!r} was declared before with other labels, or in another order."
             )
@@ -107,18 +105,24 @@ class Dimensions:
 
     def locate(self, name: str, wanted: Any) -> Array:
         """The positions of labels along a dimension."""
-        import pandas as pd
-
-        labels = as_labels(wanted)
         known = self.labels.get(name, np.arange(self.sizes[name]))
-        found = np.asarray(pd.Index(known).get_indexer(labels.ravel())).reshape(labels.shape)
-        if (found < 0).any():
-            at = tuple(map(int, np.unravel_index(np.argmin(found), found.shape)))
-            some = ", ".join(map(repr, known[:5].tolist())) + (", ..." if len(known) > 5 else "")
+        if isinstance(wanted, tuple) and (found := find_labels(known, np.array(str(wanted)))) >= 0:
+            return found  # One label that is a tuple, and not a tuple of labels.
+        labels = _present(wanted, name)
+        found = find_labels(known, labels)
+        for at in map(tuple, np.argwhere(found < 0)[:1]):
+            some = ", ".join(map(_shown, known[:5])) + (", ..." if len(known) > 5 else "")
+            kind = canonical_labels(labels[at])[0].kind
+            other = all(label.kind != kind for label in canonical_labels(known))
             raise KeyError(
-                f"{labels[at].item()!r}{position(at)} is not a label of {name!r}, which has {some}."
+                f"{_shown(labels[at])}{position(at)} is not a label of {name!r}, which has {some}."
+                + f" Its labels are not {kind}." * other
             )
         return found
+
+
+def _shown(label: Any) -> str:
+    return repr(np.asarray(label).item()) if isinstance(label, str | bytes) else str(label)
 
 
 class Named(Tensor):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl.diagnostics.results import dataset
 from ppl.expressions.graph.node import Input
-from ppl.modeling.dimensions import as_labels
+from ppl.expressions.numpy_api.labels import ROUNDED, as_labels, canonical_labels, find_labels
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Variable
 from ppl.native.memory import Array
@@ -80,8 +80,6 @@ class Fit:
         return bool(self.model.dimensions.sizes[time] > stored.sizes.get(time, np.inf))
 
     def _positions(self, variable: Variable, dim: str, stored: "xarray.DataArray") -> Array:
-        import pandas as pd
-
         labels, old = self.model.dimensions.labels.get(dim), as_labels(stored[dim].values)
         if labels is None:
             size = self.model.dimensions.sizes[dim]
@@ -93,11 +91,9 @@ class Fit:
                     "dims={name: labels} in both models."
                 )
             return np.where(np.arange(size) < len(old), np.arange(size), -1)
-        if _sort_of(labels) != _sort_of(old):
-            raise ValueError(
-                f"Dimension {dim!r} was fitted with {_sort_of(old)} as labels, such as {old[0]}, but now has "
-                f"{_sort_of(labels)}, such as {labels[0]}. Use the same kind in both models."
-            )
+        found = find_labels(old, labels)
+        if (found < 0).any():
+            _require_really_new(dim, old, labels, labels[found < 0])
         labelled = json.loads(self.posterior.attrs.get("labelled", "null"))
         if (
             labelled is not None
@@ -108,9 +104,7 @@ class Fit:
                 f"Dimension {dim!r} was fitted without labels, so there is no telling which element "
                 f"{labels[0]} is. Declare dims={{name: labels}} in both models."
             )
-        if np.float32 in (labels.dtype, old.dtype):  # 0.1 is another number in each precision.
-            labels, old = labels.astype(np.float32), old.astype(np.float32)
-        return np.asarray(pd.Index(old).get_indexer(labels))
+        return found
 
     def _extension(self, variable: Variable, positions: list[Array], stored: "xarray.DataArray") -> Extension:
         """New elements are drawn given the old. That needs independent events, or a series to continue."""
@@ -185,5 +179,20 @@ def _time(variable: Variable) -> str | None:
     return None if axis is None else variable.dims[axis]
 
 
-def _sort_of(labels: Array) -> str:
-    return {"U": "text", "S": "text", "M": "dates", "m": "durations"}.get(labels.dtype.kind, "numbers")
+def _require_really_new(dim: str, old: Array, labels: Array, new: Array) -> None:
+    """Refuse unmatched labels that may be fitted ones in another form: they would be drawn from the prior."""
+    was, now = ({label.kind for label in canonical_labels(side)} for side in (old, labels))
+    if was.isdisjoint(now) or any(ROUNDED in kind for kind in was ^ now):
+        raise ValueError(
+            f"Dimension {dim!r} was fitted with {' and '.join(sorted(was))} as labels, such as {old[0]}, but now "
+            f"has {' and '.join(sorted(now))}, such as {new[0]}. Use the same kind in both models."
+        )
+    if {old.dtype.kind, new.dtype.kind} in ({"f"}, {"f", "i"}):
+        ordered = np.sort(old)
+        near = ordered[np.clip(np.searchsorted(ordered, new) - [[1], [0]], 0, len(old) - 1)]
+        gap = abs(near - new)
+        for side, row in np.argwhere((gap < 1e-13 * abs(near)) & (gap < 1e-3))[:1]:
+            raise ValueError(
+                f"Label {new[row]} of dimension {dim!r} differs from the fitted {near[side, row]} only by "
+                "rounding. Round the labels in both models, as np.round(labels, 10) does."
+            )
