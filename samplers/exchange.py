@@ -16,7 +16,8 @@ from ppl import plugin
 from ppl.diagnostics import ess
 from ppl.plugin import OK, Array, Kernel, Sampler, State, Stream, Target, copy_all, inline
 from ppl.plugin.auxiliary import Auxiliary
-from ppl.plugin.lowlevel import entry, evaluate, new_stream
+from ppl.plugin.chains import Chain, Plan, plan
+from ppl.plugin.lowlevel import invoke, new_stream
 from ppl.samplers.adaptation.directions import displace, new_directions, turn, turning_points
 from ppl.samplers.adaptation.history import remember
 from ppl.samplers.discrete.field import FieldSampler
@@ -52,6 +53,7 @@ class Exchange(Sampler):
 
     handles = frozenset({"continuous", "finite", "integer"})
     needs = frozenset({"log_density", "normaliser"})
+    provides = frozenset({"valid_position"})
     stats = {"acceptance_rate": float}
 
     def __post_init__(self) -> None:
@@ -175,37 +177,50 @@ class _Pilot:
     def runs(self, starts: Sequence[Array], longest: float) -> Iterator[Array]:
         """The runs so far, as (run, step, direction). They double in length until they reach `longest`."""
         fields, series = [start.copy() for start in starts], np.zeros((len(starts), 0, self.points.shape[1]))
-        sweep, density, copies = (self.auxiliary[name].address for name in ("sweep", "density", "parameters"))
-        position, stream = self.state["position"], self.state["pilot_stream"]
+        chain, position = Chain(self.auxiliary["sweep"], self.state["pilot_stream"]), self.state["position"]
         while series.shape[1] < longest:
             new = np.zeros((len(fields), max(series.shape[1], PART), series.shape[2]))
             for field, rows in zip(fields, new):
                 self.codes[:] = field
-                for part in np.split(rows, len(rows) // PART):
-                    _record(sweep, density, copies, position, self.points, stream, part)
+                recording = _Recording(
+                    density=self.auxiliary["density"],
+                    parameters=self.auxiliary["parameters"],
+                    position=position,
+                    points=self.points,
+                    rows=rows,
+                )
+                recorded = Plan(after=[plan.hook(_record, recording)])
+                for _ in range(len(rows) // PART):
+                    chain.run(PART, recorded, changed=True)
                 field[:] = self.codes
             yield (series := np.concatenate([series, new], axis=1))
 
 
 @inline
-def _weight_at(density: int, parameters: int, position: Array, point: Array) -> float:
+def _weight_at(density: plugin.Handle, parameters: plugin.Copies, position: Array, point: Array) -> float:
     """Move the block to a point, and return the auxiliary field's log-weight there."""
     for i in range(position.size):
         position[i] = point[i]
     copy_all(parameters)
-    return evaluate(density, position, position)
+    return invoke(density, 0, 0)
 
 
-@entry
-def _record(
-    sweep: int, density: int, parameters: int, position: Array, points: Array, rng: Stream, rows: Array
-) -> None:
+class _Recording(plugin.Record):
+    density: plugin.Handle
+    parameters: plugin.Copies
+    position: Array
+    points: Array
+    rows: Array
+    step: int = 0
+
+
+def _record(own: _Recording) -> int:
     """The last of the points is the block's own value."""
-    for step in range(len(rows)):
-        plugin.advance(sweep, rng, False, True)
-        own = evaluate(density, position, position)
-        for point in range(len(points)):
-            rows[step, point] = _weight_at(density, parameters, position, points[point]) - own
+    here = invoke(own.density, 0, 0)
+    for k in range(len(own.points)):
+        own.rows[own.step, k] = _weight_at(own.density, own.parameters, own.position, own.points[k]) - here
+    own.step += 1
+    return OK
 
 
 def exchange(state: Any, target: Any, rng: Stream) -> int:
@@ -229,7 +244,7 @@ def exchange(state: Any, target: Any, rng: Stream) -> int:
                     return OK
                 if plugin.advance(auxiliary.sweep, rng, False, sweep == 0) != OK:
                     return 0
-            change = proposed - current - evaluate(auxiliary.density, position, position)
+            change = proposed - current - invoke(auxiliary.density, 0, 0)
             change += _weight_at(auxiliary.density, auxiliary.parameters, position, previous)
             rate = 1.0 if change >= 0 else math.exp(change) if change > -700 else 0.0
         if plugin.uniform(rng) < rate:

@@ -33,6 +33,7 @@ class Metropolis(Sampler):
     proposal: Proposal
 
     needs = frozenset({"log_density", "user_scale"})
+    provides = frozenset({"log_density", "valid_position"})
     stats = {"accepted": bool, "acceptance_rate": float}
 
     def __post_init__(self) -> None:

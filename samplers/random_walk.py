@@ -36,6 +36,7 @@ class RandomWalk(Sampler):
     scale: float | Mapping[str, Any] | None = None
     target_accept: float | None = None
 
+    provides = frozenset({"log_density", "valid_position"})
     stats = {"accepted": bool, "acceptance_rate": float}
 
     def __post_init__(self) -> None:
@@ -73,8 +74,7 @@ class RandomWalk(Sampler):
             raise ValueError(f"RandomWalk's scale names {list(given)}, but it moves {list(target.names)}.")
         scales = np.empty(target.dim)
         for part in target.parts:
-            dist = target.replica.space.model.variables[part.name].dist
-            if dist is not None and dist.support.free_shape(part.shape) != part.shape:
+            if part.on_surface:
                 raise ValueError(
                     f"A move of a fixed scale would always break the constraint on {part.name!r}. "
                     "Leave RandomWalk's scale out."

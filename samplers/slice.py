@@ -43,6 +43,7 @@ class Slice(Sampler):
     width: float = 4.0
 
     handles = frozenset({"continuous", "integer", "finite"})
+    provides = frozenset({"log_density", "valid_position"})
     stats = {"n_evaluations": int}
 
     def __post_init__(self) -> None:

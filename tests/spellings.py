@@ -8,7 +8,8 @@ from scipy import sparse
 import ppl
 from ppl.engine.target import Target
 from ppl.expressions.graph.node import evaluate
-from ppl.lowering.density import Replica, density_of
+from ppl.lowering.density import density_of
+from ppl.lowering.replica import Replica
 from ppl.lowering.space import space_of
 
 TORUS = ppl.Lattice((3, 3), periodic=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ppl.compiler.builder import Loop, Value
-from ppl.compiler.frame import CONTROL, STATUS, Buffer, Frame
+from ppl.compiler.frame import FAILURES, STATUS, STOP, Buffer, Frame
 from ppl.compiler.loops import PassWriter
 from ppl.compiler.machine import WIDTH
 from ppl.compiler.schedule import Pass, schedule, storage
@@ -103,8 +103,8 @@ class Emitter:
         """Take note of a routine's status: a fatal one stops the run, and a failure is counted."""
 
         def record() -> Any:
-            control, worst = self.frame.word(CONTROL).load("ptr"), self.frame.word(STATUS)
-            cell = control.at((status > 0).cast("zext", "i64"))
+            failures, stop = (self.frame.word(word).load("ptr") for word in (FAILURES, STOP))
+            cell, worst = (status > 0).choose(failures, stop), self.frame.word(STATUS)
             cell.store(cell.load("i64") + 1)
             worst.store(worst.load("i64") | status)
             return status

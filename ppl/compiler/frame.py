@@ -10,7 +10,7 @@ import numpy as np
 from ppl.compiler.builder import Builder, Value
 from ppl.native.memory import CACHE_LINE, Array, address_of
 
-CODE, VALUE, CONTROL, ARGUMENT, VECTOR, STATUS = range(6)
+CODE, VALUE, STOP, FAILURES, ARGUMENT, VECTOR, STATUS = range(7)
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Frame:
     def __init__(self) -> None:
         self.builder = Builder()
         self.context = Value(self.builder, "ptr", 1, "%context")
-        self.words: list[int] = [0] * 6
+        self.words: list[int] = [0] * (STATUS + 1)
         self.scratch_words: list[int] = []  # These hold an offset, to which a context adds its own scratch.
         self.scratch_size = 0
         self.owners: list[Any] = []  # Of every address in the words.

@@ -14,15 +14,17 @@ import numpy as np
 from ppl.compiler.builder import Value
 from ppl.compiler.cost import operation_count
 from ppl.compiler.emitter import Emitter
-from ppl.compiler.frame import ARGUMENT, CODE, CONTROL, STATUS, VALUE, VECTOR, Buffer, Frame
+from ppl.compiler.frame import ARGUMENT, CODE, FAILURES, STATUS, STOP, VALUE, VECTOR, Buffer, Frame
 from ppl.compiler.machine import machine_code
 from ppl.compiler.rolling import rolled
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.movement import Matrix, Read
 from ppl.expressions.graph.node import Input, Node, const, inputs_of, is_coded, substitute
 from ppl.expressions.graph.routines import Routine
-from ppl.native.failure import raise_failure
-from ppl.native.memory import Array, address_of, aligned, aligned_copy
+from ppl.native.failure import Control, raise_failure
+from ppl.native.jit import inline
+from ppl.native.memory import Array, address_of, aligned, aligned_copy, call, pointer
+from ppl.native.record import Handle, Workspace
 
 LONGEST_FUNCTION = 1500
 """Instructions, after which a new function starts: compile time then grows as the model does."""
@@ -61,23 +63,20 @@ class Program:
         self._scratch_words = np.array(frame.scratch_words, np.intp)
         del frame.builder, frame.context
 
-    def bind(self, inputs: Mapping[Node, Array], control: Array | None = None) -> "Context":
-        """A context that reads these arrays, by reference, at each call. Spare entries are ignored.
-
-        `control` is two int64: a flag that a fatal error raises, and a count of failed routines.
-        """
-        return Context(self, inputs, np.zeros(2, np.int64) if control is None else control)
+    def bind(self, inputs: Mapping[Node, Array], control: Control | None = None) -> "Context":
+        """A context that reads these arrays, by reference, at each call. Spare entries are ignored."""
+        return Context(self, inputs, Control() if control is None else control)
 
 
 class Context:
-    """A program with its own memory, for one thread at a time. To a kernel's `evaluate` it is a handle."""
+    """A program with its own memory, for one thread at a time. To a kernel's `invoke` it is a handle."""
 
-    def __init__(self, program: Program, inputs: Mapping[Node, Array], control: Array) -> None:
+    def __init__(self, program: Program, inputs: Mapping[Node, Array], control: Control) -> None:
         self.program = program
         self._scratch = aligned(program._frame.scratch_size, np.uint8)
         self._words = words = aligned_copy(program._words)
         words[program._scratch_words] += address_of(self._scratch)
-        words[CONTROL] = address_of(control)
+        words[STOP], words[FAILURES] = address_of(control.cell("stop")), address_of(control.cell("failures"))
         self._owners: list[Any] = [control]
         for node, buffer in program.inputs.items():
             assert isinstance(node.op, Input)
@@ -100,6 +99,21 @@ class Context:
         if self.program.code.call(0, argument, vector, self.address + 8 * VALUE, self.address) < 0:
             raise_failure()
         return float(self._value[VALUE])
+
+
+class Invocable(Workspace):
+    """The head of a context, for a function with a program's signature that is not a program. Fields may follow."""
+
+    code: Handle | int
+    value: float = -math.inf
+
+
+@inline
+def invoke(function: Handle | None, argument: Any, vector: Any) -> float:
+    """Call a context from compiled code, and return its value. Pass arrays or addresses, or 0 for none."""
+    context: Any = function
+    call(pointer(context, np.int64)[CODE], (0, argument, vector, context + 8 * VALUE, context))
+    return pointer(context, np.float64)[VALUE]  # type: ignore[no-any-return]
 
 
 def _decoding(node: Node) -> Node:

@@ -1,10 +1,9 @@
 """Which sampler moves which variables."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from ppl.engine.registry import builtin, find_sampler
-from ppl.engine.sampler import KINDS, NEEDS, Sampler, SamplerSpec
+from ppl.engine.sampler import KINDS, NEEDS, PROVIDES, Assigned, Sampler, SamplerSpec
 from ppl.lowering.density import density_of
 from ppl.lowering.space import Space, kind_of, space_of
 from ppl.modeling.joint import Model
@@ -17,11 +16,6 @@ _NOUNS = {
     "composition": "a discrete vector whose elements depend on each other",
     "field": "a field",
 }
-
-
-class Assigned(NamedTuple):
-    names: tuple[str, ...]
-    sampler: Sampler
 
 
 def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) -> list[Assigned]:
@@ -63,13 +57,13 @@ def space_for(model: Model, blocks: Sequence[Assigned]) -> Space:
 
 
 def _blocks(model: Model, names: Sequence[str], sampler: Sampler) -> list[Assigned]:
-    apart = [] if sampler.joint else [name for name in names if model.variables[name].kind == "field"]
+    apart = [] if sampler.joint else [name for name in names if name in model.fields]
     together = tuple(name for name in names if name not in apart)
     return [Assigned(block, sampler) for block in (together, *((name,) for name in apart)) if block]
 
 
 def _check_declarations(sampler: Sampler) -> None:
-    for attribute, known in (("handles", KINDS), ("needs", NEEDS)):
+    for attribute, known in (("handles", KINDS), ("needs", NEEDS), ("provides", PROVIDES)):
         if unknown := set(getattr(sampler, attribute)) - known:
             raise ValueError(
                 f"{type(sampler).__name__}.{attribute} has {sorted(unknown)}; it takes {sorted(known)}."

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 from numba import types
 
+from ppl.compiler.program import Invocable
 from ppl.engine.kernel import OK
 from ppl.engine.sampler import Kernel, State
 from ppl.engine.target import Target
-from ppl.native.failure import Callback
+from ppl.native.failure import Callback, Control
 from ppl.native.jit import c_function
-from ppl.native.memory import Array, address, call
-from ppl.native.record import Layout, Record, RecordType
+from ppl.native.memory import Array, call
+from ppl.native.random import Stream
+from ppl.native.record import Handle, Record, RecordType, Workspace
 
 _LARGEST = sys.float_info.max
+_FUNCTIONS = {"log_density": "density", "gradient": "gradient", "log_likelihood": "likelihood"}
+"""Each need of a kernel, and the field of its target that holds the function."""
 
 
 class BrokenSampler(ValueError):
@@ -24,14 +28,33 @@ class BrokenSampler(ValueError):
 
 
 @functools.cache
-def _compile(kernel: Kernel, state: Layout, target: Layout) -> int:
-    signature = types.int64(RecordType(state), RecordType(target), types.CPointer(types.uint64))
-    return c_function(kernel, signature)
+def _signature(state: RecordType, target: RecordType) -> Any:
+    return types.int64(state, target, types.CPointer(types.uint64))
 
 
-def _guarded(guard: Any, target: Any, rng: Any) -> int:
-    """A kernel, and then a look at the position that it left. `complain` says what is wrong with that."""
-    if call(guard.kernel, (guard.state, address(target), address(rng))) != OK:
+class Step(Workspace):
+    """What `advance` calls for one block: `kernel(state, target, rng)`."""
+
+    kernel: Handle | int
+    state: Handle
+    target: Target
+    diverging: Array
+    """The memory of the statistic of that name, or a zero."""
+
+
+class _Guard(Workspace):
+    """A kernel with its state, and the limits of its position: rows of (start, stop, low, high, discrete)."""
+
+    kernel: int
+    state: Handle
+    position: Array
+    limits: Array
+    complain: Handle
+
+
+def _guarded(guard: _Guard, target: Target, rng: Stream) -> int:
+    """Run a kernel, and then check the position that it left. `complain` says what is wrong with that."""
+    if call(guard.kernel, (guard.state, target, rng)) != OK:
         return 0
     for part in range(len(guard.limits)):
         start, stop = int(guard.limits[part, 0]), int(guard.limits[part, 1])
@@ -44,63 +67,78 @@ def _guarded(guard: Any, target: Any, rng: Any) -> int:
     return OK
 
 
-class _Trap:
-    """A handle in place of a function that was not compiled. It is -inf, and stops the chain with an error."""
+def _trap(message: str, control: Control) -> Invocable:
+    """What a kernel gets in place of a function that was not compiled. It is -inf, and stops the chain."""
 
-    def __init__(self, message: str, target: Target) -> None:
-        control = target.replica.control
+    def spring(*_: int) -> int:
+        control.stop = True
+        raise BrokenSampler(message)
 
-        def spring(*_: int) -> int:
-            control[0] = 1
-            raise BrokenSampler(message)
-
-        self._context = Record({"code": Callback(spring, 5), "value": -np.inf})
-        self.address = self._context.address
+    return Invocable(code=Callback(spring, 5))
 
 
 class Block:
-    """`words` are the addresses of the step, its state and its target. `stats` holds the latest statistics."""
+    """`stats` holds the latest statistics: for a kernel it is the state itself."""
 
     def __init__(self, target: Target, rng: np.random.Generator) -> None:
         self.target, self.sampler, self.rng = target, target.sampler, rng
         self.name = type(self.sampler).__name__
-        self.state: Any = self._accept(self.sampler.init(target, target.position.copy(), rng), "init")
+        self.state = self._accept(self.sampler.init(target, target.position.copy(), rng), "init")
         kernel = self.sampler.kernel(target, self.state)
         self.compiled = kernel is not None
-        self._traps: list[_Trap] = []
-        blank = {name: kind() for name, kind in self.sampler.stats.items()}
+        code: Handle | int
         if kernel is None:
-            self.stats = Record(blank)
-            self._cells = {name: self.stats.cell(name) for name in blank}
-            self._tune, self._changed = target.record.cell("tune"), target.record.cell("changed")
-            self._callback = Callback(self._step, 3)
-            code = self._callback.address
+            state = self.stats = Record({name: kind() for name, kind in self.sampler.stats.items()})
+            self._cells = {name: self.stats.cell(name) for name in self.stats}
+            code = Callback(self._step, 3)
         else:
-            typed = {name: type(zero)(self.state.get(name, zero)) for name, zero in blank.items()}
-            self.state = self.stats = Record({**self.state, **typed, "position": target.position})
-            whole = target.dim == sum(target.replica[name].size for name in target.names)
-            for need, field in (("log_density", "density"), ("gradient", "gradient")):
-                if need in self.sampler.needs and whole:
-                    target.record[field] = target.function(need == "gradient").address
-                elif not kernel.__module__.startswith("ppl."):
-                    advice = (
-                        f"Add {need!r} to its needs" if whole else "Set joint = False, to keep fields apart"
-                    )
-                    trap = _Trap(
-                        f"{self.name}.kernel asked for a {need} that it was not given. {advice}.", target
-                    )
-                    self._traps.append(trap)
-                    target.record[field] = trap.address
-            code = self._compile(kernel, self.state)
-        self.words = (code, self.stats.address, target.record.address)
-        # The built-in kernels are spared the cost of a guard, which shows in a step of some nanoseconds.
-        if kernel is not None and not kernel.__module__.startswith("ppl."):
-            self._guard = self._new_guard(code)
-            self.words = (self._compile(_guarded, self._guard), self._guard.address, target.record.address)
+            state = self.state = self.stats = self._as_record(self.state)
+            self._supply_functions()
+            code = self._compile(kernel, state)
+            if "valid_position" not in self.sampler.provides:
+                state = self._guard(code)
+                code = self._compile(_guarded, state)
+        diverging = self.stats.cell("diverging") if "diverging" in self.sampler.stats else np.zeros(1)
+        self.step = Step(kernel=code, state=state, target=target, diverging=diverging.reshape(1).view(float))
+
+    def provided(self, name: str) -> Array | None:
+        """The memory of a number that the sampler's kernel `provides`, or None if it does not."""
+        return self.stats.cell(name) if self.compiled and name in self.sampler.provides else None
+
+    def _as_record(self, state: State) -> Record:
+        stats = self.sampler.stats
+        if not isinstance(state, Record):
+            state = Record(
+                {
+                    **state,
+                    **{n: kind(state.get(n, 0)) for n, kind in stats.items()},
+                    "position": self.target.position,
+                }
+            )
+        state["position"] = self.target.position
+        for name, kind in (
+            dict.fromkeys(self.sampler.provides - {"valid_position"}, float) | dict(stats)
+        ).items():
+            if type(state.get(name)) is not kind:
+                raise BrokenSampler(
+                    f"{self.name} declares {name!r}, but its state has no such {kind.__name__}."
+                )
+        return state  # type: ignore[no-any-return]
+
+    def _supply_functions(self) -> None:
+        target = self.target
+        flat = target.dim == sum(target.replica[name].size for name in target.names)
+        for need, field in _FUNCTIONS.items():
+            if need in self.sampler.needs and flat:
+                target[field] = target.function(need)
+            elif target[field] is None:
+                advice = f"Add {need!r} to its needs" if flat else "Set joint = False, to keep fields apart"
+                message = f"{self.name}.kernel asked for a {need} that it was not given. {advice}."
+                target[field] = _trap(message, target.control)
 
     def _compile(self, kernel: Kernel, state: Record) -> int:
         try:
-            return _compile(kernel, state.layout, self.target.record.layout)
+            return c_function(kernel, _signature(state._numba_type_, self.target._numba_type_))
         except Exception as error:
             error.add_note(f"This is {self.name}'s kernel, whose state has {', '.join(state)}.")
             raise
@@ -121,17 +159,15 @@ class Block:
     def _discrete(self) -> bool:
         return any(part.kind != "continuous" for part in self.target.parts)
 
-    def _new_guard(self, code: int) -> Record:
-        position = self.target.position
+    def _guard(self, kernel: int) -> _Guard:
+        position, limits = self.target.position, np.array(list(self._limits.values()), float)
 
         def complain(_: int) -> int:
             self._require_values(position, "kernel")
             return 0
 
-        limits = np.array(list(self._limits.values()), float)
-        return Record(
-            dict(kernel=code, state=self.state.address, position=position, limits=limits)
-            | {"complain": Callback(complain, 1)}
+        return _Guard(
+            kernel=kernel, state=self.state, position=position, limits=limits, complain=Callback(complain, 1)
         )
 
     def _require_values(self, position: Array, method: str) -> None:
@@ -153,8 +189,8 @@ class Block:
     def _accept(self, state: Any, method: str) -> State:
         """Check a state that Python code returned, and make its position the block's value."""
         current = self.target.position
-        if not isinstance(state, dict) or "position" not in state:
-            found = f"one with {list(state)}" if isinstance(state, dict) else type(state).__name__
+        if not isinstance(state, dict | Record) or "position" not in state:
+            found = f"one with {list(state)}" if isinstance(state, dict | Record) else type(state).__name__
             raise TypeError(
                 f"{self.name}.{method} must give its state as a dict with a 'position', not {found}."
             )
@@ -176,9 +212,9 @@ class Block:
 
     def _step(self, *_: int) -> int:
         target, declared = self.target, self.sampler.stats
-        if self._changed:
+        if target.changed:
             self.state["position"] = target.position.copy()
-        result = self.sampler.step(target, self.state, self.rng, bool(self._tune))
+        result = self.sampler.step(target, self.state, self.rng, target.tune)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], (dict, Mapping))):
             raise TypeError(
                 f"{self.name}.step must return its state and a dict of statistics, which may be empty."

@@ -1,23 +1,54 @@
 """Where a chain starts: at the user's `init`, else at a random point of finite density."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from ppl.engine.chain import Chain
+from ppl.engine.sampler import Assigned
+from ppl.engine.sweep import Sweep
 from ppl.expressions.graph.data import first
 from ppl.expressions.graph.movement import Accumulate, Matrix, Read
 from ppl.expressions.graph.node import Input, Node, const, value_of, walk
 from ppl.expressions.graph.ops import Elementwise
 from ppl.expressions.numpy_api.tensor import Tensor
-from ppl.lowering.density import Replica
+from ppl.lowering.density import Density
+from ppl.lowering.replica import Replica
 from ppl.lowering.space import kind_of, space_of
 from ppl.modeling.joint import Model
+from ppl.modeling.variables import Prior
 from ppl.native.memory import Array
+from ppl.native.random import generators
 
 ATTEMPTS = 200
 RADII = (2.0, 2.0, 0.5, 5.0, 0.1, 12.0, 1e-3, 1e-6, 1e-10)
 """Unconstrained values are uniform within these of zero, in turn. The tiny ones suit unscaled predictors."""
 PRIOR_DRAWS = 64
+
+
+def start_chain(
+    density: Density,
+    assigned: Sequence[Assigned],
+    seed: np.random.SeedSequence,
+    given: Mapping[str, Array],
+    threads: int = 1,
+) -> Chain:
+    """A chain at its first point. `threads` is how many cores one of its steps may use."""
+    (rng, stream), sweep = generators(seed), Sweep(density, assigned, threads=threads)
+    find_start(sweep.replica, given, rng, lambda: current_log_density(sweep))
+    return Chain(sweep.start(rng), stream)
+
+
+def current_log_density(sweep: Sweep) -> float:
+    """By the sampler's own function if that is the whole density, so that nothing more is compiled."""
+    replica, target = sweep.replica, sweep.targets[0]
+    needs = target.sampler.needs
+    if not target.is_whole or replica.codes.size or needs.isdisjoint({"log_density", "gradient"}):
+        return replica.bind(replica.density.total())()
+    if "gradient" not in needs:
+        return target.log_density(target.position)
+    value, gradient = target.log_density_and_gradient(target.position)
+    return value if np.isfinite(gradient).all() else -np.inf
 
 
 def find_start(
@@ -55,13 +86,13 @@ def _random(replica: Replica, name: str, rng: np.random.Generator, attempt: int)
         return rng.integers(0, int(high) + 1, () if attempt % 8 == 7 else raw.shape, np.uint8)
     if kind == "continuous":
         transformed = space_of(space.model)
-        start, end = (_box(space.model, name) if attempt < 2 else None) or (-radius, radius)
+        narrow = attempt < 2 and not transformed.is_rewritten(name)
+        start, end = (_box(space.model, space.model.priors[name]) if narrow else None) or (-radius, radius)
         free: Array = rng.uniform(start, end, transformed.raw[name].shape)
         if name not in space.untransformed:
             return free
-        dist = space.model.variables[name].dist
-        assert dist is not None
-        return replica.evaluate(space.express([dist.support.constrain(Tensor(const(free)))[0].node]))[0]
+        support = space.model.priors[name].dist.support
+        return replica.evaluate(space.express([support.constrain(Tensor(const(free)))[0].node]))[0]
     if np.isfinite(high - low) and (kind == "finite" or attempt % 2 == 0):
         return rng.integers(int(low), int(high) + 1, raw.shape)
     distance = np.floor(np.exp(rng.uniform(0, 2 + attempt / 10, raw.shape))) - 1
@@ -69,16 +100,14 @@ def _random(replica: Replica, name: str, rng: np.random.Generator, attempt: int)
     return np.asarray(np.clip(next(filter(np.isfinite, (low, high, 0))) + side * distance, low, high))
 
 
-def _box(model: Model, name: str) -> tuple[Array, Array] | None:
+def _box(model: Model, prior: Prior) -> tuple[Array, Array] | None:
     """The part of a narrow prior's range, on the unconstrained scale, that is nearest to the usual starts.
 
     Far outside such a prior lie the poor local modes of nonlinear models, and the points where solvers fail.
     """
-    variable = model.variables[name]
-    dist = variable.dist
-    assert dist is not None
+    dist = prior.dist
     nodes = [p.value.node for member in dist.family() for p in member.parameters.values()]
-    if variable.noncentered or dist.event_ndim or not all(node.constant for node in nodes):
+    if dist.event_ndim or not all(node.constant for node in nodes):
         return None
 
     def measure() -> tuple[Array, Array] | None:
@@ -99,12 +128,11 @@ def _box(model: Model, name: str) -> tuple[Array, Array] | None:
 
 
 def _set_given(replica: Replica, name: str, value: Array) -> None:
-    space, variable = replica.space, replica.space.model.variables[name]
-    if variable.dist is None:
-        for code, level in enumerate(variable.values):
-            replica[name][value == level] = code
+    space = replica.space
+    if name in space.model.fields:
+        replica[name][...] = space.model.fields[name].support.encode(value)
         return
-    support = variable.dist.support
+    support = space.model.priors[name].dist.support
     if (bad := support.violations(value)).any():
         raise ValueError(f"init gives {name!r} the value {first(bad, value)}, but it must be {support}.")
     inside = support.contains(Tensor(const(value))).node
@@ -176,5 +204,5 @@ def _blame(replica: Replica, faults: Mapping[str, Array]) -> str:
     for name, values in faults.items():
         uses = ", ".join(map(repr, model.depends_on([model.terms[name]])[:6])) or "the data alone"
         value = first(~np.isfinite(values), values)
-        return f"The log-density of {model.variables[name].kind} {name!r} is {value}; it depends on {uses}."
+        return f"The log-density of {model.variables[name].noun} {name!r} is {value}; it depends on {uses}."
     return "Each term is finite, but their sum is not."

@@ -1,7 +1,7 @@
 """What a sampler is: settings in a frozen dataclass, state in plain data, and a step between states."""
 
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence, Set
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,13 +10,15 @@ from ppl.native.memory import Array
 if TYPE_CHECKING:
     from ppl.engine.target import Target
 
-State: TypeAlias = MutableMapping[str, Any]
+State: TypeAlias = Any
+"""A dict, or an instance of the sampler's own subclass of `Record`."""
 Kernel: TypeAlias = Callable[[Any, Any, Any], int]
 SamplerSpec: TypeAlias = "str | Sampler | Mapping[Any, str | Sampler] | None"
 
 KINDS = frozenset({"continuous", "finite", "integer", "composition", "field"})
 """A discrete prior is "finite" with few values, "integer" with more, and a "composition" if it is a vector event."""
-NEEDS = frozenset({"log_density", "gradient", "user_scale", "normaliser"})
+NEEDS = frozenset({"log_density", "gradient", "log_likelihood", "user_scale", "normaliser"})
+PROVIDES = frozenset({"log_density", "log_density_change", "valid_position"})
 
 
 class Sampler:
@@ -29,9 +31,15 @@ class Sampler:
     """The kinds of variable that it can move, from KINDS."""
 
     needs: Set[str] = frozenset({"log_density"})
-    """From NEEDS. "log_density" and "gradient" are compiled for a kernel only if named here.
+    """From NEEDS. "log_density", "gradient" and "log_likelihood" are compiled for a kernel only if named here.
     "user_scale" leaves the block untransformed: the density is -inf outside the support.
     "normaliser" promises to account for a field's Z where that depends on the block."""
+
+    provides: Set[str] = frozenset()
+    """From PROVIDES: promises of a kernel, each of which saves the engine some work after every step.
+    "log_density": the state's float of that name is the target's log-density at the position.
+    "log_density_change": the state's float of that name is what the step added to it, or NaN if unknown.
+    "valid_position": the position is finite, and a discrete variable's is one of its values."""
 
     stats: Mapping[str, type] = {}
     """What each step reports, as float, int or bool. A kernel reports by setting these fields of its state."""
@@ -43,11 +51,7 @@ class Sampler:
     """State entries besides the position that belong to the chain (a momentum, an ensemble), not to its tuning."""
 
     def init(self, target: "Target", position: Array, rng: np.random.Generator) -> State:
-        """One chain's first state. Its "position" is the block's current value.
-
-        A float "log_density" in the state must be the target's at that position after every step;
-        the runner then need not compute it again.
-        """
+        """One chain's first state. Its "position" is the block's current value."""
         return {"position": position}
 
     def step(
@@ -87,3 +91,10 @@ class Sampler:
     def untransformed(self, names: Sequence[str]) -> Iterable[str]:
         """Which of its variables stay on the user's scale. A sampler that wraps others asks them."""
         return names if "user_scale" in self.needs else ()
+
+
+class Assigned(NamedTuple):
+    """A block of variables, and the sampler that moves it."""
+
+    names: tuple[str, ...]
+    sampler: Sampler

@@ -18,7 +18,7 @@ from ppl.engine.sampler import Sampler
 from ppl.engine.sweep import Sweep
 from ppl.engine.target import Pointer, Target
 from ppl.native.memory import aligned_copy
-from ppl.native.record import Record
+from ppl.native.record import Record, Workspace
 
 
 def snapshot(value: Any, where: str = "state") -> Any:
@@ -34,7 +34,7 @@ def snapshot(value: Any, where: str = "state") -> Any:
     if isinstance(value, np.random.Generator):
         spawned = getattr(value.bit_generator.seed_seq, "n_children_spawned", 0)
         return {"generator": [snapshot(value.bit_generator.state), spawned]}
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not isinstance(value, Workspace | Target):
         return {"dict": [[snapshot(k), snapshot(item, f"{where}[{k!r}]")] for k, item in value.items()]}
     if hasattr(value, "address") or callable(value) or isinstance(value, Pointer | Target | Sampler):
         if any(blocks_in(value)):
@@ -88,7 +88,7 @@ def blocks_in(value: Any) -> Iterator[Block]:
         if isinstance(item, Sweep):
             yield from item.blocks
             pending += [block.state for block in item.blocks]
-        elif isinstance(item, Record | dict | list | tuple):
+        elif isinstance(item, Record | dict | list | tuple) and not isinstance(item, Target):
             members = item.values() if isinstance(item, Mapping) else item
             pending += [member for member in members if not isinstance(member, int | float | np.ndarray)]
         elif (hasattr(item, "address") or hasattr(item, "snapshot")) and not isinstance(item, Context):
@@ -106,7 +106,8 @@ def _fields(value: Any) -> dict[str, Any]:
 
 def _memory(sweep: Sweep) -> list[Any]:
     replica = sweep.replica
-    return [replica.reals, replica.codes, *(replica.arrays[node] for node in replica.density.parameters)]
+    parameters = [replica.arrays[node] for node in replica.density.parameters]
+    return [replica.reals, replica.codes, *parameters] if sweep.owns_replica else []
 
 
 def _block_snapshot(block: Block) -> list[Any]:
@@ -121,7 +122,7 @@ def _restore_sweep(sweep: Any, memory: Any, *blocks: Any) -> None:
         block.state = restore(block.state, state)
         restore({} if block.compiled else block.stats, stats)
         restore(block.rng, rng)
-        block.target.record["changed"] = changed
+        block.target.changed = changed
     _require([a.shape for a in _memory(sweep)] == [a.shape for a in memory["list"]], "it has other variables")
     for array, values in zip(_memory(sweep), memory["list"]):
         array[...] = values

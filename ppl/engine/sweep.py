@@ -1,42 +1,81 @@
 """A replica with a sampler on each of its blocks: what a chain steps, and what a sampler of samplers wraps."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from ppl.engine.assignment import Assigned
-from ppl.engine.block import Block
-from ppl.engine.sampler import Sampler, State
+from ppl.engine.block import Block, Step
+from ppl.engine.kernel import OK
+from ppl.engine.sampler import Assigned, Sampler, State
 from ppl.engine.target import Target
-from ppl.lowering.density import Density, Replica
-from ppl.native.memory import Array, address_of
+from ppl.lowering.density import Density
+from ppl.lowering.replica import Replica
+from ppl.native.failure import Control
+from ppl.native.jit import inline
+from ppl.native.memory import call
+from ppl.native.random import Stream
+from ppl.native.record import Record
 
 
-class Sweep:
-    """Set the values of `replica`, then `start`. To a kernel's `advance` it is then a handle.
+class Sweep(Record):
+    """Set the values of `replica`, then `start`. A kernel can then `advance` it. Variables in no block stay put.
 
-    Variables in no block stay as they are.
+    Given a density, it makes a replica of its own. Given a replica, it moves that one.
     """
 
-    def __init__(self, density: Density, assigned: Sequence[Assigned], control: Array | None = None) -> None:
-        self.replica = Replica(density, [name for names, _ in assigned for name in names], control)
-        self.targets = [Target(self.replica, names, sampler) for names, sampler in assigned]
-        self.blocks: list[Block] = []
-        self._table = np.zeros(1 + 3 * len(assigned), np.int64)
-        self.address = address_of(self._table)
+    steps: list[Step]
 
-    def start(self, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        source: Density | Replica,
+        assigned: Sequence[Assigned],
+        control: Control | None = None,
+        threads: int = 1,
+    ) -> None:
+        super().__init__(steps=[])
+        order = [name for names, _ in assigned for name in names]
+        self.replica = source if isinstance(source, Replica) else Replica(source, order, control)
+        self.owns_replica = self.replica is not source
+        self.targets = [Target(self.replica, names, sampler, threads) for names, sampler in assigned]
+        self.blocks: list[Block] = []
+
+    def start(self, rng: np.random.Generator) -> Self:
         """Make each sampler's first state. Samplers written in Python go on drawing from `rng`."""
         self.blocks = [Block(target, rng) for target in self.targets]
-        self._table[:] = [len(self.blocks), *(word for block in self.blocks for word in block.words)]
+        self.steps = [block.step for block in self.blocks]
+        return self
 
     def warmup(self) -> int:
+        """How many iterations of tuning the most demanding sampler wants."""
         return max((target.sampler.warmup(target) for target in self.targets), default=0)
 
     def windows(self, length: int) -> list[int]:
         """After which iterations of a warm-up stage some block adapts, from 0 to `length`."""
         return sorted({done for target in self.targets for done in _windows(target, length)})
+
+
+@inline
+def advance(sweep: Sweep, rng: Stream, tune: bool, changed: bool) -> int:
+    """Step each block once. `changed` says that the values or the density were altered from outside."""
+    steps = sweep.steps
+    for k in range(len(steps)):
+        step, target = steps[k], steps[k].target
+        target.tune = tune
+        target.changed |= changed or len(steps) > 1
+        if call(step.kernel, (step.state, target, rng)) != OK:
+            return 0
+        target.changed = False
+    return OK
+
+
+@inline
+def diverged(sweep: Sweep) -> bool:
+    """Whether the last step of any block reported the statistic "diverging"."""
+    found = False
+    for k in range(len(sweep.steps)):
+        found |= sweep.steps[k].diverging[0] != 0
+    return found
 
 
 def _windows(target: Target, length: int) -> set[int]:

@@ -1,24 +1,22 @@
-"""A log-density over a space, compiled on demand for any block; and one replica's values of its variables."""
+"""A log-density over a space, compiled on demand for any block."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
-from ppl.compiler.program import Context, Program
+from ppl.compiler.program import Program
 from ppl.compiler.rolling import rolled
 from ppl.compiler.rows import reduced
 from ppl.compiler.rows.lookups import cheaper_lookups
 from ppl.compiler.rows.shards import Sharded, shards
-from ppl.expressions.graph import movement, sums
+from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.gradient import gradient
-from ppl.expressions.graph.node import Input, Node, dependents, evaluate, is_coded, substitute, walk
+from ppl.expressions.graph.node import Input, Node, dependents, is_coded, substitute, walk
 from ppl.expressions.graph.routines import Routine
 from ppl.expressions.graph.sums import Piece
+from ppl.expressions.random import STREAM
 from ppl.lowering.discrete.tallies import tallied
 from ppl.lowering.space import Space
-from ppl.native.memory import Array, aligned, aligned_copy
 
 T = TypeVar("T")
 
@@ -64,6 +62,23 @@ class Density:
             return self.pieces
         moving = dependents(self._graph, [self.space.raw[name] for name in names])
         return [piece for piece in self.pieces if not moving.isdisjoint(piece)]
+
+    def split(self, names: tuple[str, ...]) -> tuple["Density", "Density"]:
+        """The priors of a block, and the rest."""
+
+        def build() -> tuple[Density, Density]:
+            priors, rest = (
+                [term for name in names for term in self.space.terms.get(name, ())],
+                list(self.terms),
+            )
+            for term in priors:
+                if term in rest:
+                    rest.remove(term)
+                else:
+                    rest.append(ops.negative(term))
+            return Density(self.space, priors), Density(self.space, rest, self.parameters)
+
+        return self.cached((names, "split"), build)
 
     def differentiable(self, names: Sequence[str]) -> bool:
         fixed = [node for node in self._graph if not node.op.differentiable]
@@ -120,57 +135,25 @@ class Density:
 
     def _compile(self, names: Sequence[str], total: Node, with_gradient: bool) -> Program:
         position, (value,) = self.flattened(names, [total])
-        slope = gradient(value, [position])[0] if with_gradient else None
-        return Program(argument=position, value=sums.defined(value), vector=slope)
+        vector = gradient(value, [position])[0] if with_gradient else None
+        return Program(argument=position, value=sums.defined(value), vector=vector)
 
     def total(self) -> Program:
         """The whole log-density, at a replica's own values."""
         return self.cached("total", lambda: Program(value=sums.defined(self.summed(self.pieces))))
 
 
-class Replica:
-    """The current value of every variable and parameter, for one chain at one temperature.
+def draw_program(space: Space, draws: Mapping[str, Node], order: Sequence[str]) -> Program:
+    """Writes the raw values of some priors, in this order, each drawn given the new values of its parents.
 
-    Priors lie in `reals` and fields in `codes`, in the given order, so that a block is one slice.
-    `control` is the chain's: a flag that stops it, and a count of failed routines.
+    Its argument is the random stream.
     """
+    drawn: dict[Node, Node] = {}
+    for name, raw in space.raw.items():
+        if name in draws:
+            drawn[raw] = substitute([draws[name]], drawn)[0]
+    return Program(argument=STREAM, vector=movement.concatenate([flat(drawn[space.raw[n]]) for n in order]))
 
-    def __init__(self, density: Density, order: Iterable[str] = (), control: Array | None = None) -> None:
-        self.density, self.space = density, density.space
-        self.control = aligned(2, np.int64) if control is None else control
-        raws = {name: self.space.raw[name] for name in (*order, *self.space.raw)}
-        is_field = {name: self.space.model.variables[name].kind == "field" for name in raws}
-        self.reals = aligned(sum(raw.size for name, raw in raws.items() if not is_field[name]))
-        self.codes = aligned(sum(raw.size for name, raw in raws.items() if is_field[name]), np.uint8)
-        self.arrays = {
-            node: aligned_copy(np.asarray(value, float)) for node, value in density.parameters.items()
-        }
-        self._starts: dict[str, int] = {}
-        ends = [0, 0]
-        for name, raw in raws.items():
-            start = self._starts[name] = ends[is_field[name]]
-            ends[is_field[name]] += raw.size
-            store = self.codes if is_field[name] else self.reals
-            self.arrays[raw] = store[start : start + raw.size].reshape(raw.shape)
 
-    def __getitem__(self, name: str) -> Array:
-        """A variable's raw value, to read or to write into."""
-        return self.arrays[self.space.raw[name]]
-
-    def position(self, names: Sequence[str]) -> Array:
-        """The slice that holds a block: its priors if it has any, else its fields."""
-        priors = [name for name in names if self[name].dtype == float]
-        members, store = (priors, self.reals) if priors else (names, self.codes)
-        start = self._starts[members[0]]
-        return store[start : start + sum(self[name].size for name in members)]
-
-    def bind(self, program: Program, extra: Mapping[Node, Array] | None = None) -> Context:
-        return program.bind({**self.arrays, **extra} if extra else self.arrays, self.control)
-
-    def evaluate(self, nodes: Sequence[Node]) -> list[Array]:
-        """Expressions at the current values, by NumPy."""
-        return evaluate(nodes, self.arrays)
-
-    def copy_from(self, other: "Replica") -> None:
-        for name in self.space.raw:
-            self[name][...] = other[name]
+def flat(node: Node) -> Node:
+    return movement.reshape(node, (node.size,))

@@ -1,4 +1,4 @@
-"""A model as samplers hold it: unconstrained numbers for priors, and byte codes for fields."""
+"""A model as samplers hold it: rewritten, with unconstrained numbers for priors and byte codes for fields."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -8,22 +8,29 @@ import numpy as np
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import Input, Node, const, dependents, substitute, walk
 from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.expressions.random import Random
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Variable
+from ppl.modeling.rewrites import rewrite
+from ppl.modeling.variables import Field, Prior, Variable
 
 MAX_FINITE = 2048
 """A discrete prior with more values than this is of the kind "integer"."""
 
 
 def kind_of(variable: Variable) -> str:
-    """One of the sampler's KINDS."""
-    if variable.dist is None:
+    """What a sampler must have in its `handles` to move a latent variable."""
+    if not isinstance(variable, Prior):
         return "field"
     if not variable.dist.support.discrete:
         return "continuous"
     assert isinstance(variable.node.op, Input)
     low, high = variable.node.op.bounds
     return "composition" if variable.dist.event_ndim else "finite" if high - low < MAX_FINITE else "integer"
+
+
+def continuous(model: Model) -> tuple[str, ...]:
+    """The names of the continuous latent variables."""
+    return tuple(name for name, prior in model.priors.items() if not prior.dist.support.discrete)
 
 
 def space_of(model: Model, untransformed: Iterable[str] = ()) -> "Space":
@@ -34,74 +41,82 @@ def space_of(model: Model, untransformed: Iterable[str] = ()) -> "Space":
 class Space:
     """Each latent variable's `raw` Input, and everything else as an expression in those.
 
-    `values` are the variables on the user's scale. `terms` are the named terms of the log-density of
-    the raw values: a prior's includes its Jacobian. Each is a list of arrays, to be summed.
+    `model` is the user's, and `working` its rewrite, whose priors the raw values are transforms of. `values` are
+    the variables on the user's scale. `terms` are the named terms of the log-density of the raw values, each a
+    list of arrays to be summed: a prior's includes its Jacobian. `user_terms` are the user's own.
     """
 
     def __init__(self, model: Model, untransformed: frozenset[str]) -> None:
         self.model, self.untransformed = model, untransformed
+        self.working, self._inverse = rewrite(model, untransformed)
         self.raw: dict[str, Node] = {}
-        self.values: dict[str, Node] = {}
-        self._known = {v.node: v.data for v in model.variables.values() if v.data is not None}
+        self._known: dict[Node, Node] = {}
         self._jacobians: dict[str, Node] = {}
-        self._standard_terms: dict[str, Node] = {}
         for name in model.latents:
-            variable = model.variables[name]
-            self.values[name] = self._known[variable.node] = self._declare(variable)
+            variable = self.working.variables[name]
+            self._known[variable.node] = self._declare(variable)
+        self.values = dict(zip(model.latents, self.express([model.variables[n].node for n in model.latents])))
         self.user_terms = dict(zip(model.terms, self.express(list(model.terms.values()))))
+        own = (
+            self.user_terms.values()
+            if self.working is model
+            else self.express([*self.working.terms.values()])
+        )
         self.terms = {
-            name: [self._standard_terms.get(name, term), *filter(None, [self._jacobians.get(name)])]
-            for name, term in self.user_terms.items()
+            name: [term, *filter(None, [self._jacobians.get(name)])] for name, term in zip(model.terms, own)
         }
 
     def _declare(self, variable: Variable) -> Node:
-        name, dist = variable.name, variable.dist
-        assert isinstance(variable.node.op, Input)
-        if dist is None:
-            codes = Input(name, (0, len(variable.values) - 1), codes=True, raw=True)
+        name = variable.name
+        if isinstance(variable, Field):
+            codes = Input(name, (0, len(variable.support) - 1), codes=True, raw=True)
             self.raw[name] = Node(codes, (), variable.shape, "int")
             return _decoded(self.raw[name], variable)
-        if dist.support.discrete or name in self.untransformed:
-            self.raw[name] = Node(
-                Input(name, variable.node.op.bounds, raw=True), (), variable.shape, variable.node.dtype
-            )
+        assert isinstance(variable, Prior) and isinstance(variable.node.op, Input)
+        support = variable.dist.support
+        if support.discrete or name in self.untransformed:
+            as_declared = Input(name, variable.node.op.bounds, raw=True)
+            self.raw[name] = Node(as_declared, (), variable.shape, variable.node.dtype)
             return self.raw[name]
-        scaled = dist.standardized() if variable.noncentered else None
-        support = (scaled.standard if scaled else dist).support
         self.raw[name] = Node(Input(name, raw=True), (), support.free_shape(variable.shape), "float")
-        value, jacobian = support.constrain(Tensor(self.raw[name]))
-        results = (
-            [scaled.to_value(value), jacobian, scaled.standard.term(value)] if scaled else [value, jacobian]
+        value, self._jacobians[name] = self.express(
+            [t.node for t in support.constrain(Tensor(self.raw[name]))]
         )
-        result, self._jacobians[name], *standard = self.express([tensor.node for tensor in results])
-        if standard:
-            self._standard_terms[name] = standard[0]
-        return result
+        return value
 
     def express(self, nodes: Sequence[Node]) -> list[Node]:
-        """Expressions in the user's variables, as expressions in the raw ones and the data."""
-        return substitute(nodes, self._known)
+        """Expressions in the user's variables or the working ones, as expressions in the raw ones and the data."""
+        return substitute(self.working.bind(nodes), self._known)
 
     def recorded(self, name: str) -> Node:
         """A latent variable, an energy or a derived quantity."""
         return self.express([self.model.variables[name].node])[0]
 
+    def is_rewritten(self, name: str) -> bool:
+        return self.working.variables[name] is not self.model.variables[name]
+
     def corrections(self) -> list[Node]:
         """Arrays to add to the sum of `terms` to get the log-density on the user's scale."""
-        removed = [*self._jacobians.values(), *self._standard_terms.values()]
-        return [*map(ops.negative, removed), *(self.user_terms[name] for name in self._standard_terms)]
+        rewritten = [name for name in self.terms if self.is_rewritten(name)]
+        removed = [*self._jacobians.values(), *(self.terms[name][0] for name in rewritten)]
+        return [*map(ops.negative, removed), *(self.user_terms[name] for name in rewritten)]
 
     def unconstrain(self, name: str, value: Node) -> Node:
-        """A prior's raw value. The expression may use the raw values of earlier variables."""
-        variable = self.model.variables[name]
-        dist, x = variable.dist, Tensor(value)
-        assert dist is not None
+        """A prior's raw value, from one on the user's scale. It may use the raw values of earlier variables."""
         if name in self.untransformed:
             return value
-        if variable.noncentered:
-            dist, _, to_standard = dist.standardized()
-            x = to_standard(x)
-        return self.express([dist.support.unconstrain(x).node])[0]
+        prior = self.working.priors[name]
+        (own,) = substitute(
+            [self._inverse.get(prior.node, prior.node)], {self.model.priors[name].node: value}
+        )
+        return self.express([prior.dist.support.unconstrain(Tensor(own)).node])[0]
+
+    def prior_draw(self, name: str) -> Node:
+        """A random raw value from a prior, given the raw values of earlier variables. ValueError if it has none."""
+        prior, rng = self.working.priors[name], Random(name)
+        value = prior.dist.draw(rng, prior.shape)
+        free = prior.dist.support.unconstrain_draw(value, rng) if name in self._jacobians else value
+        return self.express([free.node])[0]
 
     @functools.cached_property
     def _value_graph(self) -> list[Node]:
@@ -113,9 +128,9 @@ class Space:
         return [name for name, value in self.values.items() if value in moved]
 
 
-def _decoded(codes: Node, field: Variable) -> Node:
-    levels = const(np.array(field.values), field.node.dtype)
-    steps = np.diff(field.values)
+def _decoded(codes: Node, field: Field) -> Node:
+    values = np.array(field.support.values)
+    steps = np.diff(values)
     if field.node.dtype == "int" and (steps == steps[0]).all():
-        return ops.add(ops.multiply(codes, int(steps[0])), int(field.values[0]))
-    return movement.take(levels, codes)
+        return ops.add(ops.multiply(codes, int(steps[0])), int(values[0]))
+    return movement.take(const(values, field.node.dtype), codes)

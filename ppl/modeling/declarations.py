@@ -28,7 +28,8 @@ from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_node
 from ppl.modeling.dimensions import Dimensions, Dims, Named, as_shape, check_name
 from ppl.modeling.graphs import Graph, Lattice
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import EdgeEnds, Kind, Variable
+from ppl.modeling.variables import Derived, EdgeEnds, Energy, Factor, Levels, Likelihood, Prior, Variable
+from ppl.modeling.variables import Field as FieldVariable
 from ppl.native.memory import Array
 
 P = ParamSpec("P")
@@ -64,7 +65,9 @@ class _Draft:
             self.dimensions.resize(name, size)
         return found, names
 
-    def add(self, name: str, kind: Kind, node: Node, dims: list[str], **details: Any) -> Variable:
+    def add(
+        self, name: str, cls: Callable[..., Variable], node: Node, dims: list[str], **details: Any
+    ) -> Variable:
         axes = tuple(dims or (f"{name}_dim_{k}" for k in range(len(node.shape))))
         for axis, size in zip(axes, node.shape):
             self.dimensions.resize(axis, size)
@@ -72,7 +75,7 @@ class _Draft:
             if clash in self.dimensions.sizes and (clash == name or clash in self.variables):
                 raise ValueError(f"{clash!r} names both a variable and a dimension. Rename one.")
         self.checked.add(node)
-        self.variables[name] = Variable(name, kind, node, axes, **details)
+        self.variables[name] = cls(name, node, axes, **details)
         return self.variables[name]
 
 
@@ -80,10 +83,10 @@ _current: contextvars.ContextVar[_Draft] = contextvars.ContextVar("model")
 
 
 @contextlib.contextmanager
-def _declaring(kind: str, name: str) -> Iterator[_Draft]:
+def _declaring(noun: str, name: str) -> Iterator[_Draft]:
     """The current draft. An error raised inside is told as being about this variable."""
     if (draft := _current.get(None)) is None:
-        raise RuntimeError(f"ppl.{kind} belongs inside a function that is decorated with @ppl.model.")
+        raise RuntimeError(f"ppl.{noun} belongs inside a function that is decorated with @ppl.model.")
     if check_name(name, "variable") in draft.variables:
         raise ValueError(
             f"The name {name!r} is declared twice. In a loop, write f'{name}{{i}}', or use shape=."
@@ -91,7 +94,7 @@ def _declaring(kind: str, name: str) -> Iterator[_Draft]:
     try:
         yield draft
     except (ValueError, TypeError, IndexError) as error:
-        error.args = (f"{kind} {name!r}: {error}",)
+        error.args = (f"{noun} {name!r}: {error}",)
         raise
 
 
@@ -152,7 +155,7 @@ def prior(
         if noncentered:
             dist.standardized()
         term = dist.term(Tensor(node)).node
-        variable = draft.add(name, "prior", node, names, dist=dist, term=term, noncentered=noncentered)
+        variable = draft.add(name, Prior, node, names, dist=dist, term=term, noncentered=noncentered)
     return Named(node, variable.dims, draft.dimensions)
 
 
@@ -187,7 +190,7 @@ def likelihood(
             observed = const(values, node.dtype)
             term = dist.term(Tensor(observed)).node if absent is None else _present(dist, observed, absent)
         variable = draft.add(
-            name, "likelihood", node, names, dist=dist, term=term, data=observed, missing=absent
+            name, Likelihood, node, names, dist=dist, term=term, data=observed, missing=absent
         )
     return Named(node, variable.dims, draft.dimensions)
 
@@ -267,7 +270,7 @@ def field(
         node = placeholder(name, shape, dtype, (float(levels.min()), float(levels.max())))
         data = None if observed is None else const(field_values(observed, levels, shape), dtype)
         variable = draft.add(
-            name, "field", node, names, graph=graph, values=tuple(levels.tolist()), data=data
+            name, FieldVariable, node, names, graph=graph, support=Levels(tuple(levels.tolist())), data=data
         )
     result = Field(node, variable.dims, draft.dimensions)
     result.graph = graph
@@ -294,17 +297,20 @@ def _expression(draft: _Draft, expr: Operand, what: str = "expression") -> Node:
 def energy(name: str, expr: Operand, *, beta: Operand = 1.0) -> Tensor:
     """Weight the fields in `expr` by exp(-beta * expr), normalised. An array is summed."""
     with _declaring("energy", name) as draft:
-        node, coldness = movement.sum_over(_expression(draft, expr)), _expression(draft, beta, "beta")
-        if coldness.shape:
+        node, inverse_temperature = (
+            movement.sum_over(_expression(draft, expr)),
+            _expression(draft, beta, "beta"),
+        )
+        if inverse_temperature.shape:
             raise ValueError(
-                f"beta must be one number, but has shape {coldness.shape}. Put weights in the energy."
+                f"beta must be one number, but has shape {inverse_temperature.shape}. Put weights in the energy."
             )
         used = [draft.variables[source] for source in input_names([node])]
         empty = is_number(node, 0)  # A sum over a graph that has no edges.
-        if not empty and not any(variable.kind == "field" for variable in used):
+        if not empty and not any(isinstance(variable, FieldVariable) for variable in used):
             raise ValueError("It involves no field. To add a term in other variables, use ppl.factor.")
-        term = node if empty else ops.multiply(ops.negative(coldness), node)
-        draft.add(name, "energy", node, [], term=term, beta=coldness)
+        term = node if empty else ops.multiply(ops.negative(inverse_temperature), node)
+        draft.add(name, Energy, node, [], term=term, beta=inverse_temperature)
     return Tensor(node)
 
 
@@ -314,12 +320,12 @@ def factor(name: str, expr: Operand) -> None:
         node = _expression(draft, expr)
         if node.dtype == "bool":
             raise TypeError("It is a condition, not a log-density. Write np.where(condition, 0, -np.inf).")
-        draft.add(name, "factor", node, [], term=node)
+        draft.add(name, Factor, node, [])
 
 
 def derived(name: str, expr: Operand, *, dims: Dims = None) -> Named:
     """Record a quantity with each draw."""
     with _declaring("derived", name) as draft:
         node = _expression(draft, expr)
-        variable = draft.add(name, "derived", node, draft.shape(dims, node.shape, ())[1])
+        variable = draft.add(name, Derived, node, draft.shape(dims, node.shape, ())[1])
     return Named(node, variable.dims, draft.dimensions)

@@ -15,10 +15,21 @@ from ppl.distributions.base import describe
 from ppl.expressions.graph import sums
 from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.gradient import gradient
-from ppl.expressions.graph.node import Node, input_names, substitute, walk
+from ppl.expressions.graph.node import Node, inputs_of, substitute, walk
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.modeling.dimensions import Dimensions
-from ppl.modeling.variables import Normaliser, Variable
+from ppl.modeling.variables import (
+    Derived,
+    Energy,
+    Factor,
+    Field,
+    Likelihood,
+    Normaliser,
+    Prior,
+    RandomVariable,
+    Term,
+    Variable,
+)
 from ppl.native.memory import Array, aligned
 
 T = TypeVar("T")
@@ -27,22 +38,51 @@ T = TypeVar("T")
 class Model:
     """What a `@ppl.model` function returns. It never changes, and threads may share it."""
 
-    def __init__(self, name: str, variables: Mapping[str, Variable], dimensions: Dimensions) -> None:
-        self.name = name
+    def __init__(
+        self,
+        name: str,
+        variables: Mapping[str, Variable],
+        dimensions: Dimensions,
+        definitions: Mapping[Node, Node] | None = None,
+    ) -> None:
+        self.name, self.dimensions = name, dimensions
         self.variables: Mapping[str, Variable] = MappingProxyType(dict(variables))
-        self.dimensions = dimensions
-        self.latents = tuple(name for name, variable in variables.items() if variable.latent)
-        self._data = {v.node: v.data for v in variables.values() if v.data is not None}
+        self.definitions = dict(definitions or {})
+        """After a rewrite: each variable that it replaced, as an expression in those that are left."""
+        self.priors, self.likelihoods = self._of_class(Prior), self._of_class(Likelihood)
+        self.fields, self.energies = self._of_class(Field), self._of_class(Energy)
+        self.factors, self.derived = self._of_class(Factor), self._of_class(Derived)
+        self.distributed = {n: v for n, v in variables.items() if isinstance(v, Prior | Likelihood)}
+        """The variables that have a distribution."""
+        observable = [v for v in variables.values() if isinstance(v, Likelihood | Field)]
+        self.observed = {v.name: v.data for v in observable if v.data is not None}
+        """The data of the likelihoods and the observed fields."""
+        self.latents = tuple(
+            n for n, v in variables.items() if isinstance(v, Prior | Field) and n not in self.observed
+        )
+        self.recordable = tuple(
+            n
+            for n, v in variables.items()
+            if not isinstance(v, Likelihood | Factor) and n not in self.observed
+        )
+        """What a draw can hold: the latent variables, the energies and the derived quantities."""
+        self._bindings = {
+            variables[name].node: data for name, data in self.observed.items()
+        } | self.definitions
+        self._names = {v.node: name for name, v in variables.items() if isinstance(v, RandomVariable)}
         self._cache: dict[Hashable, Any] = {}
         self._lock = threading.RLock()
-        gaps = {v.node: v.name for v in variables.values() if v.missing is not None}
+        gaps = {v.node: v.name for v in self.likelihoods.values() if v.missing is not None}
         for variable in variables.values() if gaps else ():
-            uses = [variable.term] if variable.term else [variable.node] * (variable.kind == "derived")
+            uses = [variable.term] if isinstance(variable, Term) else [variable.node]
             if used := next((gaps[node] for node in walk(uses) if node in gaps), None):
                 raise ValueError(
-                    f"{variable.kind} {variable.name!r} uses {used!r}, which has missing values. "
+                    f"{variable.noun} {variable.name!r} uses {used!r}, which has missing values. "
                     "Declare those as a prior, and join them to the data with np.where."
                 )
+
+    def _of_class(self, cls: type[T]) -> dict[str, T]:
+        return {name: variable for name, variable in self.variables.items() if isinstance(variable, cls)}
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """Build something from the model once, whichever thread asks first."""
@@ -53,43 +93,37 @@ class Model:
             return result
 
     def bind(self, nodes: Sequence[Node]) -> list[Node]:
-        """Expressions with the observed data in place of their variables."""
-        return substitute(nodes, self._data)
+        """Expressions with the observed data, and any `definitions`, in place of their variables."""
+        return substitute(nodes, self._bindings) if self._bindings else list(nodes)
 
     @functools.cached_property
     def terms(self) -> dict[str, Node]:
         """Each named term of the log-density, event by event, as an expression in the latent variables."""
-        terms = {
-            name: variable.term for name, variable in self.variables.items() if variable.term is not None
-        }
+        terms = {name: v.term for name, v in self.variables.items() if isinstance(v, Term)}
         return dict(zip(terms, self.bind(list(terms.values()))))
 
     def depends_on(self, nodes: Iterable[Node]) -> list[str]:
         """The names of the variables in some expressions."""
-        return input_names(nodes)
+        return [self._names[node] for node in inputs_of(nodes) if node in self._names]
 
     @functools.cached_property
     def normalisers(self) -> tuple[Normaliser, ...]:
         """One for each group of fields that energies tie together."""
         groups: list[set[str]] = []
-        for name, variable in self.variables.items():
-            if variable.kind == "energy" and variable.term is not None and not variable.term.constant:
-                group = {name, *self.depends_on([variable.term])}
-                joined = [g for g in groups if any(self.variables[n].kind == "field" for n in g & group)]
+        for name, energy in self.energies.items():
+            if not energy.term.constant:
+                group = {name, *self.depends_on([energy.term])}
+                joined = [g for g in groups if not self.fields.keys().isdisjoint(g & group)]
                 groups = [g for g in groups if g not in joined] + [group.union(*joined)]
-
-        def members(group: set[str], kind: str) -> tuple[str, ...]:
-            return tuple(name for name, v in self.variables.items() if name in group and v.kind == kind)
-
-        return tuple(Normaliser(*(members(g, kind) for kind in ("field", "energy", "prior"))) for g in groups)
+        classes = self.fields, self.energies, self.priors
+        return tuple(Normaliser(*(tuple(n for n in names if n in g) for names in classes)) for g in groups)
 
     def require_data(self, verb: str) -> None:
-        for variable in self.variables.values():
-            if variable.kind == "likelihood" and variable.data is None:
-                raise ValueError(
-                    f"{verb} needs data, but likelihood {variable.name!r} has None. "
-                    "A model without data is for ppl.simulate and ppl.predict."
-                )
+        for name in (name for name in self.likelihoods if name not in self.observed):
+            raise ValueError(
+                f"{verb} needs data, but likelihood {name!r} has None. "
+                "A model without data is for ppl.simulate and ppl.predict."
+            )
 
     def require_constant_normaliser(self, who: str, names: Iterable[str] | None = None) -> None:
         """Refuse to treat a field's Z as constant in these latent variables (by default, all) if it is not."""
@@ -109,7 +143,7 @@ class Model:
             near = difflib.get_close_matches(str(name), list(among), 1)
             listed = ", ".join(map(repr, list(among)[:12])) + ", ..." * (len(among) > 12)
             hint = f"Did you mean {near[0]!r}?" if near else f"It takes {listed}."
-            kind = f"is a {self.variables[name].kind}" if name in self.variables else "is not in the model"
+            kind = f"is a {self.variables[name].noun}" if name in self.variables else "is not in the model"
             raise ValueError(f"{where} names {name!r}, which {kind}. {hint}")
         return self.variables[name]
 
@@ -125,8 +159,9 @@ class Model:
             array = as_array(value, f"value of {name!r} in {where}")
             if array.shape not in ((), variable.shape):
                 raise ValueError(f"{where} gives {name!r} shape {array.shape}, but it has {variable.shape}.")
-            if (bad := ~np.isin(array, variable.values) if variable.values else ~np.isfinite(array)).any():
-                rule = f"in {list(variable.values)}" if variable.values else "finite"
+            levels = variable.support if isinstance(variable, Field) else None
+            if (bad := levels.violations(array) if levels else ~np.isfinite(array)).any():
+                rule = levels or "finite"
                 raise ValueError(
                     f"{where} gives {name!r} the value {first(bad, array)}, which is not {rule}."
                 )
@@ -142,11 +177,10 @@ class Model:
 
         It is NaN where the log-density is not finite.
         """
-        names = [n for n in self.latents if self.variables[n].kind == "prior"]
-        names = [name for name in names if self.variables[name].node.dtype == "float"]
-        value, slopes = self._evaluate(values, "gradient", names)
+        names = [name for name, prior in self.priors.items() if prior.node.dtype == "float"]
+        value, gradients = self._evaluate(values, "gradient", names)
         return {
-            name: (slope if np.isfinite(value) else slope * np.nan)[()] for name, slope in zip(names, slopes)
+            name: (part if np.isfinite(value) else part * np.nan)[()] for name, part in zip(names, gradients)
         }
 
     def _evaluate(
@@ -156,19 +190,14 @@ class Model:
             self.require_data(verb)
             self.require_constant_normaliser(verb)
             density = sums.total(rolled_pieces(sums.pieces(self.terms.values())))
-            slopes = gradient(density, [self.variables[name].node for name in names])
+            gradients = gradient(density, [self.variables[name].node for name in names])
             cells = {name: aligned(self.variables[name].shape) for name in self.latents}
-            program = Program(value=density, outputs=slopes)
+            program = Program(value=density, outputs=gradients)
             return program.bind({self.variables[name].node: cell for name, cell in cells.items()}), cells
 
         context, cells = self.cached(verb, build)
         if isinstance(values, Mapping):  # A mode or a draw holds derived quantities too.
-            recorded = ("derived", "energy")
-            values = {
-                k: v
-                for k, v in values.items()
-                if k not in self.variables or self.variables[k].kind not in recorded
-            }
+            values = {k: v for k, v in values.items() if k not in self.derived and k not in self.energies}
         checked = self.given(values, verb)
         if absent := [name for name in self.latents if name not in checked]:
             raise ValueError(f"{verb} needs a value for {', '.join(map(repr, absent))}.")
@@ -176,24 +205,21 @@ class Model:
             for name, cell in cells.items():
                 cell[...] = checked[name]
             value = context()
-            slopes = [output.copy() for output in context.outputs]
+            gradients = [output.copy() for output in context.outputs]
         whole = all(
             (v == np.floor(v)).all() for k, v in checked.items() if self.variables[k].node.dtype == "int"
         )
-        return value if whole else -np.inf, slopes
+        return value if whole else -np.inf, gradients
 
     def __reduce__(self) -> tuple[Any, ...]:
-        roots = [node for v in self.variables.values() for node in (v.node, v.term) if node is not None]
-        roots += [
-            parameter.value.node
-            for v in self.variables.values()
-            for member in (v.dist.family() if v.dist else ())
-            for parameter in member.parameters.values()
-        ]
+        variables = self.variables.values()
+        roots = [*(v.node for v in variables), *(v.term for v in variables if isinstance(v, Term))]
+        families = [member for v in self.distributed.values() for member in v.dist.family()]
+        roots += [parameter.value.node for member in families for parameter in member.parameters.values()]
         return _unpickle, (walk(roots), self.name, dict(self.variables), self.dimensions)
 
     def __repr__(self) -> str:
-        rows = [(str(v.kind), _label(v, self.dimensions), _law(v)) for v in self.variables.values()]
+        rows = [(v.noun, _label(v, self.dimensions), _law(v)) for v in self.variables.values()]
         rows = rows if len(rows) <= 40 else [*rows[:30], ("...", f"{len(rows) - 35} more", ""), *rows[-5:]]
         width = max((len(label) for _, label, _ in rows), default=0)
         return "\n".join(
@@ -212,15 +238,15 @@ def _label(variable: Variable, dimensions: Dimensions) -> str:
 
 
 def _law(variable: Variable) -> str:
-    if variable.dist is not None:
-        notes = ", non-centred" * variable.noncentered
-        notes += ", no data" * (variable.kind == "likelihood" and variable.data is None)
-        notes += "" if variable.missing is None else f", {variable.missing.sum()} missing"
-        return f"~ {variable.dist!r}{notes}"
-    if variable.kind == "field":
-        values = ", ".join(f"{value:g}" for value in variable.values[:8]) + ", ..." * (
-            len(variable.values) > 8
-        )
-        return f"in {{{values}}} on {variable.graph!r}" + ", observed" * (variable.data is not None)
-    beta = "" if variable.beta is None else f", beta={describe(Tensor(variable.beta))}"
-    return f"= {describe(Tensor(variable.node))}{beta}"
+    match variable:
+        case Prior():
+            return f"~ {variable.dist!r}" + ", non-centred" * variable.noncentered
+        case Likelihood(missing=missing):
+            note = ", no data" * (variable.data is None) if missing is None else f", {missing.sum()} missing"
+            return f"~ {variable.dist!r}{note}"
+        case Field(support=support):
+            values = ", ".join(f"{value:g}" for value in support.values[:8]) + ", ..." * (len(support) > 8)
+            return f"in {{{values}}} on {variable.graph!r}" + ", observed" * (variable.data is not None)
+        case Energy():
+            return f"= {describe(Tensor(variable.node))}, beta={describe(Tensor(variable.beta))}"
+    return f"= {describe(Tensor(variable.node))}"

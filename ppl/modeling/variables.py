@@ -1,51 +1,124 @@
-"""What a model is made of: one record for each declaration."""
+"""What a model is made of: a class for each kind of declaration."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from ppl.distributions.base import Distribution
 from ppl.expressions.graph.node import Node, Op, Shape
+from ppl.modeling.graphs import Graph, Lattice
 from ppl.native.memory import Array
-
-Kind = Literal["prior", "likelihood", "field", "energy", "factor", "derived"]
 
 
 @dataclass(frozen=True, eq=False)
 class Variable:
     name: str
-    kind: Kind
     node: Node
-    """An Input on the user's scale for a prior, likelihood or field; the expression for the rest."""
-    dims: tuple[str, ...] = ()
+    """An Input on the user's scale for a `RandomVariable`; the expression for the rest."""
+    dims: tuple[str, ...]
     """A name for each axis; `<name>_dim_<k>` where the user gave none."""
-    term: Node | None = None
-    """What it adds to the log-density, event by event, with observed values still as Inputs (`Model.bind`)."""
-    dist: Distribution | None = None
-    data: Node | None = None
-    """The observed values. Where `missing` is true they are NaN."""
-    missing: Array | None = None
-    noncentered: bool = False
-    graph: Any = None
-    values: tuple[float, ...] = ()
-    """A field's values: code k stands for `values[k]`."""
-    beta: Node | None = None
+
+    @property
+    def noun(self) -> str:
+        """The declaration that made it, for messages."""
+        return type(self).__name__.lower()
 
     @property
     def shape(self) -> Shape:
         return self.node.shape
 
     @property
-    def latent(self) -> bool:
-        return self.kind == "prior" or (self.kind == "field" and self.data is None)
+    def dtype(self) -> np.dtype[Any]:
+        """How results store it."""
+        return np.dtype(self.node.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Prior(Variable):
+    dist: Distribution
+    term: Node
+    """What it adds to the log-density, event by event. Observed values are still Inputs here: see `Model.bind`."""
+    noncentered: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Likelihood(Variable):
+    dist: Distribution
+    term: Node
+    data: Node | None
+    """The observed values. Where `missing` is true they are NaN."""
+    missing: Array | None
+
+
+@dataclass(frozen=True)
+class Levels:
+    """The support of a discrete field. Samplers hold a byte for each site: code k stands for `values[k]`."""
+
+    values: tuple[float, ...]
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __str__(self) -> str:
+        return f"in {list(self.values)}"
+
+    def violations(self, array: Array) -> Array:
+        return ~np.isin(array, self.values)
+
+    def encode(self, array: Array) -> Array:
+        codes = np.zeros(array.shape, np.uint8)
+        for code, value in enumerate(self.values):
+            codes[array == value] = code
+        return codes
+
+
+@dataclass(frozen=True, eq=False)
+class Field(Variable):
+    """A value from the `support` on each site of a `graph`."""
+
+    graph: Lattice | Graph
+    support: Levels
+    data: Node | None = None
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """How results store it. A field takes the smallest integers that hold a product of two of its values."""
-        if self.kind == "field" and self.node.dtype == "int":
-            return np.min_scalar_type(-(int(max(map(abs, self.values))) ** 2) - 1)
-        return np.dtype(float if self.kind == "energy" else self.node.dtype)
+        """The smallest integers that hold a product of two of its values, if those are whole."""
+        if self.node.dtype != "int":
+            return np.dtype(float)
+        return np.min_scalar_type(-(int(max(map(abs, self.support.values))) ** 2) - 1)
+
+    @property
+    def values(self) -> Array:
+        """The value that each code stands for."""
+        return np.array(self.support.values, self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Energy(Variable):
+    beta: Node
+    term: Node
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(float)
+
+
+@dataclass(frozen=True, eq=False)
+class Factor(Variable):
+    @property
+    def term(self) -> Node:
+        return self.node
+
+
+@dataclass(frozen=True, eq=False)
+class Derived(Variable):
+    pass
+
+
+RandomVariable = Prior | Likelihood | Field
+Term = Prior | Likelihood | Energy | Factor
+"""The declarations that add a `term` to the log-density."""
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class Digest:
             shape = item.co_argcount, item.co_kwonlyargcount, item.co_flags, item.co_varnames
             return self._of((item.co_code, item.co_exceptiontable, item.co_consts, item.co_names, shape))
         if not callable(item):
-            return repr(item) if type(item).__repr__ is not object.__repr__ else type(item).__name__
+            return type(item).__name__ if repr(item) == object.__repr__(item) else repr(item)
         if id(item) not in self._known:
             self._known[id(item)] = "recursion"
             self._known[id(item)] = self._of(self._parts(item))

@@ -1,12 +1,23 @@
-"""Carrying a Python exception out through compiled code, which would otherwise swallow it."""
+"""Stopping compiled code, and carrying a Python exception out through it."""
 
 import ctypes
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from ppl.native.record import Flag, Workspace
+
 FATAL = -1
 _thread = threading.local()
+
+
+class Control(Workspace):
+    """What all the compiled code of one chain shares."""
+
+    stop: Flag = False
+    """Set by Ctrl-C or by a fatal error. The iteration under way is then discarded."""
+    failures: int = 0
+    """A count of the routines, such as ODE solves, that could not compute their result."""
 
 
 class Callback:

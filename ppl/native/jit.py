@@ -48,6 +48,7 @@ def c_function(function: Callable[..., Any], signature: Any) -> int:
 
     An exception inside it is printed, and the call returns zero.
     """
+    compiled: Any
     digest, compiled = _c_functions.get((function, signature), (None, None))
     if digest is None or not digest.is_current():
         named, current = _named(function)

@@ -57,7 +57,7 @@ def _word(context: Any, builder: Any, kind: Any, value: Any) -> Any:
 
 @intrinsic
 def address(_: Any, value: Any) -> Any:
-    """The address of an array, a pointer or a record, in compiled code."""
+    """The address of an array, a pointer, a record or a handle, in compiled code."""
     return types.int64(value), lambda context, builder, _, args: _word(context, builder, value, args[0])
 
 
@@ -84,13 +84,3 @@ def copy_bytes(_: Any, destination: Any, source: Any, count: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(types.int64, types.int64, types.int64), emit
-
-
-@intrinsic
-def poll(_: Any, flag: Any) -> Any:
-    """Read the int64 at an address afresh: another thread may have written it."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load_atomic(builder.inttoptr(args[0], ir.IntType(64).as_pointer()), "monotonic", 8)
-
-    return types.int64(types.int64), emit

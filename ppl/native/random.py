@@ -16,6 +16,16 @@ def new_stream(seed: np.random.SeedSequence) -> Array:
     return aligned_copy(seed.generate_state(4, np.uint64))
 
 
+def child(seed: np.random.SeedSequence, k: int) -> np.random.SeedSequence:
+    """The k-th of `seed.spawn`, whichever thread asks and in whatever order."""
+    return np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, k))
+
+
+def generators(seed: np.random.SeedSequence) -> tuple[np.random.Generator, Array]:
+    """A chain's random numbers: a Generator for Python, and a stream for kernels."""
+    return np.random.default_rng(child(seed, 0)), new_stream(child(seed, 1))
+
+
 @inline
 def _rotate(word: Any, count: int) -> Any:
     return (word << U(count)) | (word >> U(64 - count))

@@ -1,16 +1,15 @@
-"""The plugin interface, as docs/plugins.md documents it."""
+"""The plugin interface: the names that docs/plugins.md documents. Its submodules serve special kinds of sampler."""
 
-from ppl.engine.assignment import Assigned
-from ppl.engine.kernel import OK, advance, log_density, log_density_and_gradient, stopped
-from ppl.engine.registry import find_sampler, list_samplers, register
-from ppl.engine.sampler import Kernel, Sampler, SamplerSpec, State
-from ppl.engine.sweep import Sweep, adapt, reports
+from ppl.engine.kernel import OK, log_density, log_density_and_gradient, log_likelihood, stopped
+from ppl.engine.registry import find_sampler
+from ppl.engine.sampler import Assigned, Kernel, Sampler, SamplerSpec, State
+from ppl.engine.sweep import Sweep, adapt, advance, reports
 from ppl.engine.target import Target
 from ppl.lowering.discrete.forms import Pairwise, refresh_form
-from ppl.lowering.discrete.pairs import pairwise
 from ppl.native.failure import Callback
 from ppl.native.jit import inline, jit
 from ppl.native.memory import Array
 from ppl.native.random import Stream, below, exponential, normal, random_bits, uniform
-from ppl.native.record import Record
-from ppl.plugin.auxiliary import Copies, copy_all
+from ppl.native.record import Handle, Record, Workspace
+from ppl.plugin.discrete import pairwise
+from ppl.plugin.wrapping import Copies, Wrapper, copy_all

@@ -2,12 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
-from ppl.engine.assignment import Assigned
-from ppl.engine.sampler import Sampler
+from ppl.engine.sampler import Assigned, Sampler
 from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
 from ppl.expressions.graph.node import inputs_of, value_of
@@ -15,16 +13,13 @@ from ppl.lowering.density import Density
 from ppl.lowering.space import space_of
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Normaliser
-from ppl.native.jit import inline
-from ppl.native.memory import Array, address_of, aligned, copy_bytes, pointer
-
-__all__ = ["Auxiliary", "Copies", "copy_all"]
+from ppl.plugin.wrapping import Copies
 
 
 class Auxiliary:
     """For a sampler that needs "normaliser". All four attributes are handles for a kernel.
 
-    `advance(sweep)` moves the copies, and `evaluate(density)` is their log-density but for Z, at the values
+    `advance(sweep)` moves the copies, and `invoke(density)` is their log-density but for Z, at the values
     that the last `copy_all(parameters)` took from the chain. `copy_all(fields)` sets them to the chain's
     own fields, observed or not.
     """
@@ -47,7 +42,12 @@ class Auxiliary:
         priors = [name for name, raw in own.space.raw.items() if raw in used and name not in self.names]
         self.parameters = Copies((own[name], replica[name]) for name in priors)
         self.fields = Copies(
-            (own[name], replica[name] if name in replica.space.raw else _observed_codes(model, name))
+            (
+                own[name],
+                replica[name]
+                if name in replica.space.raw
+                else model.fields[name].support.encode(value_of(model.observed[name])),
+            )
             for name in self.names
         )
         self.parameters()
@@ -56,55 +56,25 @@ class Auxiliary:
         self.sweep.start(rng)
 
 
-class Copies:
-    """Pairs (to, source) of arrays. A call, or `copy_all` on this handle, overwrites each `to`."""
-
-    def __init__(self, pairs: Iterable[tuple[Array, Array]]) -> None:
-        self._pairs = list(pairs)
-        rows = [(address_of(to), address_of(source), to.nbytes) for to, source in self._pairs]
-        self._table = np.array([len(rows), *np.ravel(rows)], np.int64)
-        self.address = address_of(self._table)
-
-    def __call__(self) -> None:
-        for to, source in self._pairs:
-            to[...] = source
-
-
-@inline
-def copy_all(copies: Any) -> None:
-    table = pointer(copies, np.int64)
-    for row in range(table[0]):
-        copy_bytes(table[1 + 3 * row], table[2 + 3 * row], table[3 + 3 * row])
-
-
 def _own_law(density: Density, groups: Iterable[Normaliser]) -> Density:
     model = density.space.model
-    freed = {name: dataclasses.replace(model.variables[name], data=None) for g in groups for name in g.fields}
+    freed = {name: dataclasses.replace(model.fields[name], data=None) for g in groups for name in g.fields}
     space = space_of(
         Model(model.name, {**model.variables, **freed}, model.dimensions), density.space.untransformed
     )
     return Density(space, [term for g in groups for name in g.energies for term in space.terms[name]])
 
 
-def _observed_codes(model: Model, name: str) -> Array:
-    variable = model.variables[name]
-    assert variable.data is not None
-    codes, data = aligned(variable.shape, np.uint8), value_of(variable.data)
-    for code, value in enumerate(variable.values):
-        codes[data == value] = code
-    return codes
-
-
 def _require_observations(model: Model, group: Normaliser) -> None:
     """Refuse fields on which no data depend, even through other variables."""
-    parents = {n: set(model.depends_on([v.term])) for n, v in model.variables.items() if v.dist and v.term}
+    parents = {n: set(model.depends_on([v.term])) for n, v in model.distributed.items()}
     parents |= {name: {*other.fields, *other.latents} for other in model.normalisers for name in other.fields}
     reached = set(group.fields)
     while new := {
         name for name, own in parents.items() if name not in reached and not own.isdisjoint(reached)
     }:
         reached |= new
-    if all(model.variables[name].data is None for name in reached):
+    if reached.isdisjoint(model.observed):
         raise ValueError(
             f"{group.latents[0]!r} is inside an energy of field {group.fields[0]!r}, but nothing is observed "
             "of that field, so it would only follow its prior. Give the field observed=, or put its data in a "

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ppl.compiler.program import Context, Program
+from ppl.compiler.program import Context, Program, invoke
 from ppl.distributions.base import Distribution
 from ppl.distributions.supports import Compositions, Support, WithAtoms
 from ppl.engine.target import Target
@@ -20,8 +20,9 @@ from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.expressions.random import STREAM, Random
 from ppl.finite.matrices import entries, require_connected, reverse_entries, transition_matrix
 from ppl.native.jit import inline
-from ppl.native.memory import Array, address, call, pointer
+from ppl.native.memory import Array
 from ppl.native.random import Stream
+from ppl.native.record import Handle
 
 __all__ = ["Proposal", "checked_proposal", "compile_proposal", "proposal_kinds", "proposal_table", "propose"]
 
@@ -61,13 +62,12 @@ def proposal_kinds(proposal: Proposal) -> frozenset[str]:
 
 
 @inline
-def propose(function: int, rng: Stream, out: Array) -> float:
+def propose(function: Handle, rng: Stream, out: Array) -> float:
     """Draw a move from the block's current value into `out`, by the handle from `compile_proposal`.
 
     Returns log q(current | new) - log q(new | current), or -inf for a move to reject.
     """
-    call(pointer(function, np.int64)[0], (0, address(rng), out, function + 8, function))
-    ratio = pointer(function, np.float64)[1]
+    ratio = invoke(function, rng, out)
     return ratio if ratio < np.inf else -np.inf
 
 
@@ -172,8 +172,7 @@ def _check(target: Target, dist: Any, shape: Shape, displacing: bool) -> None:
         raise ValueError(f"The proposal {dist!r} has point masses as well as a density. Use ppl.Truncated.")
     reach = dist.support.bounds()
     for part in target.parts:
-        prior = target.replica.space.model.variables[part.name].dist
-        assert prior is not None
+        prior = target.replica.space.model.priors[part.name].dist
         if prior.support.discrete != dist.support.discrete:
             kinds = ("continuous", "discrete")
             raise ValueError(

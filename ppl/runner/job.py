@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from ppl.engine.assignment import Assigned, space_for
+from ppl.engine.assignment import space_for
 from ppl.engine.chain import Chain
+from ppl.engine.initialize import start_chain
+from ppl.engine.sampler import Assigned
 from ppl.lowering.density import Density, density_of
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
 
-MAX_COUNT = 2**62  # The driver counts in 64 bits.
+MAX_COUNT = 2**62  # A chain counts in 64 bits.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +45,7 @@ class Job:
 
     def chain(self, density: Density, index: int, threads: int = 1) -> Chain:
         seed = np.random.SeedSequence(self.seed, spawn_key=(index,))
-        return Chain(density, self.assigned, seed, self.inits[index % len(self.inits)], threads)
+        return start_chain(density, self.assigned, seed, self.inits[index % len(self.inits)], threads)
 
 
 def require_model(model: Any, verb: str) -> Model:
@@ -114,7 +116,7 @@ def checked_inits(model: Model, init: Any, chains: int) -> list[dict[str, Array]
 
 def checked_selection(model: Model, keep: Any, average: Any) -> tuple[dict[str, int], tuple[str, ...]]:
     """The names to keep, with their further thinning, and those to average, in the model's order."""
-    recorded = {name: 1 for name, v in model.variables.items() if v.latent or v.kind in ("energy", "derived")}
+    recorded = model.recordable
     if isinstance(average, Mapping):
         raise TypeError("average takes a list of names. Only keep takes a dict, of thinnings.")
     averaged = {model.lookup(name, recorded, "average").name for name in _names(average, "average")}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.engine.assignment import Assigned
+from ppl.engine.sampler import Assigned
 from ppl.expressions.graph.node import Shape
 from ppl.lowering.density import Density
 from ppl.modeling.dimensions import check_name
@@ -55,7 +55,7 @@ class Track(NamedTuple):
 
 
 class Layout:
-    """The `tracks` of a job, by name, and where the driver finds each: in `programs`, `fields` or "stats".
+    """The `tracks` of a job, by name, and where a chain finds each: in `programs`, `fields` or "stats".
 
     `judged` are the quantities by which chains are compared, whatever is kept, so that `keep` never changes
     the length of the warm-up. `watched` are evenly spaced elements of them, few enough to hold in memory.
@@ -68,7 +68,7 @@ class Layout:
         by_thinning: dict[int, list[str]] = {base: []}
         self.fields: dict[str, str] = {}
         for name, every in job.keep.items():
-            if model.variables[name].kind == "field":
+            if name in model.fields:
                 self.fields[f"field{len(self.fields)}"] = name
             else:
                 by_thinning.setdefault(every, []).append(name)
@@ -138,9 +138,8 @@ def size_of(model: Model, name: str) -> int:
 
 def _judged(model: Model) -> list[str]:
     """The latent variables; but a field by way of the energies and the derived quantities."""
-    has_field = any(model.variables[name].kind == "field" for name in model.latents)
-    kinds = ("prior", "energy", "derived") if has_field else ("prior",)
-    names = [name for name, variable in model.variables.items() if variable.kind in kinds]
+    has_field = len(model.priors) < len(model.latents)
+    names = [name for name in model.recordable if name not in model.fields] if has_field else [*model.priors]
     return names[:: len(names) // WATCHED_ELEMENTS + 1]
 
 
@@ -160,6 +159,6 @@ def _spaced_elements(model: Model, judged: Sequence[str], program: Sequence[str]
 
 def _unkept(model: Model, judged: Sequence[str], kept: set[str]) -> list[str]:
     """What must be watched after the warm-up too, since the kept draws say nothing of it."""
-    kinds = {name: model.variables[name].kind for name in judged if name != LP}
-    summarised = any(kind != "prior" and name in kept for name, kind in kinds.items())
-    return [name for name, kind in kinds.items() if name not in kept and (kind == "prior" or not summarised)]
+    names = [name for name in judged if name != LP]
+    summarised = any(name in kept and name not in model.priors for name in names)
+    return [name for name in names if name not in kept and (name in model.priors or not summarised)]

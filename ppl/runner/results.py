@@ -12,6 +12,7 @@ import numpy as np
 
 from ppl.expressions.graph.node import value_of
 from ppl.modeling.joint import Model
+from ppl.modeling.variables import Field
 from ppl.native.memory import Array
 from ppl.runner.layout import STATS, Track
 
@@ -102,10 +103,10 @@ def mean_dataset(model: Model, sums: Sequence[Mapping[str, Array]], counts: Sequ
         variable, mean = model.variables[name], np.stack([own[name] for own in sums])
         for own, count in zip(mean, counts):
             own /= count or np.nan
-        if variable.kind == "field":
+        if isinstance(variable, Field):
             means[name] = np.moveaxis(mean.reshape(len(mean), -1, *variable.shape), 1, -1)
             axes[name] = (*variable.dims, f"{name}_value")
-            labels[f"{name}_value"] = np.array(variable.values, variable.dtype)
+            labels[f"{name}_value"] = variable.values
         else:
             means[name], axes[name] = mean.reshape(len(mean), *variable.shape), variable.dims
     return labelled(means, {"chain": np.arange(len(sums))}, axes, labels, {})
@@ -124,10 +125,10 @@ def attribute(value: Any) -> Any:
 
 
 def observed_data(model: Model) -> Any:
+    gaps = {name for name, likelihood in model.likelihoods.items() if likelihood.missing is not None}
     arrays = {
-        name: value_of(v.data).astype(v.dtype if v.missing is None else float)
-        for name, v in model.variables.items()
-        if v.data is not None
+        name: value_of(data).astype(float if name in gaps else model.variables[name].dtype)
+        for name, data in model.observed.items()
     }
     return dataset(model, arrays, {})
 

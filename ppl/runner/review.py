@@ -3,7 +3,7 @@
 import math
 
 from ppl.diagnostics import check_health
-from ppl.lowering.space import kind_of
+from ppl.lowering.space import continuous
 from ppl.native.memory import Array
 from ppl.runner.layout import STATS
 from ppl.runner.precision import Precision, next_length, shortfall
@@ -58,9 +58,9 @@ def complaints(run: Run, groups: Groups) -> list[str]:
 
 def _kept(run: Run, groups: Groups) -> dict[str, Array]:
     """The kept draws to judge by. A field's are too many, and its log-density stands in for them."""
-    variables, stats = run.job.model.variables, groups.get(STATS, {})
-    kept = {name: x for name, x in groups.get("posterior", {}).items() if variables[name].kind != "field"}
-    if "lp" in stats and not any(variables[name].kind in ("prior", "energy") for name in kept):
+    model, stats = run.job.model, groups.get(STATS, {})
+    kept = {name: x for name, x in groups.get("posterior", {}).items() if name not in model.fields}
+    if "lp" in stats and not any(name in model.priors or name in model.energies for name in kept):
         kept["the log-density"] = stats["lp"]
     return kept
 
@@ -91,8 +91,7 @@ def _unkept(run: Run) -> dict[str, Array]:
 
 
 def _continuous(run: Run) -> dict[str, None]:
-    model = run.job.model
-    return {name: None for name in model.latents if kind_of(model.variables[name]) == "continuous"}
+    return dict.fromkeys(continuous(run.job.model))
 
 
 def _switches(run: Run) -> dict[str, str]:
@@ -101,7 +100,7 @@ def _switches(run: Run) -> dict[str, str]:
     return {
         parent: name
         for name in (continuous if len(continuous) < len(model.latents) else ())
-        if not model.variables[name].noncentered
+        if not run.layout.density.space.is_rewritten(name)
         for parent in model.depends_on([model.terms[name]])
         if parent not in continuous
     }

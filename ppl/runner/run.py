@@ -17,15 +17,16 @@ from typing import Any
 import numpy as np
 
 from ppl.diagnostics import agree
-from ppl.engine.driver import FAILURES
-from ppl.engine.sweep import adapt
+from ppl.engine.chain import warm_up
+from ppl.engine.initialize import current_log_density
 from ppl.native.memory import Array
+from ppl.native.pool import available_cores
 from ppl.runner.executors.remote import Remote
 from ppl.runner.executors.threads import Threads, holds_gil
 from ppl.runner.layout import Layout
 from ppl.runner.progress import Progress
 from ppl.runner.recording import WATCH, Recorder, Round, Tape
-from ppl.runner.resources import available_cores, require_memory
+from ppl.runner.resources import require_memory
 from ppl.runner.storage.checkpoint import Checkpoint
 from ppl.runner.storage.fingerprint import require_same_density
 from ppl.runner.storage.memory import MemoryStore
@@ -77,7 +78,8 @@ class Run:
         chains, usable = self.job.chains, cores or available_cores()
         threads = max(1, usable // chains) if executor is None else 1
         self.recorders = [Recorder(layout, self.job.chain(layout.density, k, threads)) for k in range(chains)]
-        self.sweeps = [recorder.chain.sweep for recorder in self.recorders]
+        self.chains = [recorder.chain for recorder in self.recorders]
+        self.sweeps = [chain.sweep for chain in self.chains]
         self._unwatch()
         self.averaged = [0] * chains
         """How many draws are in each chain's sums. They differ after Ctrl-C."""
@@ -86,7 +88,7 @@ class Run:
         else:
             self.save()
 
-        python = holds_gil(self.recorders[0].chain)
+        python = holds_gil(self.chains[0])
         workers = 1 if python and cores is None else min(usable, chains)
         self._crew = Threads(workers, not python) if executor is None else Remote(executor, cores or 1)
         self._progress = Progress(progress, chains * (self.at.warmed + self.at.drawn))
@@ -106,8 +108,8 @@ class Run:
                 saved = self.layout.sizes(self._stage_end // job.thin)
                 sizes["the warm-up draws (save_warmup)"] = 2 * sum(saved.values())
         for name in job.average:  # The sums, and then the means.
-            variable = job.model.variables[name]
-            cells = variable.node.size * (2 * len(variable.values) or 3)
+            field = job.model.fields.get(name)
+            cells = job.model.variables[name].node.size * (2 * len(field.support) if field else 3)
             sizes[f"the average of {name!r}"] = 8 * job.chains * cells
         sizes["the chains themselves"] = job.chains * 8192
         require_memory(sizes)
@@ -129,28 +131,29 @@ class Run:
                     break
         self.at.warm = True
         self._unwatch()
-        for recorder in self.recorders:
-            recorder.chain.control[FAILURES] = 0
+        for chain in self.chains:
+            chain.control.failures = 0
 
     def _stage(self, start: int, length: int, judging: bool) -> None:
         if self.job.save_warmup:
             self.require_memory(self._draws)
         if self.at.warmed == start:
             self._unwatch()
-            adapt(self.sweeps, 0, length)
-        for window in self.sweeps[0].windows(length):
-            while self.at.warmed < start + window:
-                self._round(True, start + window, start + length // 2, int(judging))
-                if self.at.warmed == start + window:
-                    adapt(self.sweeps, window, length)
-                self._save_if_due()
+
+        def window(_: int, end: int) -> None:
+            while self.at.warmed < start + end:
+                if self.at.warmed > start:  # Else a resumed run would begin the stage a second time.
+                    self._save_if_due()
+                self._round(True, start + end, start + length // 2, int(judging))
+
+        warm_up(self.chains, length, window, self.at.warmed - start)
 
     def draw(self, draws: int) -> None:
         """Go on until each chain has this many draws."""
         self._draws, job = draws, self.job
         while self.at.drawn < draws * job.thin:
-            self._round(False, draws * job.thin, 0, job.thin * job.base * bool(self.layout.unkept))
             self._save_if_due()
+            self._round(False, draws * job.thin, 0, job.thin * job.base * bool(self.layout.unkept))
 
     def _round(self, tune: bool, goal: int, watch_from: int, watch_unit: int) -> None:
         """Advance all chains towards an iteration, and store what they record: on Ctrl-C too."""
@@ -213,7 +216,7 @@ class Run:
                 {
                     "position": asdict(self.at),
                     "watch": self.watch,
-                    "log_densities": [recorder.chain.log_density() for recorder in self.recorders],
+                    "log_densities": [*map(current_log_density, self.sweeps)],
                     "chains": [recorder.snapshot() for recorder in self.recorders],
                 }
             )
@@ -230,7 +233,7 @@ class Run:
                     f"The run in {self.checkpoint.folder} cannot go on. {error} Its draws are intact: "
                     "ppl.read_checkpoint returns them."
                 ) from error
-        found = [recorder.chain.log_density() for recorder in self.recorders]
+        found = [*map(current_log_density, self.sweeps)]
         require_same_density(self.checkpoint.folder, state["log_densities"], found)
 
 

@@ -17,12 +17,12 @@ from ppl.engine.assignment import assign
 from ppl.engine.sampler import SamplerSpec
 from ppl.engine.sweep import reports
 from ppl.modeling.joint import Model
+from ppl.native.blas import one_blas_thread
 from ppl.runner import job as arguments
 from ppl.runner import results, review
 from ppl.runner.job import Job, checked_count, checked_flag
 from ppl.runner.layout import Layout, per_block
 from ppl.runner.precision import Precision, check_precision
-from ppl.runner.resources import one_blas_thread
 from ppl.runner.run import Run
 from ppl.runner.storage.checkpoint import STATE, Checkpoint, checked_folder, open_for_writing
 from ppl.runner.storage.fingerprint import fingerprint, require_same_run

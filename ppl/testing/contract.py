@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from ppl.engine.snapshot import restore, snapshot
+from ppl.engine.sweep import Sweep
+from ppl.native.record import Workspace
 from ppl.testing.cases import Values
 from ppl.testing.trial import Fault, Trial
 
@@ -63,7 +65,7 @@ def cached_density(trial: Trial) -> None:
     chain = trial.chain()
     block = chain.sweep.blocks[-1]
     for _ in range(50):
-        chain.advance(1, False)
+        chain.run(1)
         if not isinstance(cached := block.state.get("log_density"), float):
             return
         actual = block.target.log_density(block.target.position)
@@ -79,18 +81,18 @@ def frozen_tuning(trial: Trial) -> None:
     chain = trial.chain()
     block, saved, stream = chain.sweep.blocks[-1], snapshot(chain.sweep), chain.stream.copy()
     carried = {"position", *trial.sampler.carries}
-    chain.advance(50, False)
+    chain.run(50)
     later = {path: copy.copy(value) for path, value in _reals(block.state) if path[0] not in carried}
     position = block.target.position.copy()
 
     def replay(changed: bool, path: tuple[str, ...] = ()) -> bytes:
         restore(chain.sweep, saved)
-        chain.stream[:], block.target.record["changed"] = stream, changed
+        chain.stream[:], block.target.changed = stream, changed
         if path:
             _overwrite(block.state, path, later[path])
         visited = b""
         for _ in range(20):
-            chain.advance(1, False)
+            chain.run(1)
             visited += block.target.position.tobytes()
         return visited
 
@@ -116,7 +118,7 @@ def frozen_tuning(trial: Trial) -> None:
 
 def _reals(state: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     for key, value in state.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and not isinstance(value, Workspace | Sweep):
             yield from _reals(value, (*path, key))
         elif isinstance(value, float | np.floating | np.ndarray) and np.asarray(value).dtype.kind == "f":
             yield (*path, key), value

@@ -10,9 +10,10 @@ from ppl.diagnostics import SamplingWarning
 from ppl.engine.assignment import assign, space_for
 from ppl.engine.block import BrokenSampler
 from ppl.engine.chain import Chain
+from ppl.engine.initialize import start_chain
 from ppl.engine.registry import builtin
 from ppl.engine.sampler import Sampler
-from ppl.engine.sweep import Sweep, adapt
+from ppl.engine.sweep import Sweep
 from ppl.lowering.density import density_of
 from ppl.native.memory import Array
 from ppl.runner import sample
@@ -75,8 +76,6 @@ class Trial:
     def chain(self) -> Chain:
         """One chain at the end of a short warm-up."""
         start = self.case.model.given(self.starts(1)[0], "init")
-        chain, done = Chain(*self._blocks(), np.random.SeedSequence(self.seed), start), 0
-        for window in chain.sweep.windows(SHORT_WARMUP):
-            chain.advance(window - done, True)
-            adapt([chain.sweep], done := window, SHORT_WARMUP)
+        chain = start_chain(*self._blocks(), np.random.SeedSequence(self.seed), start)
+        chain.warm_up(SHORT_WARMUP)
         return chain

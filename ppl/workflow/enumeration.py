@@ -97,7 +97,7 @@ class Enumeration:
 
     def _weighted(self, g: Any) -> Iterator[tuple[Array, Array]]:
         """Batches of probabilities and values, without the impossible states, where `g` may be undefined."""
-        names = [_lookup(self._space, g).name] if isinstance(g, str) else _recordable(self._space)
+        names = [_lookup(self._space, g).name] if isinstance(g, str) else self._space.model.recordable
         for states in self._batches([self._space.recorded(name) for name in names]):
             weights = self.probabilities[states.which]
             values = np.asarray(states[g] if isinstance(g, str) else g(states))
@@ -139,18 +139,14 @@ class _States(Mapping[str, Array]):
         return self.evaluate(self._space.recorded(name)).astype(dtype)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(_recordable(self._space))
+        return iter(self._space.model.recordable)
 
     def __len__(self) -> int:
-        return len(_recordable(self._space))
-
-
-def _recordable(space: Space) -> list[str]:
-    return [name for name, v in space.model.variables.items() if v.latent or v.kind in ("energy", "derived")]
+        return len(self._space.model.recordable)
 
 
 def _lookup(space: Space, name: str) -> Any:
-    return space.model.lookup(name, _recordable(space), "The enumeration")
+    return space.model.lookup(name, space.model.recordable, "The enumeration")
 
 
 def _range(space: Space, name: str) -> range:

@@ -43,11 +43,10 @@ def pools(
             continue
         leader = leaders[chain % len(leaders)]
         # Beside other blocks, the levels are of different conditionals and say nothing of mass.
-        alone = dim == target.replica.reals.size + target.replica.codes.size
         shortfall = _log_mass(leader) - _log_mass(state)
-        if restart and alone and shortfall > NEGLIGIBLE + math.sqrt(dim) + dim / 10:
+        if restart and target.is_whole and shortfall > NEGLIGIBLE + math.sqrt(dim) + dim / 10:
             state["restarts"] += 1
-            target.record["changed"] = True
+            target.changed = True
             if not (retry and retry(target, state)):
                 state["position"][:] = leader["position"]
                 found[0].members.append(state)

@@ -43,7 +43,7 @@ class Conditionals(Sampler):
 
     Where a constraint forbids some changes of one element, pairs of elements are offered new values too, and
     now and then several pairs at once. With `relabel`, a field's sweep ends by offering to permute the values
-    everywhere. The state's "gain" is what the last step added to the log-density.
+    everywhere. The state's "log_density_change" is what the last step added to the log-density.
     """
 
     metropolis: bool = False
@@ -55,7 +55,7 @@ class Conditionals(Sampler):
         sites = conditionals(target)
         relabel = self.relabel and len(target.parts) == 1 and target.parts[0].kind == "field"
         if relabel:
-            target.record["density"] = target.function().address
+            target.density = target.function()
         return {
             "position": position,
             "sites": sites,
@@ -64,7 +64,7 @@ class Conditionals(Sampler):
             "names": np.zeros(sites["choices"].max() * relabel, np.uint8),
             "gains": np.zeros(sites["choices"].max()),
             "weights": np.zeros(sites["choices"].max()),
-            "gain": 0.0,
+            "log_density_change": 0.0,
             "blocked": False,  # Whether a change was forbidden by a term in several sites.
             "free": np.zeros(position.size, bool),  # Which were ever allowed a change, alone or in a pair.
             "paired": False,
@@ -181,7 +181,7 @@ def _relabel(state: Any, target: Any, rng: Stream) -> None:
         new[i] = state.names[int(x[i])]
     gain = log_density(target, new) - log_density(target, x)
     if uniform(rng) < chance(HEAT_BATH, gain):
-        state.gain += gain
+        state.log_density_change += gain
         for i in range(x.size):
             x[i] = new[i]
 
@@ -204,7 +204,7 @@ def sweep_sites(state: Any, target: Any, rng: Stream) -> int:
     if target.tune or state.first:  # Later, which moves are made must not depend on the states met.
         state.paired, state.first = state.blocked and sites.n > 1, False
     store_sites(sites, state.position)
-    state.gain = gain
+    state.log_density_change = gain
     if state.relabelled.size:
         _relabel(state, target, rng)
     return OK

@@ -8,12 +8,12 @@ import numpy as np
 from numba import types
 
 from ppl.plugin import OK, Array, Pairwise, Record, Sampler, State, Target, pairwise, refresh_form
-from ppl.plugin.lowlevel import RecordType, c_function, call, pointer
+from ppl.plugin.lowlevel import Control, RecordType, Team, c_function, call, pointer
 
 CHAIN = {
     "tune": False,
     "threads": 1,
-    "control": 0,  # The target's, for `stopped`.
+    "control": Control(),
     "gain": 0.0,  # What the moves of this step have added to the log-density.
     "tuned": 0,  # Cluster sweeps made in warm-up, and what they learnt:
     "reach": 0.0,
@@ -45,11 +45,12 @@ def _signature(work: Record) -> Any:
 class PairwiseSampler(Sampler):
     """The base of the field samplers. A subclass says which `moves` make a sweep.
 
-    The state's "gain" is what the last step added to the log-density, or NaN if a move does not count it.
+    The state's "log_density_change" is what the last step added to the log-density, or NaN if a move does not count it.
     """
 
     handles = frozenset({"field"})
     needs = frozenset[str]()
+    provides = frozenset({"log_density_change", "valid_position"})
     joint = False
 
     def moves(self, form: Pairwise) -> list[Move]:
@@ -64,16 +65,25 @@ class PairwiseSampler(Sampler):
         """False sends even a field that has this form to the `general` sampler."""
         return True
 
-    def start(self, form: Pairwise, position: Array, rng: np.random.Generator, threads: int = 1) -> State:
+    def start(
+        self,
+        form: Pairwise,
+        position: Array,
+        rng: np.random.Generator,
+        threads: int = 1,
+        control: Control | None = None,
+    ) -> State:
         """The first state, from a form and the flat array of codes to update in place."""
         moves = self.moves(form)
+        for work in (move.work for move in dict.fromkeys(moves) if "team" in move.work):
+            work["team"] = Team(min(threads, len(work["jobs"])))
         return {
             "position": position,
             "moves": moves,
             "form": {name: form.state()[name] for name in ("refresh", "out")},
-            "chain": CHAIN | {"threads": threads},
+            "chain": CHAIN | {"threads": threads, "control": control or Control()},
             "counts_gain": all(move.counts_gain for move in moves),
-            "gain": math.nan,
+            "log_density_change": math.nan,
         }
 
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
@@ -83,7 +93,7 @@ class PairwiseSampler(Sampler):
         try:
             if form is None:
                 raise ValueError("its log-density is not a sum over sites and pairs. Use 'gibbs'.")
-            return self.start(form, position, rng, target.threads)
+            return self.start(form, position, rng, target.threads, target.control)
         except ValueError as error:
             names = ", ".join(map(repr, target.names))
             raise ValueError(f"{type(self).__name__} cannot move {names}: {error}") from None
@@ -106,10 +116,9 @@ def make_moves(state: Any, target: Any, rng: Any) -> int:
     chain = state.chain
     if target.changed:
         refresh_form(state.form, state.position)
-    chain.tune, chain.control, chain.gain = target.tune, target.control, 0.0
+    chain.tune, chain.gain = target.tune, 0.0
     for move in state.moves:
         if call(pointer(move, np.int64)[0], (move, state.position, chain, rng)) != OK:
             return 0
-    chain.control = 0
-    state.gain = chain.gain if state.counts_gain else math.nan
+    state.log_density_change = chain.gain if state.counts_gain else math.nan
     return OK

@@ -11,7 +11,7 @@ import numpy as np
 from numba import types
 
 from ppl.plugin import OK, Array, Pairwise, Record, Stream, inline, jit, random_bits, uniform
-from ppl.plugin.lowlevel import RecordType, address, aligned, c_function, in_parallel, new_team, pointer
+from ppl.plugin.lowlevel import RecordType, Team, address, aligned, c_function, in_parallel, pointer
 from ppl.samplers.discrete.chances import chance
 from ppl.samplers.discrete.lanes import (
     LANES,
@@ -81,7 +81,7 @@ def threshold_work(form: Pairwise, stencil: Stencil, rule: int) -> dict[str, Any
         "plan": plan,
         "jobs": jobs,
         "worker": c_function(_sweep_parts, types.int64(RecordType(jobs[0].layout))),
-        "team": new_team(parts),
+        "team": Team(1),
         "site": form.site,
         "strengths": form.strengths,
         "rule": rule,

@@ -36,6 +36,7 @@ class NUTS(Sampler):
     metric: str = "auto"
 
     needs = frozenset({"gradient"})
+    provides = frozenset({"log_density", "valid_position"})
     stats = {
         "diverging": bool,
         "energy": float,
@@ -100,7 +101,7 @@ class NUTS(Sampler):
         # Only after the first of several windows has a lost chain time to set out again.
         retry = start_afresh if remaining == len(ends) - 1 > 0 else None
         for pool in pools(targets, states, retry=retry) if done else ():
-            refit(pool, self.metric, targets[0].function(True).program.cost)
+            refit(pool, self.metric, targets[0].gradient_cost)
         span = next_end(ends, done, length) - done
         open_window(states, span, skip=span // 8 if done else span // 2)
         depth = EARLY_DEPTH + len(ends) - remaining if remaining > 1 else self.max_treedepth

@@ -3,7 +3,8 @@
 import numpy as np
 
 import ppl
-from ppl.lowering.density import Replica, density_of
+from ppl.lowering.density import density_of
+from ppl.lowering.replica import Replica
 from ppl.lowering.space import space_of
 from ppl.plugin import Target
 

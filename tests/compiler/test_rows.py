@@ -12,7 +12,8 @@ from ppl.compiler.rows.lookups import cheaper_lookups
 from ppl.expressions.graph.gradient import gradient
 from ppl.expressions.graph.node import evaluate
 from ppl.expressions.graph.sums import pieces, total
-from ppl.lowering.density import Replica, density_of
+from ppl.lowering.density import density_of
+from ppl.lowering.replica import Replica
 from ppl.lowering.space import space_of
 from ppl.plugin import Target
 
@@ -79,11 +80,10 @@ def test_shards_add_up_whatever_the_threads():
 
     model, position = robust(), rng.normal(size=15)
     target = Target(Replica(density_of(space_of(model))), model.latents, ppl.Sampler())
-    assert len(target.function(True).program.programs) > 1
+    assert len(target.function("gradient").program.programs) > 1
     value, slope = target.log_density_and_gradient(position)
     values = {"b": position[:8], "a": position[8:]}
     assert value == pytest.approx(model.log_density(values), rel=1e-12)
     np.testing.assert_allclose(slope, np.concatenate(list(model.gradient(values).values())), rtol=1e-10)
-    target.threads = 2
-    again = target.log_density_and_gradient(position)
+    again = Target(target.replica, model.latents, ppl.Sampler(), threads=2).log_density_and_gradient(position)
     assert (again[0], again[1].tolist()) == (value, slope.tolist())

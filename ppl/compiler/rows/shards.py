@@ -4,19 +4,21 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
+import numba
 
 from ppl.compiler.cost import operation_count
-from ppl.compiler.program import Context, Program
+from ppl.compiler.program import Context, Invocable, Program, invoke
 from ppl.compiler.rows import reduced
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.movement import Accumulate, Matrix, Read, Strided
 from ppl.expressions.graph.node import Const, Input, Node, walk
 from ppl.expressions.graph.sums import Piece
-from ppl.native.failure import Callback
-from ppl.native.memory import address_of, aligned
+from ppl.native.jit import c_function
+from ppl.native.memory import Array, address, aligned, copy_bytes
+from ppl.native.record import Handle, Workspace
+from ppl.native.simd import padded
+from ppl.native.team import Team, in_parallel
 
 SHARD_COST = 1.2e7
 """The least operation count of a shard's value: enough to outweigh waking a thread."""
@@ -83,44 +85,52 @@ class Sharded:
         self.cost = sum(program.cost for program in programs)
 
 
-class ShardedContext:
+class _Share(Workspace):
+    """One thread's shards. Each writes a row of `rows`: its vector, and then its value."""
+
+    contexts: list[Handle]
+    rows: Array
+    size: int
+    argument: int = 0
+
+
+class ShardedContext(Invocable):
     """What a `Context` is to a `Program`. The shards are added in order, whichever thread ran them."""
 
-    def __init__(
-        self, program: Sharded, bind: Callable[[Program], Context], threads: Callable[[], int]
-    ) -> None:
-        self.program, self._threads = program, threads
-        self._contexts = [bind(shard) for shard in program.programs]
-        self._values, self._vectors = (
-            [0.0] * len(self._contexts),
-            [aligned(program.size) for _ in self._contexts],
-        )
-        self._pool = ThreadPoolExecutor(len(self._contexts) - 1, "ppl-shard")
-        self._callback = Callback(self._entry, 5)
-        self._words = np.array([self._callback.address, 0], np.int64)
-        self.address = address_of(self._words)
+    team: Team
+    worker: int
+    shares: list[_Share]
+    rows: Array
+
+    def __init__(self, program: Sharded, bind: Callable[[Program], Context], threads: int) -> None:
+        self.program, contexts = program, [bind(shard) for shard in program.programs]
+        rows, threads = aligned((len(contexts), padded(program.size + 1))), min(threads, len(contexts))
+        spans = [slice(len(rows) * k // threads, len(rows) * (k + 1) // threads) for k in range(threads)]
+        shares = [_Share(contexts=[*contexts[span]], rows=rows[span], size=program.size) for span in spans]
+        worker = c_function(_run_share, numba.int64(numba.typeof(shares[0])))
+        Workspace.__init__(self, code=0, team=Team(threads), worker=worker, shares=shares, rows=rows)
+        self.code = c_function(_run_shards, numba.int64(*[numba.int64] * 4, numba.typeof(self)))
+        self._call = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(self.code)
 
     def __call__(self, argument: int, vector: int = 0) -> float:
-        queue = iter(range(len(self._contexts)))
+        self._call(0, argument, vector, 0, self.address)
+        return self.value
 
-        def work() -> None:
-            for k in queue:
-                self._values[k] = self._contexts[k](argument, address_of(self._vectors[k]))
 
-        helpers = [self._pool.submit(work) for _ in range(min(self._threads(), len(self._contexts)) - 1)]
-        try:
-            work()
-        finally:
-            for helper in helpers:
-                helper.result()
-        if self.program.size:
-            with np.errstate(all="ignore"):
-                out = np.frombuffer((ctypes.c_double * self.program.size).from_address(vector))
-                out[:] = functools.reduce(np.add, self._vectors)
-        return sum(self._values)
+def _run_share(share: _Share) -> int:
+    for k in range(len(share.contexts)):
+        share.rows[k, share.size] = invoke(share.contexts[k], share.argument, share.rows[k])
+    return 0
 
-    def _entry(self, _: int, argument: int, vector: int, value: int, context: int) -> int:
-        result = ctypes.c_double.from_address(value)
-        result.value = -math.inf  # In case it raises.
-        result.value = self(argument, vector)
-        return int(not math.isfinite(result.value))
+
+def _run_shards(_: int, argument: int, vector: int, value: int, sharded: ShardedContext) -> int:
+    shares, rows, size = sharded.shares, sharded.rows, sharded.shares[0].size
+    for k in range(len(shares)):
+        shares[k].argument = argument
+    in_parallel(sharded.team, sharded.worker, shares, len(shares))
+    for k in range(1, len(rows)):
+        for i in range(size + 1):
+            rows[0, i] += rows[k, i]
+    copy_bytes(vector, address(rows), 8 * size)
+    sharded.value = -math.inf if math.isnan(rows[0, size]) else rows[0, size]
+    return int(not math.isfinite(sharded.value))

@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ppl.engine.kernel import evaluate
+from ppl.compiler.program import invoke
 from ppl.modeling.graphs import Graph, Lattice
 from ppl.native.jit import inline
 from ppl.native.memory import Array
-
-__all__ = ["Pairwise", "refresh_form"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +37,7 @@ class Pairwise:
     penalty: Array = field(default_factory=lambda: np.zeros(1))
     counted: bool = False
     refresh: Any = None
-    """A handle for `evaluate(refresh, position, out)` that rewrites the changing arrays, if there are any."""
+    """A handle for `invoke(refresh, position, out)` that rewrites the changing arrays, if there are any."""
     out: Array = field(default_factory=lambda: np.zeros(0))
     """The flat buffer that `refresh` writes. The changing arrays can be views of it."""
 
@@ -79,4 +77,4 @@ class _NoHandle:
 def refresh_form(form: Any, position: Array) -> None:
     """In a kernel, bring the arrays of `Pairwise.state` up to date. Call it when `target.changed`."""
     if form.refresh != 0:
-        evaluate(form.refresh, position, form.out)
+        invoke(form.refresh, position, form.out)

@@ -5,26 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ppl.compiler.program import invoke
 from ppl.lowering.discrete.network import Network
 from ppl.native.jit import inline, jit
-from ppl.native.memory import Array, address, aligned, call, pointer
+from ppl.native.memory import Array, address, aligned
 
 if TYPE_CHECKING:
-    from ppl.engine.target import Target
+    from ppl.lowering.replica import Replica
 
 U = np.uint64  # An unsigned index spares Numba's test for a negative one.
 
 
-def conditionals(target: "Target") -> dict[str, Any]:
+def sites_of(replica: "Replica", names: tuple[str, ...]) -> dict[str, Any]:
     """The `sites` of a field, or of a block of discrete priors. Keep it in a kernel's state.
 
     Site i, of `sites.n`, is element i of the position. It has `sites.choices[i]` values, numbered from 0.
     An "integer" has 0 there, and its choice is the value itself, which the caller keeps within its bounds.
     Call `load_sites` when `target.changed`, move by `offer` and `settle`, and end with `store_sites`.
     """
-    if len({part.kind == "field" for part in target.parts}) > 1:
-        raise ValueError(f"A field and a prior cannot share a block, as in {target.names}.")
-    replica, names = target.replica, target.names
+    if len({replica[name].dtype for name in names}) > 1:
+        raise ValueError(f"A field and a prior cannot share a block, as in {names}.")
     network = replica.density.cached(("network", names), lambda: Network(replica.density, names))
     values = aligned(network.store.size)
     for start, data in network.constants.items():
@@ -45,11 +45,6 @@ def conditionals(target: "Target") -> dict[str, Any]:
         "changes": 0,
         "tabled": 0.0,  # The open offers' gain in the tables.
     }
-
-
-@inline
-def _run(function: int, argument: int, out: int) -> None:
-    call(pointer(function, np.int64)[0], (0, argument, out, function + 8, function))
 
 
 @inline
@@ -102,7 +97,7 @@ def _propagate(sites: Any, end: int) -> None:
         first = sites.first_argument[U(entry)]
         for k in range(sites.first_argument[U(entry + 1)] - first):
             buffer[U(2 + k)] = values[U(arguments[U(first + k)])]
-        _run(sites.functions[U(sites.formulas[U(entry)])], address(buffer) + 16, address(buffer))
+        invoke(sites.functions[U(sites.formulas[U(entry)])], address(buffer) + 16, address(buffer))
         place, new = sites.results + entry, buffer[0]
         if entry >= sites.feeders:
             _write(sites, place, new)
@@ -137,7 +132,7 @@ def load_sites(sites: Any, position: Array) -> None:
     """Start from a position, and from the other blocks' current values."""
     values, entries = sites.values, sites.waiting.size
     for function in sites.refresh:
-        _run(function, 0, address(values) + 8 * sites.first_changing)
+        invoke(function, 0, address(values) + 8 * sites.first_changing)
     for i in range(sites.n):
         values[i] = position[i]
     for place in range(sites.n, sites.altered.size):

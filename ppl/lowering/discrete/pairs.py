@@ -16,8 +16,8 @@ from ppl.lowering.discrete.totals import take_total
 from ppl.native.memory import address_of, aligned, aligned_copy
 
 if TYPE_CHECKING:
-    from ppl.engine.target import Target
     from ppl.lowering.density import Density
+    from ppl.lowering.replica import Replica
 
 
 class _Analysis(NamedTuple):
@@ -26,11 +26,8 @@ class _Analysis(NamedTuple):
     program: Program | None
 
 
-def pairwise(target: "Target") -> Pairwise | None:
-    """The form of a block of one field, with its arrays at the replica's current values; None if it has none."""
-    replica, name = target.replica, target.names[0]
-    if len(target.names) > 1 or replica.space.model.variables[name].kind != "field":
-        return None
+def pairwise_form(replica: "Replica", name: str) -> Pairwise | None:
+    """The form of a field, with its arrays at the replica's current values; None if it has none."""
     analysis = replica.density.cached(("pairwise", name), lambda: _analyse(replica.density, name))
     if analysis is None:
         return None
@@ -53,7 +50,7 @@ def _analyse(density: "Density", name: str) -> _Analysis | None:
     pieces = [piece for piece in density.conditional([name]) if any(map(reader.moves, piece))]
     total, rest = take_total(expansion, raw, pieces)
     by_scale: dict[Scale, list[Product]] = defaultdict(list)
-    layers = Layers(raw, density.space.model.variables[name].graph)
+    layers = Layers(raw, density.space.model.fields[name].graph)
     for piece in rest:
         if (products := expansion.products(piece)) is None:
             return None

@@ -28,7 +28,7 @@ MOST_COUPLINGS = 3
 def tallied(space: Space, nodes: Sequence[Node]) -> list[Node]:
     """The same expressions, with their sums over fields in a cheaper form."""
     for name, raw in space.raw.items():
-        if space.model.variables[name].kind == "field":
+        if name in space.model.fields:
             nodes = substitute(nodes, {}, _Tally(space, raw).rewritten)
     return list(nodes)
 

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any
 
-from ppl.engine.driver import ITERATIONS
+from ppl.native.blas import one_blas_thread
 from ppl.native.memory import Array
-from ppl.runner.executors.threads import TICK
+from ppl.native.pool import TICK
 from ppl.runner.job import Job
 from ppl.runner.layout import Layout
 from ppl.runner.recording import Recorder, Round, Tape
-from ppl.runner.resources import one_blas_thread
 
 
 class Remote:
@@ -42,7 +41,7 @@ class Remote:
                     tape.recorders[index].restore(state)
                     for key, rows in raw.items():
                         tape.raw[key][index] = rows[0]
-                    tape.recorders[index].chain.control[ITERATIONS] = tape.span.end - tape.span.start
+                    tape.recorders[index].chain.iterations = tape.span.end - tape.span.start
                     seconds = max(seconds, worked)
                 tick()
         finally:

@@ -19,6 +19,7 @@ from ppl.expressions.graph.node import Const, Node, value_of, walk
 from ppl.expressions.graph.ops import Elementwise
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.modeling.graphs import Graph
+from ppl.modeling.variables import Factor, Field, Prior, Variable
 from ppl.runner.job import Job
 
 SETTINGS = ("chains", "seed", "warmup", "thin", "keep", "average", "save_warmup")
@@ -34,15 +35,21 @@ def fingerprint(job: Job) -> dict[str, Any]:
         "init": digest(list(job.inits)),
         "samplers": _Digest(surroundings=True)([list(block) for block in job.assigned]),
         "variables": {
-            name: digest([v.kind, v.shape, v.dims, [labels.get(d) for d in v.dims], v.values, v.noncentered])
+            name: digest([v.noun, v.shape, v.dims, [labels.get(d) for d in v.dims], *_options(v)])
             for name, v in variables.items()
         },
-        "data": {name: digest(value_of(v.data)) for name, v in variables.items() if v.data is not None},
-        "expressions": {
-            name: digest([v.dist or v.node, v.term if v.kind == "factor" else None, v.beta, v.graph])
-            for name, v in variables.items()
-        },
+        "data": {name: digest(value_of(data)) for name, data in job.model.observed.items()},
+        "expressions": {name: digest(_expressions(v)) for name, v in variables.items()},
     }
+
+
+def _options(v: Variable) -> list[Any]:
+    return [v.support.values if isinstance(v, Field) else (), isinstance(v, Prior) and v.noncentered]
+
+
+def _expressions(v: Variable) -> list[Any]:
+    term = v.term if isinstance(v, Factor) else None
+    return [getattr(v, "dist", v.node), term, getattr(v, "beta", None), getattr(v, "graph", None)]
 
 
 def require_same_run(

@@ -1,28 +1,31 @@
 """`anneal`: simulated annealing with restarts, keeping the best state seen."""
 
-import itertools
+import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ppl.engine.assignment import Assigned, assign, space_for
+from ppl.compiler.program import invoke
+from ppl.engine import plan
+from ppl.engine.assignment import assign, space_for
+from ppl.engine.chain import Chain
 from ppl.engine.initialize import find_start
-from ppl.engine.kernel import OK
 from ppl.engine.registry import builtin
-from ppl.engine.sampler import Sampler, SamplerSpec
-from ppl.engine.sweep import adapt
+from ppl.engine.sampler import Assigned, Sampler, SamplerSpec
 from ppl.expressions.graph.data import as_array
-from ppl.lowering.space import kind_of
+from ppl.lowering.space import continuous
+from ppl.lowering.tempered import Path, path_of
 from ppl.modeling.joint import Model
-from ppl.native.jit import entry
-from ppl.native.memory import Array, address, address_of, call, pointer
-from ppl.native.random import new_stream
-from ppl.plugin.tempering import Path, Rung, advance_rung, path_of, require_completed, save_point
+from ppl.native.failure import Control
+from ppl.native.memory import Array, address, copy_bytes
+from ppl.native.pool import Pool
+from ppl.native.random import child, generators
+from ppl.native.record import Handle, Record
+from ppl.plugin.tempering import Rung
 from ppl.runner.job import checked_count, checked_model, checked_seed
 from ppl.workflow.optimization.modes import Mode, Point, best_of, scorer
-from ppl.workflow.predictive.batches import child, in_threads
 
 SWEEPS, RESTARTS = 1000, 8
 PROBES = 128
@@ -55,18 +58,20 @@ def anneal(
     restarts, root = restarts or RESTARTS, np.random.SeedSequence(checked_seed(seed))
     given = model.given({} if init is None else init, "init")
     powers = None if schedule is None else _given_schedule(schedule, sweeps)
-    first = _first_lane(model, sampler, given, child(root, 0))
+    control = Control()
+    first = _first_annealer(model, sampler, given, child(root, 0), control)
     powers = first.own_schedule(sweeps or SWEEPS) if powers is None else powers
-    # Starting a sampler costs as much as hundreds of sweeps, so short restarts share one. Which of them do
+    # Starting a sampler costs as much as hundreds of sweeps, so short restarts share a chain. Which of them do
     # depends on the job alone, and never on the cores.
-    lanes = min(restarts, max(4, restarts * len(powers) // 20_000))
+    chains = min(restarts, max(4, restarts * len(powers) // 20_000))
 
-    def run(k: int, control: Array) -> list[Mode]:
-        lane = first if k == 0 else _Lane(first.path, first.assigned, given, child(root, k))
-        return [lane.restart(powers, control) for _ in range(k, restarts, lanes) if not control[0]]
+    def run(k: int) -> list[Mode]:
+        own = _Annealer(first.path, first.assigned, given, child(root, k), control) if k else first
+        return [own.restart(powers) for _ in range(k, restarts, chains) if not control.stop]
 
-    found = in_threads(run, lanes, cores)
-    return best_of([found[k % lanes][k // lanes] for k in range(restarts)])
+    with contextlib.closing(Pool(cores)) as pool:
+        found = pool.map(run, chains, [control])
+    return best_of([found[k % chains][k // chains] for k in range(restarts)])
 
 
 def _given_schedule(schedule: Any, sweeps: int | None) -> Array:
@@ -79,29 +84,53 @@ def _given_schedule(schedule: Any, sweeps: int | None) -> Array:
     return np.exp(np.interp(places, np.arange(len(knots)), np.log(knots)))
 
 
-def _first_lane(
-    model: Model, sampler: SamplerSpec, given: Mapping[str, Array], seed: np.random.SeedSequence
-) -> "_Lane":
-    def lane(spec: SamplerSpec) -> _Lane:
+def _first_annealer(
+    model: Model,
+    sampler: SamplerSpec,
+    given: Mapping[str, Array],
+    seed: np.random.SeedSequence,
+    control: Control,
+) -> "_Annealer":
+    def annealer(spec: SamplerSpec) -> _Annealer:
         assigned = assign(model, spec)
-        return _Lane(path_of(space_for(model, assigned), annealed=True), assigned, given, seed)
+        return _Annealer(path_of(space_for(model, assigned)), assigned, given, seed, control)
 
     if sampler is not None:
-        return lane(sampler)
-    fields, continuous = (
-        tuple(name for name in model.latents if kind_of(model.variables[name]) == kind)
-        for kind in ("field", "continuous")
-    )
-    few = 0 < sum(model.variables[name].node.size for name in continuous) <= MOST_SLICED
-    spec: dict[Any, Sampler] = {continuous: builtin("slice")} if few else {}
+        return annealer(sampler)
+    fields, smooth = [name for name in model.latents if name in model.fields], continuous(model)
+    few = 0 < sum(model.variables[name].node.size for name in smooth) <= MOST_SLICED
+    spec: dict[Any, Sampler] = {smooth: builtin("slice")} if few else {}
     try:  # Single sites are the cheapest move, and cluster moves gain nothing in a glass.
-        return lane(spec | dict.fromkeys(fields, builtin("single-site")))
+        return annealer(spec | dict.fromkeys(fields, builtin("single-site")))
     except ValueError:  # They cannot keep a fixed total. Any other fault comes up again.
-        return lane(spec)
+        return annealer(spec)
 
 
-class _Lane:
-    """A sampler that makes some of the restarts, one after another."""
+class _Best(Record):
+    """The point of the highest log-density so far."""
+
+    point: Array
+    saved: Array
+    highest: float = -math.inf
+    current: float = math.nan
+    score: Handle
+    """Evaluates the log-density at `point`. That is spared if the sampler gives the `change` at this `beta`."""
+    change: Array
+    beta: Array
+
+
+def _keep_best(best: _Best) -> int:
+    best.current += best.change[0] / best.beta[0]
+    if not math.isfinite(best.current):
+        best.current = invoke(best.score, 0, 0)
+    if best.current > best.highest:
+        best.highest = best.current
+        copy_bytes(address(best.saved), address(best.point), best.point.size)
+    return 0
+
+
+class _Annealer:
+    """A chain that makes some of the restarts, one after another."""
 
     def __init__(
         self,
@@ -109,27 +138,37 @@ class _Lane:
         assigned: Sequence[Assigned],
         given: Mapping[str, Array],
         seed: np.random.SeedSequence,
+        control: Control,
     ) -> None:
         self.path, self.assigned, self.given = path, assigned, given
-        self.rng, self.stream = np.random.default_rng(child(seed, 0)), new_stream(child(seed, 1))
-        self.rung, self.point = Rung(path, assigned), Point(path.space)
-        self.score = scorer(self.rung.replica)
+        self.rng, stream = generators(seed)
+        rung = self.rung = Rung(path, assigned, control, path.annealed)
+        self.point, self.score, self.chain = (
+            Point(path.space),
+            scorer(rung.replica),
+            Chain(rung.sweep, stream),
+        )
         find_start(self.point.replica, given, self.rng, self.point.score)
-        self.rung.start(self.point.replica, self.rng)
-        self.best = np.zeros(self.rung.point_size, np.uint8)
-        block, *others = self.rung.sweep.blocks
-        # Where the whole density is raised to the power, a sampler's own account of its gain saves evaluating it.
-        counted = not others and not self.rung.replica.reals.size and block.compiled and "gain" in block.state
-        self.gain = address_of(block.state.cell("gain")) if counted else 0
+        rung.start(self.point.replica, self.rng)
+        block, *others = rung.sweep.blocks
+        # Only a model without priors has its whole density raised to the power beta.
+        change = None if others or path.space.model.priors else block.provided("log_density_change")
+        self.best = _Best(
+            point=rung.point,
+            saved=rung.point.copy(),
+            score=self.score,
+            change=np.full(1, np.nan) if change is None else change.reshape(1),
+            beta=rung.beta.reshape(1),
+        )
 
     def own_schedule(self, sweeps: int) -> Array:
         """From where single changes are mostly accepted to where none that loses is; then a short quench."""
         ranges = []
         if len(self.point.moving) < len(self.path.space.raw):
-            typical, small = self.path.density.cached("changes", self._changes)
+            typical, small = self.path.annealed.cached("changes", self._changes)
             ranges.append((2 / typical, max(24 / typical, 5 / small)))
         if self.point.moving:
-            ranges.append((self.path.first_step(self.assigned), 30.0))
+            ranges.append((self.rung.first_step(), 30.0))
         hot, cold = min(low for low, _ in ranges), max(high for _, high in ranges)
         quench = max(1, sweeps // 30)
         return np.append(
@@ -156,25 +195,24 @@ class _Lane:
         typical = math.sqrt(felt @ felt / len(felt))
         return typical, float(np.quantile(felt[felt > 1e-9 * typical], 0.25))  # Below that it is rounding.
 
-    def restart(self, powers: Array, control: Array) -> Mode:
-        rung, sweep = self.rung, self.rung.sweep
-        if self.given or rung.draw(self.stream, 1)[0] == -np.inf:
+    def restart(self, powers: Array) -> Mode:
+        rung, best = self.rung, self.best
+        if self.given or rung.draw(self.chain.stream, 1)[0] == -np.inf:
             find_start(rung.replica, self.given, self.rng, self.score)
-        record = np.array([-np.inf])
+        best.saved[:] = rung.point
+        best.highest = best.current = self.score()
+        cooling = plan.Plan([plan.load(rung.beta).along(powers)], [plan.hook(_keep_best, best)])
         for stage in np.array_split(powers, max(1, len(powers) // STAGE) if self.point.moving else 1):
-            adapt([sweep], 0, len(stage))
-            for start, end in itertools.pairwise(sweep.windows(len(stage))):
-                handles = rung.address, address_of(rung.coldness), self.score.address, self.gain
-                require_completed(_cool(*handles, self.stream, control, stage[start:end], self.best, record))
-                adapt([sweep], end, len(stage))
-        rung.load(self.best)
+            self.chain.warm_up(len(stage), cooling)
+        rung.point[:] = best.saved
         self.point.replica.copy_from(rung.replica)
         return self.point.mode()
 
 
 def _probe(point: Point, name: str, rng: np.random.Generator) -> float:
     """The log-density after a change of one element or, if that is ruled out, an exchange of two."""
-    values, q = point.replica[name].reshape(-1), len(point.model.variables[name].values)
+    values, field = point.replica[name].reshape(-1), point.model.fields.get(name)
+    q = len(field.support) if field else 0
     i, j = rng.integers(values.size, size=2)
     old = values[i], values[j]
     changes = [(int(old[0]) + rng.integers(1, q)) % q] if q else old[0] + rng.permutation([-1, 1])
@@ -185,33 +223,3 @@ def _probe(point: Point, name: str, rng: np.random.Generator) -> float:
             score = point.score()
             values[i], values[j] = old
     return score
-
-
-@entry
-def _cool(
-    rung: int,
-    coldness: int,
-    score: int,
-    gain: int,
-    rng: Array,
-    control: Array,
-    powers: Array,
-    best: Array,
-    record: Array,
-) -> bool:
-    """A sweep at each power. `best` is the point of the highest log-density so far, and `record` holds that."""
-    value = math.nan
-    for k in range(len(powers) + 1):
-        if not math.isfinite(value):
-            call(pointer(score, np.int64)[0], (0, 0, 0, score + 8, score))
-            value = pointer(score, np.float64)[1]
-        if value > record[0]:
-            record[0] = value
-            save_point(rung, address(best))
-        if k == len(powers) or control[0] != 0:
-            break
-        pointer(coldness, np.float64)[0] = powers[k]
-        if advance_rung(rung, rng, True, True) != OK:
-            return False
-        value += pointer(gain, np.float64)[0] / powers[k] if gain != 0 else math.nan
-    return True

@@ -13,13 +13,14 @@ from ppl.engine.initialize import find_start
 from ppl.engine.sampler import Sampler
 from ppl.engine.target import Target
 from ppl.expressions.graph import sums
-from ppl.lowering.density import Density, Replica
+from ppl.lowering.density import Density
 from ppl.lowering.discrete.tallies import tallied
-from ppl.lowering.space import Space, kind_of, space_of
+from ppl.lowering.replica import Replica
+from ppl.lowering.space import Space, continuous, kind_of, space_of
 from ppl.modeling.joint import Model
+from ppl.native.blas import one_blas_thread
 from ppl.native.memory import Array
 from ppl.runner.job import checked_inits, checked_model, checked_seed
-from ppl.runner.resources import one_blas_thread
 from ppl.workflow.predictive.batches import typed
 
 STARTS = 4
@@ -95,15 +96,14 @@ def _user_density(space: Space) -> Density:
 
 
 def _recorded(model: Model) -> list[str]:
-    return [name for name, v in model.variables.items() if v.kind in ("prior", "energy", "derived")]
+    return [name for name in model.recordable if name not in model.fields]
 
 
 class Point:
     """Values from which to climb. The density has no Jacobian, so its maximum does not depend on transforms."""
 
     def __init__(self, space: Space) -> None:
-        self.model = model = space.model
-        self.moving = tuple(name for name in model.latents if kind_of(model.variables[name]) == "continuous")
+        self.model, self.moving = space.model, continuous(space.model)
         self.replica = Replica(_user_density(space), self.moving)
         self.score = scorer(self.replica)
 
@@ -112,11 +112,11 @@ class Point:
         converged = not self.moving or _climb(Target(self.replica, self.moving, Sampler()))
         log_density, values = self.score(), {}
         outputs = dict(zip(_recorded(self.model), self.score.outputs))
-        for name, variable in self.model.variables.items():
+        for name in self.model.recordable:
             if name in outputs:
-                values[name] = typed(outputs[name].copy(), variable.dtype)[()]
-            elif variable.latent:
-                values[name] = np.array(variable.values, variable.dtype)[self.replica[name]]
+                values[name] = typed(outputs[name].copy(), self.model.variables[name].dtype)[()]
+            else:
+                values[name] = self.model.fields[name].values[self.replica[name]]
         return Mode(values, log_density, converged)
 
 

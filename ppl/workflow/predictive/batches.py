@@ -1,45 +1,23 @@
 """Expressions evaluated at every draw: compiled once, run in bounded chunks, on all cores."""
 
-from collections.abc import Callable, Mapping, Sequence
-from concurrent import futures
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from ppl.compiler.program import Program
+from ppl.engine import plan
 from ppl.expressions.graph.node import Node
 from ppl.expressions.random import STREAM
-from ppl.native.failure import raise_failure
+from ppl.native.failure import Control, raise_failure
 from ppl.native.jit import entry
-from ppl.native.memory import Array, address_of, aligned, aligned_copy, call, copy_bytes, pointer, poll
-from ppl.native.random import new_stream
-from ppl.runner.resources import USABLE_SHARE, available_cores, one_blas_thread, total_memory
+from ppl.native.memory import Array, aligned, aligned_copy
+from ppl.native.pool import in_threads
+from ppl.native.random import child, new_stream
+from ppl.runner.resources import USABLE_SHARE, total_memory
 
-T = TypeVar("T")
 CHUNK_NUMBERS = 2**18
 CHUNK_OPERATIONS = 2**26
-
-
-def in_threads(job: Callable[[int, Array], T], count: int, cores: int | None = None) -> list[T]:
-    """`job(k, control)` for each k. An error or Ctrl-C raises `control[0]`, which long jobs poll."""
-    control = aligned(2, np.int64)
-    with one_blas_thread(), futures.ThreadPoolExecutor(cores or available_cores(), "ppl") as pool:
-        try:
-            jobs = [pool.submit(one_blas_thread()(job), k, control) for k in range(count)]
-            for own in jobs:
-                while not own.done():
-                    futures.wait([own], 0.1)  # A wait with no end would not hear every kind of Ctrl-C.
-                own.result()
-            return [own.result() for own in jobs]
-        except BaseException:
-            control[0] = 1
-            pool.shutdown(cancel_futures=True)
-            raise
-
-
-def child(seed: np.random.SeedSequence, k: int) -> np.random.SeedSequence:
-    """The k-th of `seed.spawn`, whichever thread asks and in whatever order."""
-    return np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, k))
 
 
 def require_room(count: int, bytes_each: int) -> None:
@@ -65,35 +43,24 @@ def over_draws(
     width = 1 + sum(node.size for node in (*nodes, *used))
     length = max(1, min(CHUNK_NUMBERS // width, int(CHUNK_OPERATIONS / (1 + program.cost))))
 
-    def run(chunk: int, control: Array) -> None:
+    def run(chunk: int, control: Control) -> None:
         rows = slice(chunk * length, min(count, (chunk + 1) * length))
         cells = {node: aligned(node.shape) for node in varying}
         context = program.bind({**shared, **cells, STREAM: new_stream(child(seed, chunk))}, control)
-        sources = [np.ascontiguousarray(used[node][rows], float) for node in varying]
-        loads = _table(sources, list(cells.values()))
-        stores = _table([result[rows] for result in results], context.outputs)
-        _run_rows(context.address, loads, stores, rows.stop - rows.start, address_of(control))
+        loads = [plan.load(cells[n]).along(np.ascontiguousarray(used[n][rows], float)) for n in varying]
+        stores = [plan.copy(out).along(result[rows]) for out, result in zip(context.outputs, results)]
+        _repeat(plan.Plan(after=[*loads, plan.evaluate(context), *stores]), rows.stop - rows.start, control)
         raise_failure()
 
     in_threads(run, -(-count // length))
     return results
 
 
-def _table(arrays: Sequence[Array], cells: Sequence[Array]) -> Array:
-    rows = [(address_of(array), address_of(cell), cell.nbytes) for array, cell in zip(arrays, cells)]
-    return np.array(rows, np.int64).reshape(-1, 3)
-
-
 @entry
-def _run_rows(context: int, loads: Array, stores: Array, count: int, control: int) -> None:
-    for row in range(count):
-        if poll(control) != 0:
-            return
-        for k in range(len(loads)):
-            copy_bytes(loads[k, 1], loads[k, 0] + row * loads[k, 2], loads[k, 2])
-        call(pointer(context, np.int64)[0], (0, 0, 0, context + 8, context))
-        for k in range(len(stores)):
-            copy_bytes(stores[k, 0] + row * stores[k, 2], stores[k, 1], stores[k, 2])
+def _repeat(steps: plan.Plan, count: int, control: Control) -> None:
+    for _ in range(count):
+        if not control.stop:
+            plan.perform(steps.after)
 
 
 def typed(values: Array, dtype: np.dtype[Any]) -> Array:

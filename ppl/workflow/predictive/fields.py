@@ -9,21 +9,23 @@ import numpy as np
 from ppl.compiler.program import Program
 from ppl.diagnostics import agree, ess, suggest_burn_in
 from ppl.distributions import Flat
+from ppl.engine import plan
 from ppl.engine.assignment import assign
+from ppl.engine.chain import Chain
 from ppl.engine.initialize import find_start
-from ppl.engine.kernel import OK, advance
 from ppl.engine.sweep import Sweep
 from ppl.expressions.graph import movement, ops, sums
+from ppl.expressions.graph.node import const
 from ppl.lowering.density import density_of
 from ppl.lowering.discrete.tallies import tallied
 from ppl.lowering.space import space_of
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Variable
-from ppl.native.failure import raise_failure
-from ppl.native.jit import entry
-from ppl.native.memory import Array, address_of, call, pointer, poll
-from ppl.native.random import new_stream
-from ppl.workflow.predictive.batches import child, in_threads, require_room
+from ppl.modeling.variables import Prior, Variable
+from ppl.native.failure import Control
+from ppl.native.memory import Array, address_of
+from ppl.native.pool import in_threads
+from ppl.native.random import child, generators
+from ppl.workflow.predictive.batches import require_room
 
 CHAINS = 4
 PILOTS = 7
@@ -39,7 +41,7 @@ def draw_fields(
     seed: np.random.SeedSequence,
 ) -> dict[str, Array]:
     """Fields that share some energies. `parameters` has all else in those, with a first axis of `count` or 1."""
-    variables = [model.variables[name] for name in names]
+    variables = [model.fields[name] for name in names]
     require_room(count, sum(v.node.size * v.dtype.itemsize for v in variables))
     law = _Law(model, names, energies, parameters)
     varying = any((array != array[:1]).any() for array in parameters.values())
@@ -49,16 +51,16 @@ def draw_fields(
     # When the parameters change, each draw starts as far from its law as the first does.
     gap = burn_in if varying else measured[0][1]
     results = {v.name: np.empty((count, *v.shape), v.dtype) for v in variables}
-    levels = {v.name: np.array(v.values, v.dtype) for v in variables}
+    levels = {v.name: v.values for v in variables}
 
-    def run(k: int, control: Array) -> None:
-        chain = _Chain(law, k, child(child(seed, 1), k), control)
+    def run(k: int, control: Control) -> None:
+        chain = _FieldChain(law, k, child(child(seed, 1), k), control)
         chain.run(burn_in)
         for draw in range(k, count, CHAINS):
-            if control[0]:
+            if control.stop:
                 return
             law.set_parameters(chain.sweep, draw)
-            chain.run(gap)
+            chain.run(gap, changed=True)
             for name in names:
                 levels[name].take(chain.sweep.replica[name], out=results[name][draw], mode="clip")
 
@@ -72,15 +74,17 @@ class _Law:
     def __init__(
         self, model: Model, names: Sequence[str], energies: Sequence[str], parameters: Mapping[str, Array]
     ) -> None:
-        variables = {n: Variable(n, "prior", model.variables[n].node, dist=Flat()) for n in parameters}
-        variables |= {name: replace(model.variables[name], data=None) for name in (*names, *energies)}
+        variables = dict[str, Variable]()
+        variables |= {n: Prior(n, model.variables[n].node, (), Flat(), const(0.0)) for n in parameters}
+        variables |= {name: replace(model.fields[name], data=None) for name in names}
+        variables |= {name: model.energies[name] for name in energies}
         alone = Model(model.name, variables, model.dimensions)
         space = space_of(alone, parameters)
         self.names, self.parameters = names, parameters
         self.density, self.assigned = density_of(space), assign(alone, None, names)
         totals = [movement.sum_over(space.raw[name]) for name in names]
         # A flip of all sites hides from their total how slowly the rest changes, but not from its square.
-        centres = [space.raw[name].size * (len(variables[name].values) - 1) / 2 for name in names]
+        centres = [space.raw[name].size * (len(model.fields[name].support) - 1) / 2 for name in names]
         spreads = [ops.square(ops.subtract(total, centre)) for total, centre in zip(totals, centres)]
         summaries = tallied(space, [sums.total(self.density.pieces), *totals, *spreads])
         self.width = len(summaries)
@@ -104,9 +108,9 @@ class _Law:
         """The sweeps that forget an ordered or a random start, and those between independent draws."""
         import xarray as xr
 
-        def trace(k: int, control: Array) -> Array:
-            chain = _Chain(self, draw, child(child(seed, length), k), control, ordered=k % 2 == 1)
-            return chain.run(length, record=True)
+        def trace(k: int, control: Control) -> Array:
+            chain = _FieldChain(self, draw, child(child(seed, length), k), control, ordered=k % 2 == 1)
+            return chain.trace(length)
 
         length = 128
         while length <= LONGEST_PILOT:
@@ -124,35 +128,23 @@ class _Law:
         )
 
 
-class _Chain:
+class _FieldChain(Chain):
     def __init__(
-        self, law: _Law, draw: int, seed: np.random.SeedSequence, control: Array, ordered: bool = False
+        self, law: _Law, draw: int, seed: np.random.SeedSequence, control: Control, ordered: bool = False
     ) -> None:
-        rng, self.stream = np.random.default_rng(child(seed, 0)), new_stream(child(seed, 1))
-        self.sweep, self.width = Sweep(law.density, law.assigned, control), law.width
-        replica, scratch = self.sweep.replica, np.empty(law.width)
-        self.summary = replica.bind(law.summary)
+        (rng, stream), sweep = generators(seed), Sweep(law.density, law.assigned, control)
+        self._summary, self._width = sweep.replica.bind(law.summary), law.width
+        scratch = np.empty(law.width)
 
         def log_density() -> float:
-            return self.summary(0, address_of(scratch))
+            return self._summary(0, address_of(scratch))
 
-        law.set_parameters(self.sweep, draw)
+        law.set_parameters(sweep, draw)
         if not (ordered and np.isfinite(log_density())):  # A new replica has code 0 on every site.
-            find_start(replica, law.at(draw), rng, log_density)
-        self.sweep.start(rng)
+            find_start(sweep.replica, law.at(draw), rng, log_density)
+        super().__init__(sweep.start(rng), stream)
 
-    def run(self, count: int, record: bool = False) -> Array:
-        trace = np.zeros((count * record, self.width))
-        control = address_of(self.sweep.replica.control)
-        _run(self.sweep.address, self.stream, control, count, self.summary.address, trace)
-        raise_failure()
-        return trace
-
-
-@entry
-def _run(sweep: int, rng: Array, control: int, count: int, summary: int, trace: Array) -> None:
-    for k in range(count):
-        if poll(control) != 0 or advance(sweep, rng, False, k == 0) != OK:
-            return
-        if k < len(trace):
-            call(pointer(summary, np.int64)[0], (0, 0, trace[k], summary + 8, summary))
+    def trace(self, count: int) -> Array:
+        rows = np.zeros((count, self._width))
+        self.run(count, plan.Plan(after=[plan.evaluate(self._summary).along(rows)]))
+        return rows

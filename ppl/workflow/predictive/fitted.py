@@ -10,7 +10,7 @@ from ppl.diagnostics.results import dataset
 from ppl.expressions.graph.node import Input
 from ppl.expressions.numpy_api.labels import ROUNDED, as_labels, canonical_labels, find_labels
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Variable
+from ppl.modeling.variables import Likelihood, Prior, Variable
 from ppl.native.memory import Array
 from ppl.workflow.predictive.forward import Extension
 
@@ -45,7 +45,7 @@ class Fit:
         return name in dataset(self.idata, "posterior", name)
 
     def _stored(self, name: str) -> "xarray.DataArray":
-        if self.model.variables[name].kind == "likelihood":
+        if name in self.model.likelihoods:
             return dataset(self.idata, "observed_data")[name]
         if not self.kept(name):
             raise ValueError(
@@ -109,7 +109,7 @@ class Fit:
     def _extension(self, variable: Variable, positions: list[Array], stored: "xarray.DataArray") -> Extension:
         """New elements are drawn given the old. That needs independent events, or a series to continue."""
         rank = len(positions)
-        batch = 0 if variable.dist is None else rank - variable.dist.event_ndim
+        batch = rank - variable.dist.event_ndim if isinstance(variable, Prior | Likelihood) else 0
         new, steps = np.zeros((1,) * rank, bool), 0
         for axis, (dim, found) in enumerate(zip(variable.dims, positions)):
             if (found >= 0).all():
@@ -164,7 +164,9 @@ class Fit:
         """The model's expressions rely on each variable's range, as when it is an index."""
         assert isinstance(variable.node.op, Input)
         low, high = variable.node.op.bounds
-        for extreme in (value.min(), value.max()) if value.size and variable.latent else ():
+        for extreme in (
+            (value.min(), value.max()) if value.size and variable.name in self.model.recordable else ()
+        ):
             slack = 1e-6 * abs(extreme) * (value.dtype.kind == "f")  # Draws may have been rounded.
             if not low - slack <= extreme <= high + slack:
                 raise ValueError(
@@ -175,7 +177,7 @@ class Fit:
 
 def _time(variable: Variable) -> str | None:
     """The dimension along which its distribution can draw later steps given the earlier."""
-    axis: int | None = getattr(variable.dist, "time_axis", None)
+    axis: int | None = getattr(getattr(variable, "dist", None), "time_axis", None)
     return None if axis is None else variable.dims[axis]
 
 

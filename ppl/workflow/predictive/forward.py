@@ -11,9 +11,10 @@ from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.expressions.random import Random
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Normaliser, Variable
+from ppl.modeling.variables import Field, Likelihood, Normaliser, Prior, Variable
 from ppl.native.memory import Array
-from ppl.workflow.predictive.batches import child, over_draws, typed
+from ppl.native.random import child
+from ppl.workflow.predictive.batches import over_draws, typed
 from ppl.workflow.predictive.fields import draw_fields
 
 
@@ -59,20 +60,20 @@ class Forward:
 
     def _plan(self, variable: Variable) -> set[str]:
         """Write the variable's expressions, and return the variables that they use."""
-        if variable.kind == "field":
+        if isinstance(variable, Field):
             group = self._group(variable.name)
-            nodes = [self.model.variables[name].term for name in group.energies]
+            nodes = [self.model.energies[name].term for name in group.energies]
             unknown = set(group.fields) - self.known
-            return set(self.model.depends_on(filter(None, nodes))) - unknown
+            return set(self.model.depends_on(nodes)) - unknown
         try:
-            written = [variable.node] if variable.dist is None else self._random(variable)
+            written = self._random(variable) if isinstance(variable, Prior | Likelihood) else [variable.node]
         except ValueError as error:
             fix = " Or fix it with given=." * (self.verb == "simulate")
             raise ValueError(f"{self.verb} cannot draw {variable.name!r}. {error}{fix}") from None
         self._expressions[variable.name] = written
         return self.model.variables.keys() & self.model.depends_on(written)
 
-    def _random(self, variable: Variable) -> list[Node]:
+    def _random(self, variable: Prior | Likelihood) -> list[Node]:
         dist: Any = variable.dist
         rng = Random(variable.name)
         value = dist.draw(rng, variable.shape)
@@ -82,7 +83,7 @@ class Forward:
                 past = (..., slice(extension.steps), *[slice(None)] * (-1 - dist.time_axis))
                 old = dist.continued(rng, old[past], variable.shape)
             value = fn.where(extension.new, value, old)
-        if variable.missing is not None and self.verb == "predict":
+        if isinstance(variable, Likelihood) and variable.missing is not None and self.verb == "predict":
             # A gap is filled given the data that it depends on, and not given their replicates.
             # Inside a series or a vector it follows the elements that are present, and they stay as they are.
             inside = hasattr(dist, "term_with_gaps")
@@ -93,7 +94,7 @@ class Forward:
         return [value.node, functools.reduce(Tensor.__and__, conditions).node]
 
     def _refuse_factors(self) -> None:
-        for factor in (v for v in self.model.variables.values() if v.kind == "factor"):
+        for factor in self.model.factors.values():
             for name in (name for name in self.model.depends_on([factor.node]) if name in self._parents):
                 fix = (
                     "fix it with given=" if self.verb == "simulate" else "leave the factor out of this model"
@@ -136,9 +137,10 @@ class Forward:
         arrays = over_draws([*values.values(), *checks.values()], inputs, count, seed)
         for name, passed in zip(checks, arrays[len(values) :]):
             if not passed.all():
+                dist = self.model.distributed[name].dist
                 raise ValueError(
                     f"{self.verb} cannot draw {name!r}: in {count - np.count_nonzero(passed)} of {count} draws the "
-                    f"parameters of {variables[name].dist!r} are invalid or could not be computed. Give what "
+                    f"parameters of {dist!r} are invalid or could not be computed. Give what "
                     "they depend on priors that keep them valid, and that neither overflow nor underflow."
                 )
         return {name: typed(array, variables[name].dtype) for name, array in zip(values, arrays)}
@@ -147,7 +149,7 @@ class Forward:
         self, waiting: Sequence[str], inputs: Mapping[Node, Array], count: int, seed: np.random.SeedSequence
     ) -> dict[str, Array]:
         variables = self.model.variables
-        fields = [name for name in waiting if variables[name].kind == "field"]
+        fields = [name for name in waiting if name in self.model.fields]
         for field in (name for name in fields if self._parents[name].isdisjoint(waiting)):
             group = self._group(field)
             parameters = {name: inputs[variables[name].node] for name in sorted(self._parents[field])}

@@ -1,7 +1,8 @@
 """`simulate`, `predict` and `log_likelihood`: what a model says of data, before a fit and after it."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
+from types import UnionType
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ppl.expressions.graph.data import first
 from ppl.expressions.graph.node import Node, const, evaluate
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Variable
+from ppl.modeling.variables import Derived, Energy, Likelihood, Prior, RandomVariable
 from ppl.native.memory import Array
 from ppl.runner import results
 from ppl.runner.job import checked_count, checked_seed, require_model
@@ -20,8 +21,7 @@ from ppl.workflow.predictive.batches import over_draws
 from ppl.workflow.predictive.fitted import Fit
 from ppl.workflow.predictive.forward import Forward
 
-RANDOM = ("prior", "likelihood", "field")
-COMPUTED = ("derived", "energy")
+COMPUTED = Derived | Energy
 
 
 def simulate(
@@ -34,18 +34,24 @@ def simulate(
     require_model(model, "simulate")
     variables, root = model.variables, np.random.SeedSequence(checked_seed(seed))
     draws = checked_count(draws, "draws")
-    fixed = model.given({} if given is None else given, "given", _of_kind(model, RANDOM))
+    fixed = model.given({} if given is None else given, "given", _instances_of(model, RandomVariable))
     for name, value in fixed.items():
-        if (dist := variables[name].dist) and (bad := dist.support.violations(value)).any():
+        variable = variables[name]
+        if (
+            isinstance(variable, Prior | Likelihood)
+            and (bad := variable.dist.support.violations(value)).any()
+        ):
             raise ValueError(
-                f"given gives {name!r} the value {first(bad, value)}, but it must be {dist.support}."
+                f"given gives {name!r} the value {first(bad, value)}, but it must be {variable.dist.support}."
             )
-    names = _of_kind(model, RANDOM + COMPUTED)
+    names = _instances_of(model, RandomVariable | COMPUTED)
     values = {name: value[None] for name, value in fixed.items()}
     arrays = Forward(model, "simulate", names, fixed).run(values, draws, root)
     arrays |= {name: value.astype(variables[name].dtype).repeat(draws, 0) for name, value in values.items()}
     observable = set(_observable(model))
-    predictive = observable | {name for name in _of_kind(model, COMPUTED) if _uses(model, name) & observable}
+    predictive = observable | {
+        name for name in _instances_of(model, COMPUTED) if _uses(model, name) & observable
+    }
     leading, attrs = {"chain": np.arange(1), "draw": np.arange(draws)}, {"seed": str(root.entropy)}
     groups = {
         group: _group(model, {n: arrays[n] for n in names if (n in predictive) == wanted}, leading, attrs)
@@ -68,11 +74,13 @@ def predict(model: Model, idata: Any, *, seed: int | None = None) -> Any:
     aligned = [*filter(fit.kept, fit.fitted), *(n for n in _observable(model) if fit.continues(variables[n]))]
     extended = {name: found for name in aligned if (found := fit.alignment(name).extension)}
     known = {name for name in fit.fitted if name not in extended}
-    wanted = [name for name in _of_kind(model, RANDOM) if name not in known]
+    wanted = [name for name in _instances_of(model, RandomVariable) if name not in known]
     _require_unrelated(model, fit.fitted)
     needed = Forward(model, "predict", wanted, known, extended).needed
     at_hand = {*wanted, *needed, *fit.posterior.data_vars}
-    wanted += [n for n in _of_kind(model, COMPUTED) if _uses(model, n) <= at_hand and _is_new(fit, n, known)]
+    wanted += [
+        n for n in _instances_of(model, COMPUTED) if _uses(model, n) <= at_hand and _is_new(fit, n, known)
+    ]
     if not wanted:
         raise ValueError(
             "predict has nothing to draw: the model has no likelihood, and nothing in it is new."
@@ -88,7 +96,7 @@ def predict(model: Model, idata: Any, *, seed: int | None = None) -> Any:
 def _require_unrelated(model: Model, fitted: Collection[str]) -> None:
     """A latent variable that the fit never saw follows its prior only if no fitted one depends on it."""
     unseen = set(model.latents).difference(fitted)
-    users = {name: [term] for name in fitted if (term := model.variables[name].term)} if unseen else {}
+    users = {name: [model.priors[name].term] for name in fitted if name in model.priors} if unseen else {}
     for group in model.normalisers if unseen else ():
         users |= {
             field: [model.terms[name] for name in group.energies] for field in group.fields if field in fitted
@@ -105,11 +113,11 @@ def _is_new(fit: Fit, name: str, known: Collection[str]) -> bool:
     variables, uses = fit.model.variables, _uses(fit.model, name)
     if not all(used in known for used in uses):
         return True
-    if variables[name].kind == "energy":
+    if name in fit.model.energies:
         return False
     if name not in fit.posterior:  # In a check against the data, it is one that `keep` left out.
         observable = _observable(fit.model)
-        return not observable or any(variables[other].data is None for other in observable)
+        return not observable or any(other not in fit.model.observed for other in observable)
     if fit.posterior[name].shape[2:] != variables[name].shape:
         return True
     leading, values = fit.values(uses)
@@ -125,14 +133,14 @@ def log_likelihood(model: Model, idata: Any) -> Any:
     Missing observations are left out. So is an observed field, whose density has an unknown constant.
     """
     require_model(model, "log_likelihood").require_data("log_likelihood")
-    names = _of_kind(model, ("likelihood",))
+    names = list(model.likelihoods)
     if not names:
         raise ValueError(
             "log_likelihood needs a ppl.likelihood. A factor has no observations, and an observed field's "
             "density has a constant Z that is not known."
         )
     fit = Fit(model, idata, "log_likelihood")
-    nodes, dims, coords = zip(*(_pointwise(model, model.variables[name]) for name in names))
+    nodes, dims, coords = zip(*(_pointwise(model, model.likelihoods[name]) for name in names))
     needed = model.depends_on(nodes)
     for name in needed:
         if name not in fit.fitted or fit.alignment(name).extension:
@@ -149,7 +157,7 @@ def log_likelihood(model: Model, idata: Any) -> Any:
     )
 
 
-def _pointwise(model: Model, variable: Variable) -> tuple[Node, tuple[str, ...], dict[str, Array]]:
+def _pointwise(model: Model, variable: Likelihood) -> tuple[Node, tuple[str, ...], dict[str, Array]]:
     """The log-density of each observation that is present, its dimensions, and the labels of a new one."""
     dist: Any = variable.dist
     term = model.terms[variable.name]
@@ -164,12 +172,12 @@ def _pointwise(model: Model, variable: Variable) -> tuple[Node, tuple[str, ...],
     return movement.take(term, const(rows)), (dim,), {dim: rows if labels is None else labels[rows]}
 
 
-def _of_kind(model: Model, kinds: Iterable[str]) -> list[str]:
-    return [name for name, variable in model.variables.items() if variable.kind in kinds]
+def _instances_of(model: Model, classes: UnionType) -> list[str]:
+    return [name for name, variable in model.variables.items() if isinstance(variable, classes)]
 
 
 def _observable(model: Model) -> list[str]:
-    return [name for name in _of_kind(model, RANDOM) if not model.variables[name].latent]
+    return [name for name in model.variables if name in model.likelihoods or name in model.observed]
 
 
 def _uses(model: Model, name: str) -> set[str]:

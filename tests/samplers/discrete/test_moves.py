@@ -29,8 +29,8 @@ class Chain:
         self.x = aligned_copy(np.array(start), np.uint8)
         self.state = Record(sampler.start(form, self.x, None, threads))
         self.path = sampler.report([], [self.state])["path"]
-        self.flag, self.rng = np.zeros(1, np.int64), np.random.SeedSequence(seed).generate_state(4, np.uint64)
-        self.target = Record({"tune": False, "changed": True, "control": self.flag.ctypes.data})
+        self.rng = np.random.SeedSequence(seed).generate_state(4, np.uint64)
+        self.target = Record({"tune": False, "changed": True})
         records = RecordType(self.state.layout), RecordType(self.target.layout)
         code = c_function(
             sampler.kernel(None, self.state), types.int64(*records, types.CPointer(types.uint64))
@@ -268,4 +268,6 @@ def test_gain_follows_outside_changes(sampler, q):
         chain.x[:], form.strengths[:] = rng.integers(q, size=form.graph.n), rng.normal()
         before = form.log_density(chain.x)
         chain.run(1)
-        assert chain.state["gain"] == pytest.approx(form.log_density(chain.x) - before, abs=1e-12)
+        assert chain.state["log_density_change"] == pytest.approx(
+            form.log_density(chain.x) - before, abs=1e-12
+        )

@@ -1,0 +1,57 @@
+"""One copy of a model's values."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from ppl.compiler.program import Context, Program
+from ppl.expressions.graph.node import Node, evaluate, is_coded
+from ppl.lowering.density import Density
+from ppl.native.failure import Control
+from ppl.native.memory import CACHE_LINE, Array, aligned, aligned_copy
+
+
+class Replica:
+    """The current raw value of every latent variable, and the density's parameters, for one chain at one temperature.
+
+    All variables lie in one `buffer` of bytes, so that a single copy saves or restores them. `reals` and `codes`
+    are its float64 and uint8 parts. Within each, variables lie in the given order, so that a block is one slice.
+    """
+
+    def __init__(self, density: Density, order: Iterable[str] = (), control: Control | None = None) -> None:
+        self.density, self.space = density, density.space
+        self.control = Control() if control is None else control
+        self.arrays = {node: aligned_copy(np.asarray(x, float)) for node, x in density.parameters.items()}
+        raws = {name: self.space.raw[name] for name in (*order, *self.space.raw)}
+        reals, codes = (sum(r.size for r in raws.values() if is_coded(r) == coded) for coded in (False, True))
+        boundary = 8 * reals + (-8 * reals % CACHE_LINE if codes else 0)
+        self.buffer = aligned(boundary + codes + -codes % 8, np.uint8)
+        self.reals, self.codes = self.buffer[: 8 * reals].view(float), self.buffer[boundary:][:codes]
+        self.slices: dict[str, slice] = {}
+        """Where each variable lies, in `reals` or in `codes`."""
+        for store, coded in ((self.reals, False), (self.codes, True)):
+            end = 0
+            for name, raw in ((name, raw) for name, raw in raws.items() if is_coded(raw) == coded):
+                self.slices[name] = slice(end, end := end + raw.size)
+                self.arrays[raw] = store[self.slices[name]].reshape(raw.shape)
+
+    def __getitem__(self, name: str) -> Array:
+        """A variable's raw value, to read or to write into."""
+        return self.arrays[self.space.raw[name]]
+
+    def position(self, names: Sequence[str]) -> Array:
+        """The slice that holds a block: its reals if it has any, else its codes."""
+        real = [name for name in names if self[name].dtype == float]
+        members, store = (real, self.reals) if real else (names, self.codes)
+        return store[self.slices[members[0]].start : self.slices[members[-1]].stop]
+
+    def bind(self, program: Program, extra: Mapping[Node, Array] | None = None) -> Context:
+        return program.bind({**self.arrays, **extra} if extra else self.arrays, self.control)
+
+    def evaluate(self, nodes: Sequence[Node]) -> list[Array]:
+        """Expressions at the current values, by NumPy."""
+        return evaluate(nodes, self.arrays)
+
+    def copy_from(self, other: "Replica") -> None:
+        for name in self.space.raw:
+            self[name][...] = other[name]

@@ -1,0 +1,140 @@
+"""A path of densities from a reference, which is normalised and easy to draw from, to the model's own.
+
+The log-ratio is the model's log-density less the reference's: with the prior as the reference, it is the
+log-likelihood, with any energies and factors. Along the path the log-density is `reference + weight(log_ratio)`.
+Tempering's weight is `beta * log_ratio`, for an inverse temperature beta.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ppl.compiler.program import Program
+from ppl.distributions import StudentT
+from ppl.expressions.graph import movement, ops, sums
+from ppl.expressions.graph.gradient import add_all
+from ppl.expressions.graph.node import Node, const, placeholder
+from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.expressions.random import Random
+from ppl.lowering.density import Density, draw_program
+from ppl.lowering.space import Space, kind_of
+from ppl.modeling.variables import Prior
+
+BETA = placeholder("/beta")
+WIDE, WIDE_IN_LOGS = 30.0, 3.0
+"""A fitted reference starts this wide, so that it reaches distant modes: as a number, or on a log scale."""
+
+
+def path_of(space: Space, fit_all: bool = False) -> "Path":
+    return space.model.cached(("path", space, fit_all), lambda: Path(space, fit_all))
+
+
+class Path:
+    """The reference is uniform on each field, and is each other variable's prior where that has draws.
+
+    The rest, or with `fit_all` every continuous variable, are `fitted`: they get a Student t on the
+    unconstrained scale, whose location and scale are parameters that a sampler may set.
+    """
+
+    def __init__(self, space: Space, fit_all: bool) -> None:
+        self.space, model = space, space.model
+        self.fitted: dict[str, tuple[Node, Node]] = {}
+        self._parameters: dict[Node, Any] = {}
+        self._draws: dict[str, Node] = {}
+        self._reference: list[Node] = []
+        self._log_ratio: dict[str, list[Node]] = {}
+        for name, variable in model.variables.items():
+            own = space.terms.get(name, [])
+            if name in model.fields and name in space.raw:
+                self._log_ratio[name] = [
+                    const(variable.node.size * math.log(len(model.fields[name].support)))
+                ]
+            elif not isinstance(variable, Prior):
+                self._log_ratio[name] = own
+            elif self._is_own_reference(variable, fit_all):
+                self._reference += own
+            else:
+                self._reference.append(student := self._fit(name))
+                self._log_ratio[name] = [*own, ops.negative(student)]
+
+    def _is_own_reference(self, prior: Prior, fit_all: bool) -> bool:
+        can_fit = kind_of(prior) == "continuous"
+        try:
+            if not (fit_all and can_fit):
+                self._draws[prior.name] = self.space.prior_draw(prior.name)
+        except ValueError as error:
+            if not can_fit:
+                raise ValueError(f"There is no reference to start {prior.name!r} from. {error}") from None
+        return prior.name in self._draws
+
+    def _fit(self, name: str) -> Node:
+        """Give a variable a Student t as its reference, and return that log-density."""
+        space, raw = self.space, self.space.raw[name]
+        location, scale = (placeholder(f"/{name}/{part}", raw.shape) for part in ("location", "scale"))
+        width = WIDE if space.express([space.working.priors[name].node])[0] is raw else WIDE_IN_LOGS
+        self.fitted[name] = location, scale
+        self._parameters |= {location: np.zeros(raw.shape), scale: np.full(raw.shape, width)}
+        student = StudentT(nu=4, mu=Tensor(location), sigma=Tensor(scale))
+        self._draws[name] = student.draw(Random(name), raw.shape).node
+        return student.log_density(Tensor(raw)).node
+
+    def density(self, weight: Callable[[Node], Node], parameters: Mapping[Node, Any]) -> Density:
+        """`reference + weight(log_ratio)`. The weight may use `parameters`, given here with their first values."""
+        log_ratio = _total([term for terms in self._log_ratio.values() for term in terms])
+        return Density(self.space, [*self._reference, weight(log_ratio)], {**parameters, **self._parameters})
+
+    @functools.cached_property
+    def tempered(self) -> Density:
+        return self.density(lambda log_ratio: ops.multiply(BETA, log_ratio), {BETA: 1.0})
+
+    @functools.cached_property
+    def annealed(self) -> Density:
+        """As `tempered` up to beta = 1. Beyond, each further unit of beta adds the log-density on the user's scale."""
+        excess, priors = ops.maximum(ops.subtract(BETA, 1.0), 0.0), self.space.model.priors
+        counted = [ops.negative(term) for name in self.fitted for term in self._log_ratio[name]]
+        rest = _total([*(self.space.user_terms[name] for name in priors), *counted])
+        return self.density(
+            lambda ratio: ops.add(ops.multiply(BETA, ratio), ops.multiply(excess, rest)), {BETA: 1.0}
+        )
+
+    def log_ratio_program(self) -> Program:
+        def build() -> Program:
+            parts = self._reference, [term for terms in self._log_ratio.values() for term in terms]
+            reference, ratio = (self.tempered.summed(sums.pieces(own)) for own in parts)
+            # A draw with invalid parameters is outside the model, so it has no weight.
+            return Program(
+                value=ops.where(ops.less(ops.absolute(reference), np.inf), sums.defined(ratio), -np.inf)
+            )
+
+        return self.space.model.cached((self, "log-ratio"), build)
+
+    def draw_program(self, order: tuple[str, ...]) -> Program:
+        """Writes a draw of these priors from the reference, given the fields."""
+        return self.space.model.cached((self, order), lambda: draw_program(self.space, self._draws, order))
+
+    def constants(self, log_z: float, error: float) -> dict[str, Any]:
+        """The log of the density's integral, under the names that are true of it, for a sampler's report."""
+        model = self.space.model
+        vague = [name for name, prior in model.priors.items() if not _is_normalised(prior)]
+        if vague and model.likelihoods:
+            return {"no_evidence": f"The prior of {vague[0]!r} is improper or not normalised."}
+        is_evidence = model.likelihoods and not (model.energies or model.factors)
+        names = ["log_z", "log_evidence"] if is_evidence else ["log_z"]
+        return {name + suffix: value for name in names for suffix, value in (("", log_z), ("_error", error))}
+
+
+def _total(terms: Sequence[Node]) -> Node:
+    return add_all([movement.sum_over(term) for term in terms] or [const(0.0)])
+
+
+def _is_normalised(prior: Prior) -> bool:
+    """A built-in distribution lacks draws only if its constant is infinite or unknown. A user's may just lack them."""
+    try:
+        if type(prior.dist).__module__.startswith("ppl."):
+            prior.dist.draw(Random(), prior.shape)
+    except ValueError:
+        return False
+    return bool(prior.dist.proper)

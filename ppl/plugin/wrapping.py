@@ -1,0 +1,71 @@
+"""For samplers that wrap samplers."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+from ppl.engine.registry import find_sampler
+from ppl.engine.sampler import Sampler, State
+from ppl.engine.sweep import adapt, reports
+from ppl.engine.target import Target
+from ppl.native.jit import inline
+from ppl.native.memory import Array, address_of, copy_bytes
+from ppl.native.record import Workspace
+
+
+class Wrapper(Sampler):
+    """The base of a sampler that advances `target.fork(self.sampler)`. It passes warm-up on to that sampler."""
+
+    sampler: str | Sampler
+    needs = frozenset[str]()
+
+    @functools.cached_property
+    def handles(self) -> Set[str]:  # type: ignore[override]
+        return find_sampler(self.sampler).handles
+
+    @functools.cached_property
+    def joint(self) -> bool:  # type: ignore[override]
+        return find_sampler(self.sampler).joint
+
+    def untransformed(self, names: Sequence[str]) -> Iterable[str]:
+        return find_sampler(self.sampler).untransformed(names)
+
+    def warmup(self, target: Target) -> int:
+        return target.fork(self.sampler).warmup()
+
+    def windows(self, target: Target, length: int) -> Iterable[int]:
+        return target.fork(self.sampler).windows(length)
+
+    def adapt(self, targets: Sequence[Target], states: Sequence[State], done: int, length: int) -> None:
+        adapt([target.fork(self.sampler) for target in targets], done, length)
+
+    def report(self, targets: Sequence[Target], states: Sequence[State]) -> Mapping[str, Any]:
+        return reports([target.fork(self.sampler) for target in targets])[0]
+
+
+class _Copy(Workspace):
+    to: int
+    source: int
+    size: int
+
+
+class Copies(Workspace):
+    """Pairs (to, source) of arrays. A call, or `copy_all` in a kernel, overwrites each `to`."""
+
+    pairs: list[_Copy]
+
+    def __init__(self, pairs: Iterable[tuple[Array, Array]]) -> None:
+        self._arrays = list(pairs)
+        spans = [[address_of(to), address_of(source), to.nbytes] for to, source in self._arrays]
+        super().__init__(pairs=[_Copy(to=to, source=source, size=size) for to, source, size in spans])
+
+    def __call__(self) -> None:
+        for to, source in self._arrays:
+            to[...] = source
+
+
+@inline
+def copy_all(copies: Copies) -> None:
+    for k in range(len(copies.pairs)):
+        pair = copies.pairs[k]
+        copy_bytes(pair.to, pair.source, pair.size)

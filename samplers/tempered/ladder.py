@@ -1,0 +1,67 @@
+"""A ladder of inverse temperatures: its rungs, and how warm-up spaces them."""
+
+import math
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from ppl.plugin import Array, Record
+from ppl.plugin.tempering import Rung
+
+MOST_RUNGS = 256
+LADDER_BYTES = 2**29
+"""Warm-up gives a chain no more rungs than fit in this, at about 32 bytes a site and 2 kB a parameter."""
+
+
+class Ladder(Record):
+    """One chain's rungs, from the reference at beta = 0 to the posterior at beta = 1."""
+
+    rungs: list[Rung]
+
+    def __init__(self, coldest: Rung, rng: np.random.Generator) -> None:
+        hottest = coldest.another(0.0)
+        hottest.start(coldest.replica, rng)
+        super().__init__(rungs=[hottest, coldest])
+        self.coldest, self._rng = coldest, rng
+        each = 32 * coldest.replica.codes.size + 2048 * coldest.replica.reals.size
+        self.most = min(MOST_RUNGS, max(8, LADDER_BYTES // each))
+
+    @property
+    def betas(self) -> Array:
+        return np.array([float(rung.beta) for rung in self.rungs])
+
+    def snapshot(self) -> Any:
+        return self.betas, [rung.snapshot() for rung in self.rungs]
+
+    def restore(self, data: Any) -> None:
+        self.arrange(data[0])
+        for rung, saved in zip(self.rungs, data[1]):
+            rung.restore(saved)
+
+    def arrange(self, betas: Array) -> None:
+        """Each new beta takes over the nearest rung, with its tuning, or else starts from that rung's values."""
+        hottest, *old = self.rungs
+        places = np.interp(betas[1:-1], self.betas[1:], np.arange(len(old)))
+        taken, middle = {len(old) - 1}, []
+        for beta, nearest in zip(betas[1:-1], np.rint(places).astype(int)):
+            rung = old[nearest]
+            if nearest in taken:
+                rung = self.coldest.another(beta)
+                rung.start(old[nearest].replica, self._rng)
+            rung.beta[...] = beta
+            taken.add(nearest)
+            middle.append(rung)
+        self.rungs = [hottest, *middle, self.coldest]
+
+    def respaced(self, rejection_rates: Array, count: int | None) -> Array:
+        """Betas at equal steps of the communication barrier: the sum of the rejection rates of a very fine ladder."""
+        betas, rates = self.betas, np.clip(rejection_rates, 1e-3, 0.995)
+        # A rate cannot pass 1, however far apart the rungs are. This undoes that exactly for normal log-ratios.
+        steps = [math.sqrt(2 / math.pi) * NormalDist().inv_cdf((1 + rate) / 2) for rate in rates]
+        barrier = np.cumsum([0, *steps])
+        count = count or min(self.most, max(3, math.ceil(2 * barrier[-1]) + 1))
+        # The barrier grows as beta near zero, and mostly as log beta beyond the first rung.
+        unit = max(betas[1], 1e-300)
+        spread = np.interp(np.linspace(0, barrier[-1], count), barrier, np.log1p(betas / unit))
+        return np.asarray(unit * np.expm1(spread))
