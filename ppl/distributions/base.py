@@ -9,12 +9,14 @@ from ppl.distributions.inversion import search
 from ppl.distributions.supports import Interval, Support, positive, real
 from ppl.expressions.graph.data import first
 from ppl.expressions.graph.finite import vouch_for
-from ppl.expressions.graph.node import Input, Shape, value_of
+from ppl.expressions.graph.node import Input, Shape, inputs_of, value_of
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.shaping import broadcast_to
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
-from ppl.expressions.random import Random, evaluate_draws
+from ppl.expressions.random import STREAM, Random, evaluate_draws
 from ppl.expressions.special.incomplete import Tails
+
+TRIAL_DRAWS = 5000
 
 
 class Parameter(NamedTuple):
@@ -140,12 +142,27 @@ class Distribution:
         kind = type(self)
         if not self.proper:
             raise ValueError(f"{kind.__name__} is improper, so it has no draws. Use a proper distribution.")
+        if kind.draw_unconstrained is not Distribution.draw_unconstrained:
+            return self.support.constrain(self.draw_unconstrained(rng, shape))[0]
         if kind.tails is Distribution.tails and kind.quantile is Distribution.quantile:
             raise ValueError(
                 f"{kind.__name__} has no draws. Define its method `draw`, `quantile` or `tails`."
             )
         u = rng.uniform(shape)
         return self.quantile(fn.log(u), fn.log1p(-u))
+
+    def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
+        """As `draw`, on the scale that samplers move. `shape` is still that of the user's value.
+
+        A family whose draws can round to an edge of its support, as Gamma(0.001, 1)'s do, defines this instead.
+        """
+        x = self.draw(rng, shape)
+        free = self.support.unconstrain_draw(x, rng)
+        if free.node is not x.node and inputs_of([free.node]) == [STREAM]:
+            trial = evaluate_draws([free.node], {}, np.random.default_rng(0), 1 + TRIAL_DRAWS // x.size)[0]
+            if not np.isfinite(trial).all() or (self.support.bounds()[0] > -np.inf and trial.min() < -700):
+                raise ValueError(f"Draws of {self!r} round to an edge of its support.")
+        return free
 
     def standardized(self) -> Standardized:
         raise ValueError(

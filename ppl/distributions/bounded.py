@@ -39,8 +39,8 @@ class LogNormal(Distribution):
     def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
         return fn.exp(self.normal.quantile(lower, upper))
 
-    def draw(self, rng: Random, shape: Shape) -> Tensor:
-        return fn.exp(self.normal.draw(rng, shape))
+    def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
+        return self.normal.draw(rng, shape)
 
     def standardized(self) -> Standardized:
         standard, to_log, from_log = self.normal.standardized()
@@ -68,8 +68,8 @@ class Gamma(Distribution):
     def tails(self, x: Tensor) -> Tails:
         return gamma_tails(self.alpha, self.beta * x)
 
-    def draw(self, rng: Random, shape: Shape) -> Tensor:
-        return fn.exp(rng.log_gamma(self.alpha, shape) - fn.log(self.beta))
+    def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
+        return rng.log_gamma(self.alpha, shape) - fn.log(self.beta)
 
 
 class ChiSquared(Gamma):
@@ -99,13 +99,16 @@ class InverseGamma(Distribution):
 
     def log_density(self, x: Tensor) -> Tensor:
         normaliser = self.alpha * fn.log(self.beta) - fn.gammaln(self.alpha)
-        return as_tensor(normaliser - (self.alpha + 1) * fn.log(x) - self.beta * (1 / x))
+        inverse = (
+            1 / x if x.node.constant else fn.exp(-fn.log(x))
+        )  # Its gradient survives an x that overflows.
+        return as_tensor(normaliser - (self.alpha + 1) * fn.log(x) - self.beta * inverse)
 
     def tails(self, x: Tensor) -> Tails:
         return gamma_tails(self.alpha, self.beta / x)[::-1]
 
-    def draw(self, rng: Random, shape: Shape) -> Tensor:
-        return fn.exp(fn.log(self.beta) - rng.log_gamma(self.alpha, shape))
+    def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
+        return fn.log(self.beta) - rng.log_gamma(self.alpha, shape)
 
 
 class Weibull(Distribution):
@@ -129,6 +132,9 @@ class Weibull(Distribution):
     def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
         return fn.exp(fn.log(self.beta) + log_hazard(lower, upper) / self.alpha)
 
+    def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
+        return fn.log(self.beta) + fn.log(-fn.log1p(-rng.uniform(shape))) / self.alpha
+
 
 class Pareto(Distribution):
     """Tail index `alpha`, from `m` upwards."""
@@ -145,6 +151,10 @@ class Pareto(Distribution):
 
     def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
         return self.m * fn.exp(-upper / self.alpha)
+
+    def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
+        log_ratio = -fn.log1p(-rng.uniform(shape)) / self.alpha  # Of x to m.
+        return fn.log(self.m) + log_ratio + special.log1mexp(-log_ratio)
 
 
 class Beta(Distribution):
@@ -184,8 +194,8 @@ class Beta(Distribution):
     def tails(self, x: Tensor) -> Tails:
         return beta_tails(self.alpha, self.beta, x, 1 - x)
 
-    def draw(self, rng: Random, shape: Shape) -> Tensor:
-        return fn.expit(rng.log_gamma(self.alpha, shape) - rng.log_gamma(self.beta, shape))
+    def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
+        return rng.log_gamma(self.alpha, shape) - rng.log_gamma(self.beta, shape)
 
 
 class VonMises(Distribution):

@@ -11,6 +11,7 @@ from ppl.distributions.supports import (
     logits_of,
     positive,
     simplex,
+    sums_from_right,
 )
 from ppl.expressions.graph.bounds import bounds
 from ppl.expressions.graph.indexing import take_along
@@ -19,7 +20,7 @@ from ppl.expressions.graph.node import Shape
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, diff, stack
-from ppl.expressions.numpy_api.tensor import Operand, Tensor
+from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
 from ppl.expressions.special import functions as special
 from ppl.expressions.special.incomplete import Tails, from_smaller
@@ -150,7 +151,13 @@ class Dirichlet(Distribution):
 
     def log_density(self, x: Tensor) -> Tensor:
         normaliser = fn.gammaln(reductions.sum(self.a, -1)) - reductions.sum(fn.gammaln(self.a), -1)
-        return reductions.sum(fn.xlogy(self.a - 1, x), -1) + normaliser
+        return reductions.sum_whole(fn.xlogy(self.a - 1, x)) + normaliser
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
         return reductions.softmax(rng.log_gamma(self.a, shape))
+
+    def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
+        # Each break of the stick is an independent Beta(a[k], sum of a[k + 1:]).
+        free, rest = self.support.free_shape(shape), sums_from_right(self.a[..., 1:])
+        logits = rng.log_gamma(self.a[..., :-1], free) - rng.log_gamma(rest, free)
+        return as_tensor(logits + np.log(np.arange(free[-1], 0, -1)))

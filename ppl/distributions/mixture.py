@@ -111,7 +111,10 @@ class Mixture(Distribution):
     def _mixed(self, log_of: Callable[[Distribution, Tensor], Tensor], x: Tensor) -> Tensor:
         if not self.stacked:
             return _log_weighted_sum(reductions.unstack(self.w), [log_of(part, x) for part in self.parts])
-        logs = log_of(self.parts[0], x[(..., None, *[slice(None)] * self.event_ndim)])
+        at = x[(..., None, *[slice(None)] * self.event_ndim)]
+        if not (x.node.constant or self.event_ndim) and self.w.shape[-1] <= reductions.SHORT_AXIS:
+            at = broadcast_to(at, (*x.shape, self.w.shape[-1]))  # Then each unrolled component sees x itself.
+        logs = log_of(self.parts[0], at)
         logs = broadcast_to(logs, np.broadcast_shapes(logs.shape, self.w.shape[-1:]))
         if self.w.shape[-1] > reductions.SHORT_AXIS:
             return _log_weighted_sum([self.w], [logs], last_axis=True)

@@ -9,7 +9,7 @@ import numpy as np
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.bounds import bounds
 from ppl.expressions.graph.data import first
-from ppl.expressions.graph.node import Shape, value_of
+from ppl.expressions.graph.node import Shape, is_number, value_of
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, diff, stack
@@ -46,6 +46,10 @@ class Support:
         """The shape of the unconstrained value."""
         return shape
 
+    def is_surface(self, shape: Shape) -> bool:
+        """Whether the set has fewer dimensions than its values have elements, as a simplex does."""
+        return math.prod(self.free_shape(shape)) < math.prod(shape)
+
     def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
         """A value in the set, and an array that sums to the log-determinant of the map's Jacobian."""
         raise NotImplementedError
@@ -54,8 +58,12 @@ class Support:
         raise NotImplementedError
 
     def unconstrain_draw(self, x: Tensor, rng: Random) -> Tensor:
-        """An exact draw on the unconstrained scale, from one on the user's. It differs only for angles."""
+        """A draw on the unconstrained scale, from one on the user's. Extra coordinates are drawn afresh."""
         return self.unconstrain(x)
+
+    def stable_forms(self, x: Tensor, free: Tensor) -> dict[Tensor, Operand]:
+        """Expressions in x, each with an equal one in `free` that stays accurate where x rounds to an edge."""
+        return {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,6 +165,20 @@ class Interval(Support):
                 free = fn.where(mask, logs[0] - logs[1] if len(logs) == 2 else logs[0], free)
         return free
 
+    def stable_forms(self, x: Tensor, free: Tensor) -> dict[Tensor, Operand]:
+        # The graph's own identities already simplify log(exp(free)) and the logs of expit(free).
+        if type(self) is not Interval or len(cases := self._cases()) > 1:
+            return {}
+        (_, lower, upper), forms = cases[0], dict[Tensor, Operand]()
+        if lower is not None and upper is not None:
+            if is_number(lower.node, 0):
+                forms |= {fn.log(x): fn.log(upper) - fn.softplus(-free), x > 0: True}
+            if is_number(upper.node, 1):
+                forms |= {fn.log1p(-x): fn.log1p(-lower) - fn.softplus(free), x < 1: True}
+        elif lower is not None and bounds(lower.node)[0] > 0:
+            forms[fn.log(x)] = fn.logaddexp(fn.log(lower), free)
+        return forms
+
     def __str__(self) -> str:
         words = ("at least" if self._closed(0) else "above", "at most" if self._closed(1) else "below")
         limits = [
@@ -197,25 +219,32 @@ def wrapped(angle: Tensor) -> Tensor:
 
 
 class Circle(Interval):
-    """Angles from -pi to pi. The real line winds round them, so a sampler crosses the seam freely.
+    """Angles from -pi to pi, each held as the direction of a point in the plane, along a new last axis.
 
-    Every turn would have the same density, which is improper. So the point u gets the weight
-    expit(u + pi) - expit(u - pi), which sums to 1 over the turns and leaves the angle's law as it is.
+    One real coordinate would not do: any map from the line has a seam, or turns of unequal weight, and a chain
+    is then right only if it crosses between them. The point's radius is log-normal and independent of its
+    angle, so the angle keeps its law.
     """
 
+    RADIAL_SPREAD = 0.2  # Of the log-radius. A thinner ring needs more steps, and a thicker one is a funnel.
+
+    def free_shape(self, shape: Shape) -> Shape:
+        return (*shape, 2)
+
     def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
-        weight = math.log1p(-math.exp(-math.tau)) - fn.softplus(free - math.pi) - fn.softplus(-free - math.pi)
-        return wrapped(free), weight
+        x, y = reductions.unstack(free)
+        log_radius, spread = fn.log(fn.square(x) + fn.square(y)) / 2, self.RADIAL_SPREAD
+        normal = -0.5 * fn.square(log_radius / spread) - math.log(spread * math.sqrt(math.tau))
+        return fn.arctan2(y, x), normal - 2 * log_radius  # dx dy is r^2 d(log r) d(angle).
 
     def unconstrain(self, x: Tensor) -> Tensor:
-        return x
+        return stack([fn.cos(x), fn.sin(x)], -1)
 
     def unconstrain_draw(self, x: Tensor, rng: Random) -> Tensor:
-        u = rng.uniform(x.shape)
-        return x + math.tau * fn.rint((fn.log(u / (1 - u)) - x) / math.tau)
+        return self.unconstrain(x) * fn.exp(self.RADIAL_SPREAD * rng.normal((*x.shape, 1)))
 
 
-def _sums_from_right(x: Tensor) -> Tensor:
+def sums_from_right(x: Tensor) -> Tensor:
     return reductions.cumsum(x[..., ::-1], -1)[..., ::-1]
 
 
@@ -261,7 +290,7 @@ class Simplex(Support):
         return fn.exp(logs), logs
 
     def unconstrain(self, x: Tensor) -> Tensor:
-        logits = fn.log(x)[..., :-1] - fn.log(_sums_from_right(x[..., 1:]))
+        logits = fn.log(x)[..., :-1] - fn.log(sums_from_right(x[..., 1:]))
         return logits + np.log(np.arange(x.shape[-1] - 1, 0, -1))
 
     def __str__(self) -> str:
@@ -347,7 +376,7 @@ class Increasing(Support):
             value = lower + (upper - lower) * reductions.cumsum(gaps[..., :-1], -1)
             return fn.minimum(value, upper), logs + fn.log(upper - lower) * (1 - 1 / gaps.shape[-1])
         if upper is not None:
-            return upper - _sums_from_right(fn.exp(free)), free
+            return upper - sums_from_right(fn.exp(free)), free
         if lower is not None:
             return lower + reductions.cumsum(fn.exp(free), -1), free
         first = np.arange(free.shape[-1]) == 0

@@ -54,6 +54,15 @@ def test_a_mean_direction_on_the_seam():
     assert_expectations(model(), (lambda d: np.cos(d.x), mean.real), (lambda d: np.sin(d.x), mean.imag))
 
 
+@pytest.mark.parametrize(
+    ("sampler", "mu"), [(None, 2.5), (None, -3.1), ("slice", 2.5), (ppl.samplers.RandomWalk(scale=0.5), 2.5)]
+)
+def test_a_concentrated_angle_is_centred_on_its_mean(sampler, mu):
+    idata = ppl.sample(alone(ppl.VonMises(mu, 20)), sampler, draws=10_000, seed=1, progress=False)
+    estimate = ppl.expectation(idata, lambda d: np.sin(d.x - mu))
+    assert abs(estimate.mean) <= 4 * estimate.mcse < 0.015
+
+
 def test_bounds_that_depend_on_other_variables():
     @ppl.model
     def model():

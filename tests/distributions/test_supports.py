@@ -54,15 +54,13 @@ def test_transforms_invert_and_have_the_right_jacobian(make, length):
         assert_compiles_faithfully([value.node, back.node, rows[-1]], {free: start}, 1e-9, 1e-9)
 
 
-def test_the_turns_of_the_circle_share_each_angle():
-    angle, turns = 2.5, np.arange(-8, 9)
-    value, weight = map(np.asarray, circle.constrain(ppl.constant(angle + 2 * np.pi * turns)))
-    np.testing.assert_allclose(value, angle)
-    assert np.exp(weight).sum() == pytest.approx(1, rel=1e-14)
-    (free,) = evaluate_draws(
-        [circle.unconstrain_draw(ppl.constant(angle), Random()).node], {}, np.random.default_rng(0), 50_000
-    )
-    assert_mean(np.isclose(free[:, None], angle + 2 * np.pi * turns[7:10]), np.exp(weight[7:10]))
+def test_the_plane_gives_every_angle_the_same_weight():
+    radii = np.linspace(0.01, 5, 2000)
+    for angle in (-3.1, 0, 2.5):
+        points = radii[:, None] * np.asarray(circle.unconstrain(ppl.constant(angle)))
+        value, weight = map(np.asarray, circle.constrain(ppl.constant(points)))
+        np.testing.assert_allclose(value, angle)
+        assert np.trapezoid(np.exp(weight) * radii, radii) == pytest.approx(1, rel=1e-9)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from ppl.expressions.graph.node import Shape, value_of
 from ppl.expressions.linalg import functions as linalg
 from ppl.expressions.linalg.matrix_ops import transposed
 from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.shaping import broadcast_to
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
@@ -167,19 +168,19 @@ class LKJCholesky(Distribution):
         """Partial correlations in column k are Beta(b, b) on (-1, 1): Lewandowski, Kurowicka and Joe (2009)."""
         return self.eta[..., None] + np.arange(self.event_shape[0] - 2, -1, -1) / 2
 
-    def _with_powers(self, factor: Tensor, powers: Operand) -> Tensor:
+    def _with_powers(self, x: Tensor, powers: Operand) -> Tensor:
         b, counts = self._concentrations(), np.arange(self.event_shape[0] - 1, 0, -1)
         log_beta = math.lgamma(0.5) + fn.gammaln(b) - fn.gammaln(b + 0.5)
-        terms = fn.xlogy(2 * self.eta[..., None] - 2 + powers, linalg.diagonal(factor)[..., 1:])
-        return terms.sum(-1) - (counts * log_beta).sum(-1)
+        terms = fn.strong_multiply(2 * self.eta[..., None] - 2 + powers, self.support.log_diagonal(x))
+        return reductions.sum_whole(terms) - (counts * log_beta).sum(-1)
 
     def log_density(self, x: Tensor) -> Tensor:
         return self._with_powers(x, np.arange(self.event_shape[0] - 2, -1, -1))
 
-    def draw(self, rng: Random, shape: Shape) -> Tensor:
+    def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
         free_shape = self.support.free_shape(shape)
         b = broadcast_to(self._concentrations()[..., np.tril_indices(shape[-1], -1)[1]], free_shape)
-        return self.support.constrain((rng.log_gamma(b, free_shape) - rng.log_gamma(b, free_shape)) / 2)[0]
+        return (rng.log_gamma(b, free_shape) - rng.log_gamma(b, free_shape)) / 2
 
 
 class LKJCorr(LKJCholesky):
@@ -188,4 +189,4 @@ class LKJCorr(LKJCholesky):
     support = Correlation()
 
     def log_density(self, x: Tensor) -> Tensor:
-        return self._with_powers(linalg.factor_of(x), 0)
+        return self._with_powers(x, 0)

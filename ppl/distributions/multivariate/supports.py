@@ -13,7 +13,7 @@ from ppl.expressions.linalg.matrix_ops import transposed
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.shaping import concatenate, moveaxis
-from ppl.expressions.numpy_api.tensor import SPELLINGS, Tensor, as_tensor
+from ppl.expressions.numpy_api.tensor import SPELLINGS, Operand, Tensor, as_tensor
 from ppl.native.memory import Array
 
 TOLERANCE = 1e-6
@@ -60,8 +60,7 @@ class CorrelationFactor(LowerFactor):
     def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
         n = math.isqrt(2 * free.shape[-1]) + 1
         rows, columns = np.tril_indices(n, -1)
-        log_sech = math.log(2) - free - fn.softplus(-2 * free)
-        stack = free.shape[:-1]
+        log_sech, stack = _log_sech(free), free.shape[:-1]
         shares, passed = (
             added_at(values, rows * n + columns + shift, n * n).reshape(*stack, n, n)
             for values, shift in ((fn.tanh(free), 0), (log_sech, 1))
@@ -75,8 +74,21 @@ class CorrelationFactor(LowerFactor):
         left = fn.sqrt(reductions.cumsum(fn.square(x)[..., ::-1], -1))[..., ::-1]
         return as_tensor(SPELLINGS["arcsinh"](x[..., rows, columns] / left[..., rows, columns + 1]))
 
+    def log_diagonal(self, x: Tensor) -> Tensor:
+        """The logs of the factor's diagonal, but for its first element, which is 1."""
+        return fn.log(linalg.diagonal(x)[..., 1:])
+
+    def stable_forms(self, x: Tensor, free: Tensor) -> dict[Tensor, Operand]:
+        rows = np.tril_indices(x.shape[-1], -1)[0]
+        logs = added_at(_log_sech(free), rows - 1, x.shape[-1] - 1)
+        return {self.contains(x): True, self.log_diagonal(x): logs}
+
     def __str__(self) -> str:
         return f"{super().__str__()} and rows of length 1"
+
+
+def _log_sech(x: Tensor) -> Tensor:
+    return math.log(2) - x - fn.softplus(-2 * x)
 
 
 class Correlation(CorrelationFactor):
@@ -87,12 +99,15 @@ class Correlation(CorrelationFactor):
     def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
         factor, log_jacobian = super().constrain(free)
         n = factor.shape[-1]
-        slopes = fn.log(linalg.diagonal(factor)) * np.arange(n - 1, -1, -1)
+        slopes = _log_sech(free) * (n - 1 - np.tril_indices(n, -1)[0])  # Powers of the factor's diagonal.
         matrix = fn.where(np.eye(n, dtype=bool), 1.0, factor @ transposed(factor))
-        return matrix, log_jacobian.sum(-1) + slopes.sum(-1)
+        return matrix, log_jacobian + slopes
 
     def unconstrain(self, x: Tensor) -> Tensor:
         return super().unconstrain(linalg.factor_of(x))
+
+    def log_diagonal(self, x: Tensor) -> Tensor:
+        return super().log_diagonal(linalg.factor_of(x))
 
     def __str__(self) -> str:
         return "symmetric and positive definite, with a diagonal of 1"

@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import Normal
-from ppl.distributions.supports import Support, real
+from ppl.distributions.supports import Circle, Interval, Support, real
 from ppl.distributions.whitening import Extensible, Mapped
 from ppl.expressions.graph.gradient import gradient
 from ppl.expressions.graph.node import Shape, substitute
@@ -132,8 +132,10 @@ class AR(Series, Mapped):
             raise ValueError(
                 f"{kind} has {self.order} first values, but init_dist has shape {self.init_dist.shape}."
             )
-        if self.init_dist.support is not real:
-            self.support = _Starting(self.init_dist.support, self.order, self._init_axes)
+        if (first := self.init_dist.support) is not real:
+            # Later values follow the first as a number, so for them pi and -pi are far apart.
+            first = Interval(first.lower, first.upper) if isinstance(first, Circle) else first
+            self.support = _Starting(first, self.order, self._init_axes)
         self.shortest = self.order + 1
         self.event_shape = () if steps is None else (self.order + operator.index(steps),)
 

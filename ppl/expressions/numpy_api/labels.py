@@ -92,9 +92,10 @@ def _canonical(label: Any) -> Label:
 def _time(label: Any) -> Label:
     import pandas as pd
 
+    if isinstance(label, np.timedelta64) and np.datetime_data(label.dtype)[0] in ("Y", "M"):
+        return Label("durations", str(label.astype("m8[M]")))
     if isinstance(label, datetime.timedelta | np.timedelta64):
-        calendar = isinstance(label, np.timedelta64) and np.datetime_data(label.dtype)[0] in ("Y", "M")
-        return Label("durations", str(label.astype("m8[M]") if calendar else pd.Timedelta(label)))
+        return Label("durations", str(pd.Timedelta(label)))
     zoned = getattr(label, "tzinfo", None) is not None
     instant = label if isinstance(label, np.datetime64) else pd.Timestamp(label).to_datetime64()  # In UTC.
     return Label("dates with a time zone" if zoned else "dates", str(np.datetime_as_string(instant, "auto")))

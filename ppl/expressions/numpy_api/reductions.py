@@ -75,6 +75,11 @@ def sum(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 _ZERO = as_tensor(0).node
 
 
+def sum_whole(x: Tensor) -> Tensor:
+    """The sum along the last axis, never unrolled: slicing inside log(x) would hide that x is an exponential."""
+    return reshape(movement.sum_over(x.node, (x.ndim - 1,)), x.shape[:-1])
+
+
 @spelt("mean")
 def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     tensor = as_tensor(x)

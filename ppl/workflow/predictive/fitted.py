@@ -191,7 +191,7 @@ def _require_really_new(dim: str, old: Array, labels: Array, new: Array) -> None
         )
     if {old.dtype.kind, new.dtype.kind} in ({"f"}, {"f", "i"}):
         ordered = np.sort(old)
-        near = ordered[np.clip(np.searchsorted(ordered, new) - [[1], [0]], 0, len(old) - 1)]
+        near = ordered.take(np.searchsorted(ordered, new) - np.array([[1], [0]]), mode="clip")
         gap = abs(near - new)
         for side, row in np.argwhere((gap < 1e-13 * abs(near)) & (gap < 1e-3))[:1]:
             raise ValueError(
