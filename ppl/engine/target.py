@@ -85,10 +85,7 @@ class Target(Record):
             assert isinstance(raw.op, Input)
             span = slice(ends[raw.op.codes], ends[raw.op.codes] + raw.size)
             ends[raw.op.codes] = span.stop
-            tied = (
-                name in space.untransformed
-                and space.model.priors[name].dist.support.free_shape(raw.shape) != raw.shape
-            )
+            tied = name in space.untransformed and space.model.priors[name].dist.support.is_surface(raw.shape)
             parts.append(Part(name, kind, span, raw.shape, raw.op.bounds, tied))
         return tuple(parts)
 

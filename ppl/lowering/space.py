@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import Input, Node, const, dependents, substitute, walk
-from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.expressions.numpy_api.tensor import Tensor, as_node
 from ppl.expressions.random import Random
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites import rewrite
@@ -82,6 +82,10 @@ class Space:
         value, self._jacobians[name] = self.express(
             [t.node for t in support.constrain(Tensor(self.raw[name]))]
         )
+        for plain, stable in support.stable_forms(Tensor(variable.node), Tensor(self.raw[name])).items():
+            node = movement.uniform_value(plain.node) or plain.node  # One element is held as a scalar.
+            full = movement.broadcast(self.express([as_node(stable)])[0], plain.shape)
+            self._known[node] = movement.reshape(full, node.shape)
         return value
 
     def express(self, nodes: Sequence[Node]) -> list[Node]:
@@ -114,9 +118,8 @@ class Space:
     def prior_draw(self, name: str) -> Node:
         """A random raw value from a prior, given the raw values of earlier variables. ValueError if it has none."""
         prior, rng = self.working.priors[name], Random(name)
-        value = prior.dist.draw(rng, prior.shape)
-        free = prior.dist.support.unconstrain_draw(value, rng) if name in self._jacobians else value
-        return self.express([free.node])[0]
+        draw = prior.dist.draw_unconstrained if name in self._jacobians else prior.dist.draw
+        return self.express([draw(rng, prior.shape).node])[0]
 
     @functools.cached_property
     def _value_graph(self) -> list[Node]:

@@ -152,7 +152,7 @@ def _bounds(target: Target, shape: Shape) -> Array:
 
 def _surface(support: Support, shape: Shape) -> type | None:
     """The kind of support, if it has fewer dimensions than its values have elements."""
-    return type(support) if isinstance(support, Compositions) or support.free_shape(shape) != shape else None
+    return type(support) if isinstance(support, Compositions) or support.is_surface(shape) else None
 
 
 def _check(target: Target, dist: Any, shape: Shape, displacing: bool) -> None:
