@@ -1,3 +1,3 @@
 """The compiler: an expression graph to fused, vectorised machine code, through LLVM."""
 
-from ppl.compiler import recursion as recursion  # It registers how loops with a body are written.
+from ppl.compiler import ode as ode  # It and `recursion`, which it imports, register the code for loops.

@@ -265,6 +265,19 @@ class Builder:
         sources = f"[{otherwise.name}, %{start.label}], [{result.name}, %{last.label}]"
         return self.emit(result.kind, result.lanes, f"phi {result.type} {sources}")
 
+    def branch(self, condition: Value, rare: Callable[[], None], usual: Callable[[], None]) -> None:
+        """Run `rare` if a condition holds, and else `usual`."""
+        start, heads, tails = self.block, [], []
+        for write in (rare, usual):
+            self.block = self.new_block()
+            heads.append(self.block.label)
+            write()
+            tails.append(self.block)
+        self.block = self.new_block()
+        start.end = f"br {condition}, label %{heads[0]}, label %{heads[1]}, !prof !0"
+        for tail in tails:
+            tail.end = f"br label %{self.block.label}"
+
     def by_lane(self, function: "str | Value", args: Sequence[Value], count: Value | None = None) -> Value:
         """Call a C function of doubles on the first `count` lanes (by default, all) in turn."""
         lanes = args[0].lanes

@@ -14,7 +14,7 @@ from ppl.expressions.graph.movement import (
     sum_over,
     uniform_value,
 )
-from ppl.expressions.graph.node import Node, const, dependents, value_of, walk
+from ppl.expressions.graph.node import Node, const, dependents, placeholder, value_of, walk
 
 
 def gradient(value: Node, variables: Sequence[Node]) -> list[Node]:
@@ -39,6 +39,15 @@ def pull_back(seeds: Mapping[Node, Node], variables: Sequence[Node], sparse: boo
                 if node in masked or _masks(node):
                     masked.add(arg)
     return [add_all(parts[v]) if v in parts else broadcast(const(0.0), v.shape) for v in variables]
+
+
+def push_forward(result: Node, moves: Mapping[Node, Node]) -> Node:
+    """The result's directional derivative: the transpose of its pull-back, which is linear in the seed."""
+    seed = placeholder("<seed>", result.shape)
+    terms: dict[Node, list[Node]] = defaultdict(list)
+    for adjoint, move in zip(pull_back({result: seed}, list(moves)), moves.values()):
+        terms[adjoint].append(move)
+    return pull_back({adjoint: add_all(parts) for adjoint, parts in terms.items()}, [seed])[0]
 
 
 def add_all(parts: Sequence[Node]) -> Node:

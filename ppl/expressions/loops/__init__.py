@@ -1,1 +1,1 @@
-"""Sequential loops: `scan` and `odeint`."""
+"""Loops with a traced body, such as `scan`."""

@@ -1,0 +1,1 @@
+"""Ordinary differential equations. One attempted step is an expression, which a compiled loop repeats."""
