@@ -12,6 +12,7 @@ import ppl
 from ppl.compiler.program import Program
 from ppl.expressions.graph.gradient import gradient
 from ppl.expressions.graph.node import evaluate
+from ppl.native.failure import Control
 
 TIMES = np.array([0, 0.5, 0.5, 2, 7])
 RNG = np.random.default_rng(8)
@@ -105,11 +106,11 @@ def test_a_solver_inside_a_scan():
 def test_a_failed_solve_rejects_the_point_and_is_counted():
     node, inputs = traced(lambda k: ppl.odeint(lambda t, y: k * y**2, 1.0, [0, 2], max_steps=300)[-1], 0.25)
     ((rate, cell),) = inputs.items()
-    control = np.zeros(2, np.int64)
+    control = Control()
     context = Program(value=node, outputs=gradient(node, [rate])).bind(inputs, control)
     for cell[...] in (1.0, np.nan, 1e300):  # The solution 1 / (1 - k t) blows up before t = 2.
         assert context() == -np.inf
-    assert control.tolist() == [0, 3]
+    assert (control.stop, control.failures) == (False, 3)
     cell[...] = 0.25
     assert (context(), context.outputs[0]) == pytest.approx((2, 8), rel=1e-5)
     batch = evaluate([node], {rate: np.array([0.25, 1.0, np.nan, -1.0])}, batched=True)[0]
