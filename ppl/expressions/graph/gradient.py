@@ -1,7 +1,7 @@
 """Reverse-mode differentiation, from graph to graph."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.movement import (
@@ -14,7 +14,8 @@ from ppl.expressions.graph.movement import (
     sum_over,
     uniform_value,
 )
-from ppl.expressions.graph.node import Node, const, dependents, placeholder, value_of, walk
+from ppl.expressions.graph.node import Node, const, dependents, placeholder, substitute, walk
+from ppl.expressions.graph.singular import singular
 
 
 def gradient(value: Node, variables: Sequence[Node]) -> list[Node]:
@@ -22,19 +23,24 @@ def gradient(value: Node, variables: Sequence[Node]) -> list[Node]:
     return pull_back({value: const(1.0)}, variables)
 
 
-def pull_back(seeds: Mapping[Node, Node], variables: Sequence[Node], sparse: bool = False) -> list[Node]:
+def pull_back(
+    seeds: Mapping[Node, Node], variables: Sequence[Node], sparse: bool = False, pinned: Iterable[Node] = ()
+) -> list[Node]:
     """The variables' adjoints, given those of some results. `sparse` says that these may hold zeros.
 
     A branch that `where` did not take, or an element that an index left out, has an adjoint of
     zero and may have a derivative of NaN. Below such a node zero times anything is zero.
+    `pinned` are inputs that may have elements that no parameter can move; see `singular`.
     """
     order = walk(seeds, set(variables))
     active = dependents(order, variables)
     parts: dict[Node, list[Node]] = defaultdict(list, {node: [seed] for node, seed in seeds.items()})
-    masked = set(seeds) if sparse else set()
+    masked, guarded = set(seeds) if sparse else set(), singular(order, pinned)
     for node in reversed(order):
         if node in active and node in parts and node.dtype == "float":
-            for arg, part in _contributions(node, add_all(parts.pop(node)), active, node in masked):
+            for arg, part in _contributions(
+                node, add_all(parts.pop(node)), active, node in masked, node in guarded
+            ):
                 parts[arg].append(part)
                 if node in masked or _masks(node):
                     masked.add(arg)
@@ -47,7 +53,10 @@ def push_forward(result: Node, moves: Mapping[Node, Node]) -> Node:
     terms: dict[Node, list[Node]] = defaultdict(list)
     for adjoint, move in zip(pull_back({result: seed}, list(moves)), moves.values()):
         terms[adjoint].append(move)
-    return pull_back({adjoint: add_all(parts) for adjoint, parts in terms.items()}, [seed])[0]
+    found = pull_back({adjoint: add_all(parts) for adjoint, parts in terms.items()}, [seed])
+    return substitute(found, {seed: broadcast(const(1.0), seed.shape)})[
+        0
+    ]  # Guards against infinity still read it.
 
 
 def add_all(parts: Sequence[Node]) -> Node:
@@ -70,7 +79,9 @@ def _masks(node: Node) -> bool:
     return not isinstance(node.op, Accumulate)
 
 
-def _contributions(node: Node, adjoint: Node, active: set[Node], masked: bool) -> Iterator[tuple[Node, Node]]:
+def _contributions(
+    node: Node, adjoint: Node, active: set[Node], masked: bool, guarded: bool
+) -> Iterator[tuple[Node, Node]]:
     if isinstance(node.op, Accumulate):
         for placement, values, key in deposits_of(node):
             if values in active and values.dtype == "float":
@@ -82,14 +93,16 @@ def _contributions(node: Node, adjoint: Node, active: set[Node], masked: bool) -
     for index, arg in enumerate(node.args):
         if arg in active and arg.dtype == "float" and not (isinstance(node.op, Read) and index):
             if isinstance(node.op, ops.Elementwise):
-                part = _elementwise(node.op, node, adjoint, index, masked)
+                part = _elementwise(node.op, node, adjoint, index, masked, guarded)
             else:
                 part = node.op.adjoint(node, adjoint, index)
             if part is not None:
                 yield arg, part
 
 
-def _elementwise(op: ops.Elementwise, node: Node, adjoint: Node, index: int, masked: bool) -> Node | None:
+def _elementwise(
+    op: ops.Elementwise, node: Node, adjoint: Node, index: int, masked: bool, guarded: bool
+) -> Node | None:
     if not op.derivatives:
         raise NotImplementedError(f"{op} has no gradient.")
     if (rule := op.derivatives[index]) is None:
@@ -97,22 +110,13 @@ def _elementwise(op: ops.Elementwise, node: Node, adjoint: Node, index: int, mas
     local = rule(node, *node.args)
     if isinstance(local, Node) and local.dtype == "bool":
         part = ops.where(local, adjoint, 0.0)
-    elif (op is ops.strong_multiply and index == 1 and not masked) or (
-        op is ops.multiply and _zero_data(local)
-    ):
+    elif op is ops.strong_multiply and index == 1 and not masked:
         part = ops.strong_multiply(local, adjoint)
     else:
         part = (ops.strong_multiply if masked else ops.multiply)(adjoint, local)
-    if op is ops.divide and _zero_data(node.args[1 - index]):
-        part = ops.where(ops.not_equal(node.args[1 - index], 0.0), part, 0.0)
-    if op is ops.power and index == 1:  # An infinite base, as in (c / dose) ** h, stays so whatever h is.
-        part = ops.where(ops.less(node.args[0], float("inf")), part, 0.0)
+    if guarded and isinstance(local, Node) and local.dtype != "bool":
+        part = ops.finite_or_zero(part)
     if node.args[index].shape == node.shape:
         return part
     same = uniform_value(part)
     return ops.multiply(same, float(part.size)) if same else sum_over(part)
-
-
-def _zero_data(factor: Node | float) -> bool:
-    """A row whose datum is zero does not move, however steep what follows is, as in (dose / c) ** h."""
-    return isinstance(factor, Node) and factor.constant and not value_of(factor).all()

@@ -145,7 +145,12 @@ def is_coded(node: Node) -> bool:
 
 
 def folded(node: Node) -> Node:
-    """The node, or its value where that is known: whatever depends only on data is computed once."""
+    """The node, or its value where that is known: whatever depends only on data is computed once.
+
+    So is an array with no elements, and no operation needs a case for one.
+    """
+    if not node.size:
+        return const(np.zeros(node.shape), node.dtype)
     return const(value_of(node), node.dtype) if node.constant and node.args else node
 
 

@@ -155,6 +155,10 @@ to_int = E("to_int", np.trunc, result="int")
 stop_gradient = E("stop_gradient", np.positive, (None,), "same")
 
 
+def finite_or_zero(x: Node) -> Node:
+    return where(less(absolute(x), np.inf), x, 0.0)
+
+
 def _over(a: Node, b: Node) -> Node:
     return multiply(a, divide(1.0, b))
 

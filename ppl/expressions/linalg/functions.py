@@ -4,6 +4,7 @@ The smallest matrices are written out element by element, so that a stack of the
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ TINY = 4
 
 def square_matrix(a: Operand, who: str) -> Tensor:
     matrix = as_tensor(a, f"matrix of {who}")
-    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2] or not matrix.size:
+    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
         raise ValueError(f"{who} needs a square matrix, or a stack of them, not shape {matrix.shape}.")
     return matrix
 
@@ -50,7 +51,7 @@ def _less_products(start: Tensor, left: list[Tensor], right: list[Tensor]) -> Te
 def factor_of(matrix: Tensor) -> Tensor:
     """The lower Cholesky factor. If the matrix is not positive definite, its last element is NaN."""
     n = matrix.shape[-1]
-    if n > TINY:
+    if not 0 < n <= TINY:
         return Cholesky()(matrix)
     rows: list[list[Tensor]] = []
     for i, entries in enumerate(_entries(matrix)):
@@ -76,7 +77,7 @@ def cholesky(a: Operand, *, upper: bool = False) -> Tensor:
 def _by_rows(op: Triangular | Solve, matrix: Tensor, rows: Tensor) -> Tensor:
     """Solve for vectors along the last axis. Those that share a matrix go in one call."""
     if matrix.ndim == 2:
-        return op(matrix, rows.reshape(-1, rows.shape[-1])).reshape(rows.shape)
+        return op(matrix, rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])).reshape(rows.shape)
     if matrix.shape[-3] == 1 and rows.ndim > 1:
         return op(matrix[..., 0, :, :], rows)
     return op(matrix, rows[..., None, :])[..., 0, :]
@@ -84,7 +85,7 @@ def _by_rows(op: Triangular | Solve, matrix: Tensor, rows: Tensor) -> Tensor:
 
 def solve_lower(factor: Tensor, vectors: Tensor, transpose: bool = False) -> Tensor:
     """x with L x = b, or L' x = b, for vectors b along the last axis."""
-    if factor.shape[-1] > TINY:
+    if not 0 < factor.shape[-1] <= TINY:
         return _by_rows(Triangular(transpose), factor, vectors)
     order = slice(None, None, -1 if transpose else 1)
     rows = [row[order] for row in _entries(transposed(factor) if transpose else factor)[order]]
@@ -140,7 +141,8 @@ class SignAndLog(NamedTuple):
 
 @spelt("slogdet")
 def slogdet(a: Operand) -> SignAndLog:
-    both = SignedLogDeterminant()(square_matrix(a, "slogdet"))
+    matrix = square_matrix(a, "slogdet")
+    both = SignedLogDeterminant()(matrix) if matrix.size else broadcast_to([1.0, 0], (*matrix.shape[:-2], 2))
     return SignAndLog(both[..., 0], both[..., 1])
 
 

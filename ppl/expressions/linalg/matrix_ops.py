@@ -14,7 +14,7 @@ import numpy as np
 from numba.extending import get_cython_function_address
 
 from ppl.expressions.graph import movement
-from ppl.expressions.graph.node import Node, Shape, folded
+from ppl.expressions.graph.node import Node, Shape, const, folded
 from ppl.expressions.graph.routines import Routine, compiled
 from ppl.expressions.linalg import matrix_kernels as kernels
 from ppl.expressions.numpy_api import functions as fn
@@ -52,9 +52,10 @@ class MatrixOp(Routine):
     def __call__(self, *operands: Tensor) -> Tensor:
         stack = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
         args = [movement.broadcast(x.node, (*stack, *x.shape[-2:])) for x in operands]
-        return Tensor(
-            folded(Node(self, args, (*stack, *self._shape(*(x.shape[-2:] for x in args))), "float"))
-        )
+        shape = (*stack, *self._shape(*(x.shape[-2:] for x in args)))
+        if not all(arg.size for arg in args):  # Sums of no terms, which LAPACK and BLAS refuse.
+            return Tensor(movement.broadcast(const(0.0), shape))
+        return Tensor(folded(Node(self, args, shape, "float")))
 
     def _shape(self, *shapes: Shape) -> Shape:
         return shapes[-1]

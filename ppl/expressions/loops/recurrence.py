@@ -19,6 +19,7 @@ from ppl.expressions.graph.finite import vouch_for
 from ppl.expressions.graph.gradient import add_all, pull_back
 from ppl.expressions.graph.movement import Deposit, Indexed, Read, Strided, broadcast
 from ppl.expressions.graph.node import Node, Shape, const, dependents, folded, substitute, value_of, walk
+from ppl.expressions.graph.singular import absorbs, pinned_nodes
 from ppl.expressions.loops.bodies import (
     Body,
     Looping,
@@ -277,7 +278,10 @@ def _adjoints(node: Node, adjoint: Node) -> Mapping[int, Node]:
     wanted = [
         k for k, x in enumerate(inputs) if x.dtype == "float" and (k in carried or not node.args[k].constant)
     ]
-    slopes = pull_back({r: add_all(parts) for r, parts in seeds.items()}, [inputs[k] for k in wanted], True)
+    outer = pinned_nodes(walk(node.args))
+    pinned = [x for x, arg in zip(inputs, node.args) if arg in outer or absorbs(arg)]
+    totals = {result: add_all(parts) for result, parts in seeds.items()}
+    slopes = pull_back(totals, [inputs[k] for k in wanted], True, pinned)
     slope = dict(zip(wanted, substitute(slopes, dict(zip(inputs[moving:], node.args[moving:])))))
     rows, fixed = [k for k in wanted if op.carries <= k < moving], [k for k in wanted if k >= moving]
     carries = [Carry(x, broadcast(const(0.0), x.shape), slope[k]) for k, x in carried.items()]

@@ -82,7 +82,9 @@ class DormandPrince:
         for node, weights in zip(self.NODES, self.STAGES):
             state = _combined(weights, span.length, slopes, start)
             slopes.append(system.slope(span.at(node), state))
-        found = pull_back({state.node: seed.node}, [system.time, system.state, *system.parameters])
+        found = pull_back(
+            {state.node: seed.node}, [system.time, system.state, *system.parameters], pinned=system.pinned
+        )
         known = {system.time: const(0.0), system.state: y.node}
         return [*map(Tensor, substitute(found, known, _unguarded if system.polynomial else None))]
 

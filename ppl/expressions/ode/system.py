@@ -27,7 +27,7 @@ def generic_direction(x: Tensor, index: int) -> Tensor:
 
 
 def finite_or_zero(x: Tensor) -> Tensor:
-    return fn.where(abs(x) < np.inf, x, 0.0)
+    return Tensor(ops.finite_or_zero(x.node))
 
 
 class System:
@@ -44,6 +44,8 @@ class System:
         used = [node.op for node in walk([self.rate]) if node.args]
         self.differentiable = all(op.differentiable for op in used)
         self.polynomial = all(op in _ARITHMETIC or isinstance(op, Read | Accumulate) for op in used)
+        self.pinned = [self.state]
+        """The inputs that may hold zeros that no parameter can move, as an empty compartment does."""
         self._sensitivity = tracer(self.state.shape)
 
     def at(self, nodes: Sequence[Node], t: Tensor, y: Tensor) -> list[Tensor]:
@@ -68,7 +70,7 @@ class System:
     def pulled_back(self, seeds: dict[Node, Node], t: Tensor, y: Tensor) -> list[Tensor]:
         """The adjoints of the time, the state and each parameter, given those of expressions in them."""
         stand_ins = {node: tracer(node.shape) for node in seeds}
-        found = pull_back(stand_ins, [self.time, self.state, *self.parameters], sparse=True)
+        found = pull_back(stand_ins, [self.time, self.state, *self.parameters], True, self.pinned)
         known = {self.time: t.node, self.state: y.node, **{stand_ins[node]: seeds[node] for node in seeds}}
         return [*map(Tensor, substitute(found, known))]
 
