@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ppl.engine.chain import Chain
+from ppl.engine.dispersal import disperse
 from ppl.engine.sampler import Assigned
 from ppl.engine.sweep import Sweep
 from ppl.expressions.graph.data import first
@@ -18,7 +19,7 @@ from ppl.lowering.space import kind_of, space_of
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Prior
 from ppl.native.memory import Array
-from ppl.native.random import generators
+from ppl.native.random import child, generators
 
 ATTEMPTS = 200
 RADII = (2.0, 2.0, 0.5, 5.0, 0.1, 12.0, 1e-3, 1e-6, 1e-10)
@@ -32,10 +33,22 @@ def start_chain(
     seed: np.random.SeedSequence,
     given: Mapping[str, Array],
     threads: int = 1,
+    turn: int | None = None,
 ) -> Chain:
-    """A chain at its first point. `threads` is how many cores one of its steps may use."""
+    """A chain at its first point. `threads` is how many cores one of its steps may use.
+
+    Fields start as noise, unless the chain has a `turn` among those of a run whose starts are dispersed.
+    """
     (rng, stream), sweep = generators(seed), Sweep(density, assigned, threads=threads)
-    find_start(sweep.replica, given, rng, lambda: current_log_density(sweep))
+
+    def random_start() -> Replica:
+        find_start(sweep.replica, given, rng, lambda: current_log_density(sweep))
+        return sweep.replica
+
+    if turn is None:
+        random_start()
+    else:
+        disperse(random_start, given, turn, child(seed, 2))
     return Chain(sweep.start(rng), stream)
 
 

@@ -45,7 +45,8 @@ class Job:
 
     def chain(self, density: Density, index: int, threads: int = 1) -> Chain:
         seed = np.random.SeedSequence(self.seed, spawn_key=(index,))
-        return start_chain(density, self.assigned, seed, self.inits[index % len(self.inits)], threads)
+        turn = None if self.warmup == 0 else index  # A quench starts from noise.
+        return start_chain(density, self.assigned, seed, self.inits[index % len(self.inits)], threads, turn)
 
 
 def require_model(model: Any, verb: str) -> Model:
