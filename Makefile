@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint validate benchmarks
+.PHONY: demo test test-slow conformance lint validate benchmarks
 
 demo: $(VENV)/.installed  ## The straight line and the Ising model, with figures in figures/
 	$(BIN)/python -m ppl.models.linear_fit
@@ -13,6 +13,9 @@ test: $(VENV)/.test
 
 test-slow: $(VENV)/.test  ## Long statistical runs
 	$(BIN)/pytest -q -n auto -m slow
+
+conformance: $(VENV)/.test  ## check_sampler on every built-in sampler
+	$(BIN)/pytest -q -n auto -m conformance tests/testing
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

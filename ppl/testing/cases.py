@@ -1,182 +1,105 @@
-"""Small models whose laws are known without the library: from SciPy, or by listing every state."""
+"""A model to check a sampler on, with a way to draw from it exactly and without any sampler."""
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ppl.distributions import Beta, Categorical, Gamma, Normal, Poisson, Uniform
-from ppl.modeling import Lattice, energy, field, model, prior
+from ppl.engine.sampler import Sampler, State
+from ppl.engine.target import Target
+from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.lowering.space import kind_of
 from ppl.modeling.joint import Model
+from ppl.modeling.variables import Prior
 from ppl.native.memory import Array
+from ppl.workflow import enumerate_states, simulate
 
 Values = Mapping[str, Array]
-Quantities = dict[str, tuple[Array, float]]
-"""By description: a function's value at each draw, and its exact mean."""
+Draw = Callable[[np.random.Generator, int], Values]
+"""Makes that many independent, exact draws of all the latent variables, along a new first axis."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
-    """A model of "x", and perhaps more. `declare` returns x, and `draw` gives one exact draw of everything."""
-
     name: str
-    kind: str
-    declare: Callable[[], Any]
-    draw: Callable[[np.random.Generator], Values]
-    quantities: Callable[[Values], Quantities]
-    needs: frozenset[str] = frozenset()
-    others: tuple[str, ...] = ()
-    """Variables that another sampler moves."""
+    model: Model
+    draw: Draw
+    others: Mapping[str, str | Sampler | None] = field(default_factory=dict)
+    """The variables that the sampler on trial does not move, and the sampler of each: None for the default."""
 
-    @functools.cached_property
-    def model(self) -> Model:
-        def conformance() -> None:
-            self.declare()
+    @property
+    def own(self) -> tuple[str, ...]:
+        return tuple(name for name in self.model.latents if name not in self.others)
 
-        return model(conformance)()
-
-
-@functools.cache
-def cases() -> list[Case]:
-    """Each target alone, and then the first of each kind as one of two blocks."""
-    from scipy import stats
-
-    alone = [
-        _independent("skewed", lambda: Gamma(np.array([1.5, 4.0]), 1), stats.gamma([1.5, 4.0])),
-        _independent("bounded", lambda: Beta(np.array([2.0, 1.0]), 3), stats.beta([2.0, 1.0], 3)),
-        _correlated(),
-        _counts("finite", lambda: Categorical(p=[0.15, 0.4, 0.15, 0.3]), np.array([0.15, 0.4, 0.15, 0.3])),
-        _counts("integer", lambda: Poisson(2.5), stats.poisson(2.5).pmf(np.arange(40))),
-        _lattice("Ising", (3, 3), (-1, 1), 0.6, 0.15),
-        _lattice("Potts", (2, 3), (0, 1, 2), 0.8, 0.0),
-        _unknown_normaliser(),
-    ]
-    first = {(case.kind, case.needs): case for case in reversed(alone)}
-    return [*alone, *map(_with_second_block, reversed(first.values()))]
+    @property
+    def demands(self) -> frozenset[str]:
+        """What a sampler must have in its `handles` and `needs`."""
+        kinds = {kind_of(self.model.variables[name]) for name in self.own}
+        inside = {name for group in self.model.normalisers for name in group.latents}
+        return frozenset(kinds if inside.isdisjoint(self.own) else {*kinds, "normaliser"})
 
 
-def _uniform(name: str, ranks: Array) -> Quantities:
-    """From values of a distribution function, which are uniform, and so make error bars near normal."""
-    return {
-        f"the mean quantile of {name}": (ranks, 0.5),
-        f"the spread of the quantiles of {name}": (abs(2 * ranks - 1), 0.5),
-    }
+def forward(model: Model) -> Draw:
+    """For a model of priors alone."""
+
+    def draw(rng: np.random.Generator, count: int) -> Values:
+        drawn = simulate(model, draws=count, seed=int(rng.integers(2**63)))["prior"]
+        return {name: drawn[name].values[0] for name in model.latents}
+
+    return draw
 
 
-def _normal(name: str, standard: Array) -> Quantities:
-    from scipy.special import ndtr
+def enumerated(model: Model) -> Draw:
+    """For a model with few enough states to list."""
+    states = functools.cache(lambda: enumerate_states(model))
 
-    return _uniform(name, ndtr(standard))
+    def draw(rng: np.random.Generator, count: int) -> Values:
+        chosen = rng.choice(len(states().probabilities), count, p=states().probabilities)
+        return {name: states().values(name)[chosen] for name in model.latents}
 
-
-def _independent(name: str, distribution: Callable[[], Any], law: Any) -> Case:
-    def quantities(draws: Values) -> Quantities:
-        ranks = law.cdf(draws["x"])
-        return _uniform("x[0]", ranks[..., 0]) | _uniform("x[1]", ranks[..., 1])
-
-    def draw(rng: np.random.Generator) -> Values:
-        return {"x": law.rvs(random_state=rng)}
-
-    return Case(name, "continuous", lambda: prior("x", distribution(), shape=2), draw, quantities)
+    return draw
 
 
-def _correlated() -> Case:
-    def declare() -> Any:
-        return prior("x", Normal(2 * prior("w", Normal(0, 1)), 1))
+class _Resimulate(Sampler):
+    """New data from their distribution. They are always accepted, unless a later variable depends on them."""
 
-    def draw(rng: np.random.Generator) -> Values:
-        w, noise = rng.normal(size=2)
-        return {"w": w, "x": 2 * w + noise}
+    handles = frozenset({"continuous", "finite", "integer", "composition"})
+    needs = frozenset({"user_scale"})
 
-    def quantities(draws: Values) -> Quantities:
-        w, x = draws["w"], draws["x"]
-        return _normal("w", w) | _normal("x", x / 5**0.5) | _normal("x given w", x - 2 * w)
+    def step(self, target: Target, state: State, rng: np.random.Generator, tune: bool) -> tuple[State, Any]:
+        new = target.draw_prior(rng)
+        log_ratio = target.log_likelihood(new) - target.log_likelihood(state["position"])
+        return {"position": new} if -rng.exponential() < log_ratio else state, {}
 
-    return Case("correlated", "continuous", declare, draw, quantities)
-
-
-def _counts(kind: str, distribution: Callable[[], Any], chances: Array) -> Case:
-    def draw(rng: np.random.Generator) -> Values:
-        return {"x": np.array(rng.choice(len(chances), p=chances))}
-
-    def quantities(draws: Values) -> Quantities:
-        return {f"P(x <= {k})": (draws["x"] <= k, chances[: k + 1].sum()) for k in range(3)}
-
-    return Case(kind, kind, lambda: prior("x", distribution()), draw, quantities)
+    def warmup(self, target: Target) -> int:
+        return 0
 
 
-def _states(shape: tuple[int, int], values: tuple[int, ...]) -> Array:
-    return np.reshape(list(itertools.product(values, repeat=shape[0] * shape[1])), (-1, *shape))
-
-
-def _unlike(x: Array) -> Array:
-    """How many neighbours differ, on an open grid."""
-    return np.asarray(sum((np.diff(x, axis=axis) != 0).sum((-2, -1)) for axis in (-2, -1)))
-
-
-def _lattice(name: str, shape: tuple[int, int], values: tuple[int, ...], beta: float, pull: float) -> Case:
-    states = _states(shape, values)
-    chances = np.exp(-beta * _unlike(states) + pull * states.sum((1, 2)))
-    chances /= chances.sum()
-    functions: dict[str, Callable[[Array], Array]] = {
-        "the mean number of unlike neighbours": _unlike,
-        "the mean of x": lambda x: x.mean((-2, -1)),
-        "P(a corner is 1)": lambda x: x[..., 0, 0] == 1,
-        "P(opposite corners agree)": lambda x: x[..., 0, 0] == x[..., -1, -1],
-    }
-
-    def declare() -> Any:
-        x = field("x", Lattice(shape, periodic=False), values=values)
-        u, v = x.pairs()
-        energy("H", beta * (u != v).sum() - pull * x.sum())
-        return x
-
-    def quantities(draws: Values) -> Quantities:
-        return {label: (f(draws["x"]), chances @ f(states)) for label, f in functions.items()}
-
-    return Case(name, "field", declare, lambda rng: {"x": rng.choice(states, p=chances)}, quantities)
-
-
-def _unknown_normaliser() -> Case:
-    """The coupling x of an observed field, whose Z is summed over all states on a fine grid of x."""
-    seen, edges = np.array([[1, 1, 1], [1, 1, 0], [1, 0, 0]]), np.linspace(0, 2, 2001)
-    middles, counts = (edges[1:] + edges[:-1]) / 2, np.bincount(_unlike(_states((3, 3), (0, 1))))
-    density = np.exp(-middles * _unlike(seen)) / (np.exp(-np.outer(middles, range(len(counts)))) @ counts)
-    ranks = np.append(0, density.cumsum() / density.sum())
-
-    def declare() -> Any:
-        x = prior("x", Uniform(0, 2))
-        u, v = field("seen", Lattice((3, 3), periodic=False), values=(0, 1), observed=seen).pairs()
-        energy("H", (u != v).sum(), beta=x)
-        return x
-
-    return Case(
-        "unknown normaliser",
-        "continuous",
-        declare,
-        lambda rng: {"x": np.array(np.interp(rng.random(), ranks, edges))},
-        lambda draws: _uniform("x", np.interp(draws["x"], edges, ranks)),
-        frozenset({"normaliser"}),
-    )
-
-
-def _with_second_block(case: Case) -> Case:
-    """A noisy copy of x leaves the law of x as it was, but changes its conditional at every iteration."""
-
-    def declare() -> Any:
-        x = case.declare()
-        prior("echo", Normal(x, 1))
-        return x
-
-    def draw(rng: np.random.Generator) -> Values:
-        values = case.draw(rng)
-        return {**values, "echo": rng.normal(values["x"])}
-
-    def quantities(draws: Values) -> Quantities:
-        noise = (draws["echo"] - draws["x"]).reshape(*draws["x"].shape[:2], -1)
-        return case.quantities(draws) | _normal("the other block given x", noise[..., 0])
-
-    return Case(f"two-block {case.name}", case.kind, declare, draw, quantities, case.needs, ("echo",))
+def authors_case(model: Model, sampler: Sampler) -> Case:
+    """The posterior if it can be enumerated. Otherwise the joint law of the priors and the data, in which
+    the sampler takes turns with new data (Geweke, 2004, "Getting it right").
+    """
+    if not isinstance(model, Model):
+        raise TypeError(f"models= takes models, not {model!r}. Call the @ppl.model function with its data.")
+    own = [name for name in model.latents if kind_of(model.variables[name]) in sampler.handles]
+    if not own:
+        raise ValueError(f"{type(sampler).__name__} handles no variable of the model {model.name!r}.")
+    others: dict[str, Sampler | None] = {name: None for name in model.latents if name not in own}
+    try:
+        (draw := enumerated(model))(np.random.default_rng(0), 1)
+    except ValueError as error:
+        for variable in (*model.fields.values(), *model.factors.values(), *model.energies.values()):
+            raise ValueError(
+                f"check_sampler has no exact draws of the model {model.name!r}. Its {variable.noun} "
+                f"{variable.name!r} rules out forward simulation, and {error}"
+            ) from None
+        data = {
+            name: Prior(name, v.node, v.dims, v.dist, v.dist.term(Tensor(v.node)).node)
+            for name, v in model.likelihoods.items()
+        }
+        model = Model(model.name, {**model.variables, **data}, model.dimensions)
+        others |= dict.fromkeys(data, _Resimulate())
+        (draw := forward(model))(np.random.default_rng(0), 1)  # It refuses an improper prior.
+    return Case(repr(model.name), model, draw, others)

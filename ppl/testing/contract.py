@@ -7,12 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from ppl.engine.block import Block
+from ppl.engine.chain import Chain
 from ppl.engine.snapshot import restore, snapshot
 from ppl.engine.sweep import Sweep
-from ppl.native.record import Workspace
+from ppl.engine.target import Target
+from ppl.native.record import Record, Workspace
 from ppl.testing.cases import Values
 from ppl.testing.trial import Fault, Trial
 
+_Path = tuple[Any, ...]
 _REFRESH = "Recompute whatever the state caches when target.changed is true, and after every move."
 
 
@@ -41,9 +45,9 @@ def seeds(trial: Trial) -> None:
         raise Fault(
             "The draws depend on `cores`. Chains run at once, so they must share nothing that changes."
         )
-    if (first["x"] == trial.starts(1)[0]["x"]).all():
+    if all(np.allclose(first[name], trial.start[name], rtol=1e-12) for name in trial.case.own):
         raise Fault("It never moved from its start.")
-    if _same(first, trial.values(1)) or np.array_equal(*first["x"]):
+    if _same(first, trial.values(1)) or all(np.array_equal(*first[name]) for name in trial.case.own):
         raise Fault(
             "Another seed or chain gave the same draws, so it ignores its generator. Take every random "
             "number from the `rng` that is passed in."
@@ -62,36 +66,53 @@ def resuming(trial: Trial) -> None:
 
 
 def cached_density(trial: Trial) -> None:
+    """What the sampler `provides`; and a float "log_density" in a dict, which means the same by convention."""
     chain = trial.chain()
-    block = chain.sweep.blocks[-1]
+    block, promised = chain.sweep.blocks[-1], set(trial.sampler.provides)
+    if type(block.state) in (dict, Record) and isinstance(block.state.get("log_density"), float):
+        promised.add("log_density")
     for _ in range(50):
+        previous = block.target.position.copy()
         chain.run(1)
-        if not isinstance(cached := block.state.get("log_density"), float):
-            return
-        actual = block.target.log_density(block.target.position)
-        if not np.isclose(cached, actual, rtol=1e-8, atol=1e-8):
+        before, after = map(block.target.log_density, (previous, block.target.position))
+        cached, change = (
+            block.state.get(name, np.nan) if name in promised else None
+            for name in ("log_density", "log_density_change")
+        )
+        if cached is not None and not np.isclose(cached, after, rtol=1e-8, atol=1e-8):
             raise Fault(
                 f"Its cached density is stale: state['log_density'] is {cached:.6g} after a step, but the "
-                f"target's is {actual:.6g} there. {_REFRESH}"
+                f"target's is {after:.6g} there. {_REFRESH}"
+            )
+        if change is not None and abs(change - (after - before)) > 1e-6 * (1 + abs(after)):
+            raise Fault(
+                f"It provides 'log_density_change', which is {change:.6g} after a step that changed the "
+                f"target's log-density by {after - before:.6g}. Set it in every step, to NaN if it is unknown."
             )
 
 
 def frozen_tuning(trial: Trial) -> None:
     """Put each real number of a later state into an earlier one, and see whether the next draws change."""
     chain = trial.chain()
+    chain.run(1)  # In this step a sampler may still settle on its final tuning.
+    for _ in range(5):  # A stale number that enters only one acceptance ratio need not change its outcome.
+        _replay_with_later_values(trial, chain)
+
+
+def _replay_with_later_values(trial: Trial, chain: Chain) -> None:
     block, saved, stream = chain.sweep.blocks[-1], snapshot(chain.sweep), chain.stream.copy()
-    carried = {"position", *trial.sampler.carries}
-    chain.run(50)
-    later = {path: copy.copy(value) for path, value in _reals(block.state) if path[0] not in carried}
+    chain.run(20)
+    later = {path: copy.copy(owner[key]) for path, owner, key in _block_reals(block)}
     position = block.target.position.copy()
 
-    def replay(changed: bool, path: tuple[str, ...] = ()) -> bytes:
+    def replay(changed: bool, altered: _Path = ()) -> bytes:
         restore(chain.sweep, saved)
         chain.stream[:], block.target.changed = stream, changed
-        if path:
-            _overwrite(block.state, path, later[path])
+        for path, owner, key in _block_reals(block):
+            if path == altered:
+                _overwrite(owner, key, later[path])
         visited = b""
-        for _ in range(20):
+        for _ in range(8):
             chain.run(1)
             visited += block.target.position.tobytes()
         return visited
@@ -112,23 +133,37 @@ def frozen_tuning(trial: Trial) -> None:
         raise Fault(
             f"Its tuning is not frozen: {entry} still changes when `tune` is False, and steers later draws. "
             "If that is a cache, recompute it when target.changed is true. If it is part of the Markov chain, "
-            f"as a momentum or an ensemble is, declare carries = {{{path[0]!r}}}."
+            f"as a momentum or an ensemble is, declare carries = {{{path[0]!r}}}. A sampler that wraps "
+            "another must pass on `tune` and target.changed."
         )
+    replay(changed)  # The chain goes on from a state that was not tampered with.
 
 
-def _reals(state: Mapping[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
-    for key, value in state.items():
-        if isinstance(value, Mapping) and not isinstance(value, Workspace | Sweep):
-            yield from _reals(value, (*path, key))
-        elif isinstance(value, float | np.floating | np.ndarray) and np.asarray(value).dtype.kind == "f":
-            yield (*path, key), value
+def _block_reals(block: Block, path: _Path = ()) -> Iterator[tuple[_Path, Any, Any]]:
+    """Each float and float array of a state that the chain does not carry: its path, its container and its key."""
+    for key in [key for key in block.state if key not in ("position", *block.sampler.carries)]:
+        yield from _reals(block.state, key, (*path, key))
 
 
-def _overwrite(state: Any, path: tuple[str, ...], value: Any) -> None:
-    for key in path[:-1]:
-        state = state.get(key, {})
-    old = state.get(path[-1])
+def _reals(owner: Any, key: Any, path: _Path) -> Iterator[tuple[_Path, Any, Any]]:
+    value = owner[key]
+    if isinstance(value, Sweep):
+        # A sweep with a replica of its own is a chain in its own right. A fork moves the same values.
+        for k, block in enumerate(() if value.owns_replica else value.blocks):
+            yield from _block_reals(block, (*path, k))
+    elif isinstance(value, Mapping) and not isinstance(value, Workspace | Target):
+        for inner in list(value):
+            yield from _reals(value, inner, (*path, inner))
+    elif isinstance(value, list) and not isinstance(owner, Record):  # A record's lists hold handles.
+        for k in range(len(value)):
+            yield from _reals(value, k, (*path, k))
+    elif isinstance(value, float | np.floating | np.ndarray) and np.asarray(value).dtype.kind == "f":
+        yield path, owner, key
+
+
+def _overwrite(owner: Any, key: Any, value: Any) -> None:
+    old = owner[key]
     if not isinstance(old, np.ndarray) or old.shape != np.shape(value):
-        state[path[-1]] = copy.copy(value)
+        owner[key] = copy.copy(value)
     elif old.flags.writeable:  # In place, since compiled code may hold the array's address.
         old[...] = value
