@@ -1,4 +1,4 @@
-"""Distributions, with PyMC's class names, parameter names and order."""
+"""Distributions, with PyMC's class names, parameter names and order, but for the LKJ laws."""
 
 from ppl.compiler import vector_special  # noqa: F401  (Registers the vector code of the normal CDF.)
 from ppl.distributions import supports

@@ -11,6 +11,7 @@ from ppl.expressions.graph.data import first
 from ppl.expressions.graph.finite import vouch_for
 from ppl.expressions.graph.node import Input, Shape, inputs_of, value_of
 from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.axes import Axes, joined
 from ppl.expressions.numpy_api.shaping import broadcast_to
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import STREAM, Random, evaluate_draws
@@ -24,6 +25,7 @@ class Parameter(NamedTuple):
     domain: Support
     event_ndim: int  # How many of its last axes belong to one distribution.
     infinite: bool  # Whether it may be infinite, as a bound may.
+    axes: Axes  # The names and labels that the user's value had.
 
 
 class Standardized(NamedTuple):
@@ -68,8 +70,10 @@ class Distribution:
         if tensor.ndim < event_ndim:
             kind = "a vector" if event_ndim == 1 else f"an array of {event_ndim} axes"
             raise ValueError(f"{type(self).__name__}'s {name} must be {kind}, but has shape {tensor.shape}.")
-        self.parameters[name] = Parameter(tensor, domain, event_ndim, infinite)
-        return tensor
+        self.parameters[name] = Parameter(
+            Tensor(tensor.node), domain, event_ndim, infinite, tensor.labelled_axes
+        )
+        return self.parameters[name].value
 
     def given(self, *forms: str, **values: Operand) -> str:
         """Which of some alternative sets of parameters, each written as "alpha beta", the user gave."""
@@ -95,6 +99,21 @@ class Distribution:
         yield self
         for component in self.components():
             yield from component.family()
+
+    def labelled_axes(self) -> Iterator[tuple[str, Axes]]:
+        """Each parameter's name and axes, lined up with those of the value."""
+        for name, (_, _, own, _, known) in self.parameters.items():
+            axes = (None,) * own + known
+            batch, event = axes[: len(axes) - own], axes[len(axes) - own :]
+            if own and self.event_ndim == 1:  # As both axes of a covariance go with the vector's.
+                yield from ((name, (*batch, axis)) for axis in event)
+            else:
+                yield name, batch + (event if own == self.event_ndim else (None,) * self.event_ndim)
+
+    def require_aligned(self, axes: Axes) -> None:
+        """Refuse labelled parameters that disagree with each other, or with these axes of the value."""
+        for name, own in self.labelled_axes():
+            axes = joined(axes, own, f"{type(self).__name__}'s {name}")
 
     @property
     def batch_shape(self) -> Shape:
@@ -173,7 +192,7 @@ class Distribution:
         """Refuse parameters that are data and invalid."""
         for component in self.components():
             component.check()
-        for name, (value, domain, _, infinite) in self.parameters.items():
+        for name, (value, domain, _, infinite, _) in self.parameters.items():
             if value.node.constant:
                 data = value_of(value.node)
                 bad = np.isnan(data) if infinite else ~np.isfinite(data)
@@ -193,7 +212,7 @@ class Distribution:
 
     def conditions(self) -> Iterator[Tensor]:
         """For each event, whether each parameter that involves a latent variable is valid."""
-        for value, domain, event_ndim, _ in self.parameters.values():
+        for value, domain, event_ndim, *_ in self.parameters.values():
             if not (valid := domain.contains(value)).node.constant:
                 yield _throughout(valid, event_ndim - domain.event_ndim)
 
@@ -260,6 +279,7 @@ class Distribution:
     def _point(self, x: Operand) -> Tensor:
         self.check()
         point = as_tensor(x, "value")
+        self.require_aligned(point.labelled_axes)
         if point.node.constant and (bad := np.isnan(data := value_of(point.node))).any():
             raise ValueError(f"The value for {type(self).__name__} has {first(bad, data)}.")
         if (
@@ -269,7 +289,7 @@ class Distribution:
             raise ValueError(
                 f"The value has shape {point.shape}, but {type(self).__name__} has {self.shape}."
             )
-        return point
+        return Tensor(point.node)
 
     def sample(self, rng: np.random.Generator | int | None = None, size: int | Shape | None = None) -> Any:
         """Draws as numbers. As in NumPy, `size` counts events, and the parameters must broadcast to it."""

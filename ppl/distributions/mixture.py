@@ -11,10 +11,21 @@ from ppl.distributions.categorical import choose, pick
 from ppl.distributions.continuous import Normal
 from ppl.distributions.discrete import Binomial, NegativeBinomial, Poisson
 from ppl.distributions.restricted import Truncated, Wrapper
-from ppl.distributions.supports import Integers, Interval, Support, WithAtoms, real, simplex, unit_interval
+from ppl.distributions.supports import (
+    Circle,
+    Integers,
+    Interval,
+    Support,
+    WithAtoms,
+    circle,
+    real,
+    simplex,
+    unit_interval,
+)
 from ppl.expressions.graph.node import Shape
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.axes import Axes, joined
 from ppl.expressions.numpy_api.shaping import broadcast_to, moveaxis
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
@@ -71,7 +82,7 @@ class Mixture(Distribution):
         if len(intervals) < len(supports):
             if first.discrete:
                 return Integers(0, max(support.bounds()[1] for support in supports))
-            return first if all(support is first for support in supports) else real
+            return first if all(support == first for support in supports) else real
         ends = [
             None
             if any(end is None for end in side)
@@ -82,6 +93,10 @@ class Mixture(Distribution):
                 (reductions.min, reductions.max),
             )
         ]
+        if any(isinstance(i, Circle) for i in intervals) and all(
+            max(map(abs, i.bounds())) <= np.pi for i in intervals
+        ):
+            return circle
         kind = type(intervals[0]) if len(set(map(type, intervals))) == 1 else Interval
         closed = np.any([np.broadcast_to(interval.closed, 2) for interval in intervals], axis=0)
         return kind(ends[0], ends[1], (bool(closed[0]), bool(closed[1])))
@@ -102,6 +117,15 @@ class Mixture(Distribution):
         if self.stacked:
             return np.broadcast_shapes(self.w.shape, self.parts[0].batch_shape)[:-1]
         return super().batch_shape
+
+    def labelled_axes(self) -> Iterator[tuple[str, Axes]]:
+        yield from super().labelled_axes()
+        classes = self.parameters["w"].axes[-1:]
+        for name, axes in (found for part in self.parts for found in part.labelled_axes()):
+            if self.stacked and (at := len(axes) - self.event_ndim - 1) >= 0:
+                classes = joined(classes, axes[at : at + 1], f"Mixture's {name}")
+                axes = axes[:at] + axes[at + 1 :]
+            yield name, axes
 
     def conditions(self) -> Iterator[Tensor]:
         yield from super().conditions()

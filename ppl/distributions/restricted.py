@@ -14,6 +14,7 @@ from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import Shape, const, is_number, value_of, walk
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.axes import Axes
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
 from ppl.expressions.special.functions import logdiffexp
@@ -36,6 +37,10 @@ class Wrapper(Distribution):
 
     def components(self) -> list[Distribution]:
         return [self.dist]
+
+    def labelled_axes(self) -> Iterator[tuple[str, Axes]]:
+        yield from super().labelled_axes()
+        yield from self.dist.labelled_axes()
 
     def conditions(self) -> Iterator[Tensor]:
         yield from super().conditions()

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, ParamSpec
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from ppl.distributions.base import Distribution
 from ppl.expressions.graph import movement, ops
-from ppl.expressions.graph.data import as_array, first
+from ppl.expressions.graph.data import as_array, first, position
 from ppl.expressions.graph.finite import checked_nodes
 from ppl.expressions.graph.node import (
     Const,
@@ -22,7 +23,9 @@ from ppl.expressions.graph.node import (
     input_names,
     is_number,
     placeholder,
+    walk,
 )
+from ppl.expressions.numpy_api.axes import Axes, axes_of, joined
 from ppl.expressions.numpy_api.columns import deferring, explaining_polars
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_node
 from ppl.modeling.dimensions import Dimensions, Dims, Named, as_shape, check_name
@@ -64,6 +67,10 @@ class _Draft:
         for name, size in zip(names, found):
             self.dimensions.resize(name, size)
         return found, names
+
+    def aligned(self, names: list[str], value: Any, what: str) -> Axes:
+        """A variable's axes, once the labels of the value that it is given are seen to agree with them."""
+        return joined(self.dimensions.axes(names), axes_of(value), what)
 
     def add(
         self, name: str, cls: Callable[..., Variable], node: Node, dims: list[str], **details: Any
@@ -152,6 +159,7 @@ def prior(
         if 0 in full:
             raise ValueError(f"Its shape {full} has no elements.")
         node = _random(draft, name, dist, full, "The declared")
+        dist.require_aligned(draft.dimensions.axes(names))
         if noncentered:
             dist.standardized()
         term = dist.term(Tensor(node)).node
@@ -179,6 +187,7 @@ def likelihood(
         if values is not None and values.shape != full:
             raise ValueError(f"The declared shape is {full}, but the data's is {values.shape}.")
         node = _random(draft, name, dist, full, "The declared" if values is None else "The data's")
+        dist.require_aligned(draft.aligned(names, data, "The observed array"))
         if values is None:
             observed, term = None, dist.term(Tensor(node)).node
         else:
@@ -220,11 +229,12 @@ def _present(dist: Distribution, data: Node, absent: Array) -> Node:
     """Each event's log-density, and 0 for those that are missing. Those are never computed."""
     event = tuple(range(absent.ndim - dist.event_ndim, absent.ndim))
     if (partly := absent.any(event) & ~absent.all(event)).any():
+        gap = np.argwhere(absent & np.expand_dims(partly, event))[0]
         if marginal := getattr(dist, "term_with_gaps", None):
             return as_node(marginal(Tensor(data)))
         raise ValueError(
-            f"{type(dist).__name__} cannot leave out part of an event, as at row {np.argwhere(partly)[:1].tolist()}. "
-            "Leave out the whole event, or declare its missing elements as a prior."
+            f"{type(dist).__name__} cannot leave out part of an event, and the data have a gap"
+            f"{position(tuple(gap))}. Leave out the whole event, or declare its missing elements as a prior."
         )
     rows = np.flatnonzero(~absent.all(event))
     assert isinstance(data.op, Const)
@@ -269,6 +279,7 @@ def field(
         shape, names = draft.shape(dims, graph.shape, ())
         node = placeholder(name, shape, dtype, (float(levels.min()), float(levels.max())))
         data = None if observed is None else const(field_values(observed, levels, shape), dtype)
+        joined(draft.aligned(names, graph, "The graph"), axes_of(observed), "The observed field")
         variable = draft.add(
             name, FieldVariable, node, names, graph=graph, support=Levels(tuple(levels.tolist())), data=data
         )
@@ -309,9 +320,25 @@ def energy(name: str, expr: Operand, *, beta: Operand = 1.0) -> Tensor:
         empty = is_number(node, 0)  # A sum over a graph that has no edges.
         if not empty and not any(isinstance(variable, FieldVariable) for variable in used):
             raise ValueError("It involves no field. To add a term in other variables, use ppl.factor.")
+        _warn_of_unused_weights(name, node)
         term = node if empty else ops.multiply(ops.negative(inverse_temperature), node)
         draft.add(name, Energy, node, [], term=term, beta=inverse_temperature)
     return Tensor(node)
+
+
+def _warn_of_unused_weights(name: str, expr: Node) -> None:
+    """An energy means what it says, so edge weights count only as a factor that the user writes."""
+    nodes = walk([expr])
+    sizes = [node.size for node in nodes if isinstance(node.op, Const)]
+    for graph in {node.op.graph for node in nodes if isinstance(node.op, EdgeEnds)}:
+        weighted = isinstance(graph, Graph) and len(np.unique(graph.weights)) > 1
+        if weighted and all(size % graph.n_edges for size in sizes):
+            warnings.warn(
+                f"The graph has edge weights, but energy {name!r} does not use them. Multiply by them, as in "
+                "(graph.weights * u * v).sum(). If that is not meant, build the graph without weights: "
+                "ppl.Graph(graph.n, graph.edges).",
+                stacklevel=3,
+            )
 
 
 def factor(name: str, expr: Operand) -> None:
@@ -327,5 +354,7 @@ def derived(name: str, expr: Operand, *, dims: Dims = None) -> Named:
     """Record a quantity with each draw."""
     with _declaring("derived", name) as draft:
         node = _expression(draft, expr)
-        variable = draft.add(name, Derived, node, draft.shape(dims, node.shape, ())[1])
+        names = draft.shape(dims, node.shape, ())[1]
+        draft.aligned(names, expr, "The expression")
+        variable = draft.add(name, Derived, node, names)
     return Named(node, variable.dims, draft.dimensions)

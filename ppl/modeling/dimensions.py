@@ -1,6 +1,7 @@
 """Named dimensions, their labels, and indexing by label."""
 
 import operator
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from ppl.expressions.graph.data import position
 from ppl.expressions.graph.node import Node, Shape
+from ppl.expressions.numpy_api.axes import Axes, Axis
 from ppl.expressions.numpy_api.labels import as_labels, canonical_labels, find_labels
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.native.memory import Array
@@ -15,6 +17,7 @@ from ppl.native.memory import Array
 __all__ = ["Dimensions", "Dims", "Named", "as_shape", "canonical_labels", "check_name"]
 
 Dims: TypeAlias = str | Sequence[str] | Mapping[str, Any] | None
+_UNNAMED = re.compile(r"._dim_\d+$")
 RESERVED = ("chain", "draw", "sample", "__sample__")
 
 
@@ -66,6 +69,8 @@ class Dimensions:
 
     def declare(self, dims: Dims) -> list[str]:
         """The names in a `dims` argument, taking note of the labels or lengths that come with them."""
+        if isinstance(dims, set):
+            raise TypeError(f"dims is the set {dims}, which has no order. Give a tuple, or a dict of labels.")
         given = [dims] if isinstance(dims, str) else () if dims is None else dims
         names = [check_name(name, "dimension") for name in given]
         if len(set(names)) < len(names):
@@ -103,6 +108,10 @@ class Dimensions:
             )
         labels.flags.writeable = False
 
+    def axes(self, dims: Sequence[str]) -> Axes:
+        """A variable's axes, to check labelled data against. One that the user did not name is unknown."""
+        return tuple(None if _UNNAMED.search(d) else Axis(d, self.labels.get(d), declared=True) for d in dims)
+
     def locate(self, name: str, wanted: Any) -> Array:
         """The positions of labels along a dimension."""
         known = self.labels.get(name, np.arange(self.sizes[name]))
@@ -131,7 +140,7 @@ class Named(Tensor):
     __slots__ = ("_dimensions", "dims")
 
     def __init__(self, node: Node, dims: tuple[str, ...], dimensions: Dimensions) -> None:
-        super().__init__(node)
+        super().__init__(node, dimensions.axes(dims))
         self.dims, self._dimensions = dims, dimensions
 
     def sel(self, labels: Mapping[str, Any] | None = None, /, **named: Any) -> Tensor:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ppl.expressions.graph.data import as_array
+from ppl.expressions.numpy_api.axes import Axes, Axis, axes_of, joined
 from ppl.native.memory import Array
 
 __all__ = ["Graph", "Lattice"]
@@ -114,7 +116,8 @@ class Lattice:
 class Graph:
     """Sites 0, ..., n - 1 and a list of pairs, in the order given. A pair listed twice counts twice.
 
-    `weights` (a number for each edge) and `nodes` (a label for each site) are for the model to use.
+    `weights` has a number for each edge: `ICAR` reads them, and an energy must multiply by them itself. `nodes`
+    has a label for each site.
     """
 
     n: int
@@ -127,7 +130,11 @@ class Graph:
     ) -> None:
         n = _count(n, "The number of sites of a Graph")
         pairs = _checked_edges(n, edges)
-        numbers = np.broadcast_to(1.0, len(pairs)) if weights is None else np.array(weights, np.float64)
+        numbers = (
+            np.broadcast_to(1.0, len(pairs))
+            if weights is None
+            else as_array(weights, "weights").astype(float)
+        )
         if numbers.shape != (len(pairs),):
             raise ValueError(f"The Graph has {len(pairs)} edges, but weights of shape {numbers.shape}.")
         for row in np.flatnonzero(~np.isfinite(numbers))[:1]:
@@ -158,6 +165,8 @@ class Graph:
         """One edge (i, j), i < j, for each pair that a symmetric or triangular matrix joins, row by row."""
         from scipy import sparse
 
+        if len(axes := axes_of(matrix)) == 2:
+            joined(axes[:1], axes[1:], "The adjacency matrix")
         matrix = sparse.csr_array(matrix, dtype=np.float64)
         if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
             raise ValueError(f"An adjacency matrix must be square: got shape {matrix.shape}.")
@@ -187,6 +196,10 @@ class Graph:
     @property
     def n_edges(self) -> int:
         return len(self.edges)
+
+    @property
+    def labelled_axes(self) -> Axes:
+        return () if isinstance(self.nodes, range) else (Axis(None, list(self.nodes)),)
 
     @cached_property
     def _digest(self) -> str:

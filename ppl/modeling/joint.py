@@ -16,6 +16,7 @@ from ppl.expressions.graph import sums
 from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.gradient import gradient
 from ppl.expressions.graph.node import Node, inputs_of, substitute, walk
+from ppl.expressions.numpy_api.axes import axes_of, joined
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.modeling.dimensions import Dimensions
 from ppl.modeling.variables import (
@@ -159,6 +160,7 @@ class Model:
             array = as_array(value, f"value of {name!r} in {where}")
             if array.shape not in ((), variable.shape):
                 raise ValueError(f"{where} gives {name!r} shape {array.shape}, but it has {variable.shape}.")
+            joined(self.dimensions.axes(variable.dims), axes_of(value), f"The value of {name!r} in {where}")
             levels = variable.support if isinstance(variable, Field) else None
             if (bad := levels.violations(array) if levels else ~np.isfinite(array)).any():
                 rule = levels or "finite"

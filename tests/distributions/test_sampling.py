@@ -63,6 +63,13 @@ def test_a_concentrated_angle_is_centred_on_its_mean(sampler, mu):
     assert abs(estimate.mean) <= 4 * estimate.mcse < 0.015
 
 
+def test_mixtures_keep_the_shape_of_their_components_support():
+    angles = ppl.Mixture([0.999, 0.001], [ppl.VonMises(3.1, 50), ppl.Uniform(-np.pi, np.pi)])
+    assert angles.support is ppl.supports.circle
+    contrasts = ppl.Mixture([0.5, 0.5], [ppl.ZeroSumNormal(1), ppl.ZeroSumNormal(2)])
+    assert_expectations(alone(contrasts, shape=3), (lambda d: d.x**2, 2.5 * 2 / 3))
+
+
 def test_bounds_that_depend_on_other_variables():
     @ppl.model
     def model():

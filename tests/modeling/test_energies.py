@@ -76,3 +76,17 @@ def test_plaquettes(sampler):
         return -(x[1:, 1:] * x[1:, :-1] * x[:-1, 1:] * x[:-1, :-1]).sum() - 0.5 * x.sum()
 
     assert "general conditionals" in check(declared(GRID, (-1, 1), energy), sampler)
+
+
+def test_an_energy_that_ignores_edge_weights_is_pointed_out(recwarn):
+    @ppl.model
+    def magnet(graph, couplings):
+        u, v = ppl.field("x", graph).pairs()
+        ppl.energy("H", -(couplings * u * v).sum())
+
+    graph = ppl.Graph(3, [(0, 1), (1, 2)], weights=[1, -2])
+    assert magnet(graph, graph.weights).log_density({"x": 1}) == -1
+    assert magnet(ppl.Graph(graph.n, graph.edges), 1).log_density({"x": 1}) == 2
+    assert not recwarn
+    with pytest.warns(UserWarning, match="energy 'H' does not use them"):
+        magnet(graph, 1)

@@ -5,6 +5,7 @@ Their densities are with respect to length, area or volume within the space of z
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from ppl.distributions.whitening import Mapped
 from ppl.expressions.external import external
 from ppl.expressions.graph.node import Shape
 from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.axes import Axes, axes_of
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
 from ppl.expressions.special.functions import LOG_SQRT_2PI
@@ -96,7 +98,7 @@ class ICAR(Scaled):
                 "For an adjacency matrix W, write ppl.Graph.from_sparse(W)."
             )
         self.sigma = self.parameter("sigma", sigma, positive)
-        self.event_shape = tuple(graph.shape)
+        self.event_shape, self.sites = tuple(graph.shape), axes_of(graph)
         self.ends, self.weights = np.asarray(graph.edges, np.intp).T, np.asarray(graph.weights)
         for edge in np.flatnonzero(self.weights <= 0)[:1]:
             raise ValueError(f"ICAR needs positive weights, but edge {edge} has {self.weights[edge]:g}.")
@@ -106,6 +108,10 @@ class ICAR(Scaled):
         self.precision = _Pinned(csgraph.laplacian(adjacency + adjacency.T), self.support.lasts)
         # Kirchhoff: a part's nonzero eigenvalues multiply to its size times the determinant with one site pinned.
         self.log_determinant = self.precision.log_determinant() + np.log(self.support.sizes).sum()
+
+    def labelled_axes(self) -> Iterator[tuple[str, Axes]]:
+        yield from super().labelled_axes()
+        yield "graph", self.sites
 
     def standard_log_density(self, z: Tensor) -> Tensor:
         sites, alone = self.support.flat(z), self.support.lasts[~self.support.tied]

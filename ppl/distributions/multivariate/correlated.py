@@ -35,7 +35,7 @@ class Elliptical(Mapped, Extensible):
             raise ValueError(f"{kind}'s mu has shape {centre.shape}, but its {self.form} has {matrix.shape}.")
         self.mu = self.parameter("mu", centre if centre.ndim else centre[None], event_ndim=1)
         self.matrix = self.parameter(self.form, matrix, LowerFactor() if self.form == "chol" else Symmetric())
-        self.factor = matrix if self.form == "chol" else linalg.factor_of(matrix)
+        self.factor = self.matrix if self.form == "chol" else linalg.factor_of(self.matrix)
 
     def check(self) -> None:
         super().check()

@@ -20,6 +20,7 @@ from ppl.expressions.loops.bodies import tracer
 from ppl.expressions.loops.scan import scan
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.axes import Axes, joined
 from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, moveaxis, stack
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
@@ -67,6 +68,13 @@ class HiddenMarkov(Series):
     def shape(self) -> Shape:
         steps = self.mixture.batch_shape[-1:] or (1,) * bool(self.batch_shape)
         return self.batch_shape + steps + self.event_shape
+
+    def labelled_axes(self) -> Iterator[tuple[str, Axes]]:
+        states = self.parameters["initial"].axes[-1:]
+        for axis in self.parameters["transition"].axes[-2:]:
+            states = joined(states, (axis,), "HiddenMarkov's transition")
+        yield from super().labelled_axes()
+        yield from self.mixture.labelled_axes()
 
     def conditions(self) -> Iterator[Tensor]:
         yield from super().conditions()

@@ -1,5 +1,6 @@
 """Users' data, as they hold it, turned into clean arrays; and the words for pointing at one element."""
 
+import datetime
 import decimal
 import numbers
 from typing import Any
@@ -13,10 +14,11 @@ _REAL = (numbers.Real, decimal.Decimal, np.bool_)
 
 def as_array(data: Any, what: str = "data") -> Array:
     """Numbers from a list, an array or a data frame's column. Missing entries become NaN."""
-    if isinstance(data, np.ma.MaskedArray):
+    rows = data if isinstance(data, list | tuple) else [data]
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, rows))):
         raise TypeError(
-            f"The {what} is a masked array, whose mask would be lost here. Only a likelihood's own data may be "
-            "masked; elsewhere use .filled(value), or leave the masked rows out."
+            f"The {what} is or holds a masked array, whose mask would be lost here. Only a likelihood's own "
+            "data may be masked; elsewhere use .filled(value), or leave the masked rows out."
         )
     if hasattr(data, "tocsr"):
         raise TypeError(
@@ -28,6 +30,11 @@ def as_array(data: Any, what: str = "data") -> Array:
         raise ValueError(f"The {what} is not a rectangular array: its rows differ in length.") from error
     if array.dtype.kind in "biuf":
         return array
+    if array.dtype.kind == "c":
+        raise TypeError(f"The {what} must be real numbers, but is complex. Use its .real and .imag apart.")
+    kinds = set(map(type, array.flat)) if array.dtype.kind == "O" else {object}
+    if kinds and kinds <= {bool, np.bool_}:  # As pandas leaves a mask after fillna.
+        return array.astype(bool)
     values = np.empty(array.shape)
     item: Any
     for index, item in np.ndenumerate(array):
@@ -37,10 +44,13 @@ def as_array(data: Any, what: str = "data") -> Array:
             values[index] = item
         else:
             shown = item.item() if isinstance(item, np.str_) else item
-            raise TypeError(
-                f"The {what} must be real numbers, but has {shown!r}{position(index)}. "
-                "To index by labels, declare dims={...} and use .sel(...)."
-            )
+            if isinstance(item, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
+                advice = " Count time in a unit, as in (dates - dates.min()) / np.timedelta64(1, 'D')."
+            else:
+                advice = " To index by labels, declare dims={...} and use .sel(...)." * (
+                    not np.iscomplexobj(item)
+                )
+            raise TypeError(f"The {what} must be real numbers, but has {shown!r}{position(index)}.{advice}")
     return values
 
 

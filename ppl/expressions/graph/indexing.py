@@ -9,7 +9,7 @@ from ppl.expressions.graph import ops
 from ppl.expressions.graph.bounds import bounds
 from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.movement import broadcast, contiguous, take, view
-from ppl.expressions.graph.node import Node, const, value_of
+from ppl.expressions.graph.node import Node, Shape, const, value_of
 from ppl.native.memory import Array
 
 
@@ -69,6 +69,11 @@ def _expand(key: tuple[Any, ...], source: Node, name: str) -> list[tuple[Any, in
                     f"A mask of shape {item.shape} does not fit {name}, of shape {source.shape}."
                 )
             parts = list(np.nonzero(item))
+        elif _may_be_mask(item, source.shape[axis:]):
+            raise IndexError(
+                f"The index into {name} has only 0.0 and 1.0, and the shape of a mask. "
+                "Say which it is, with .astype(bool) or .astype(int)."
+            )
         for part in parts:
             entries.append((part if part is None else check_index(part, source.shape[axis], name), axis))
             axis += part is not None
@@ -79,14 +84,29 @@ def _is_mask(item: Any) -> bool:
     return isinstance(item, np.ndarray) and item.dtype == bool
 
 
+def _may_be_mask(item: Any, shape: Shape) -> bool:
+    """Floats are taken as indices, but a mask too becomes floats when a data frame has had a gap in it."""
+    floats = isinstance(item, np.ndarray) and item.dtype.kind == "f" and item.ndim > 0
+    return floats and shape[0] > 2 and item.shape == shape[: item.ndim] and bool(np.isin(item, (0, 1)).all())
+
+
 def _entry(item: Any, name: str) -> Any:
     if isinstance(item, Node):
-        return value_of(item).astype(bool if item.dtype == "bool" else float) if item.constant else item
+        return value_of(item).astype(item.dtype) if item.constant else item
     if item is None or item is ... or isinstance(item, slice):
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         return operator.index(item)
-    return as_array(item, f"index into {name}")
+    array = as_array(item, f"index into {name}")
+    if array.dtype != bool and (isinstance(item, list) or np.asarray(item).dtype == object):
+        entries = np.asarray(item, object)
+        if not {bool, np.bool_}.isdisjoint(map(type, entries.flat)):
+            bad = np.reshape([not isinstance(entry, bool | np.bool_) for entry in entries.flat], array.shape)
+            raise IndexError(
+                f"The mask for {name} has {first(bad, array)}, among its True and False. "
+                "Say what that means, as mask.fillna(False).astype(bool) does."
+            )
+    return array
 
 
 def check_index(entry: Any, length: int, name: str) -> Any:

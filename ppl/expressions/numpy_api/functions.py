@@ -62,6 +62,11 @@ def floor_divide(a: Operand, b: Operand) -> Tensor:
     return quotient if "float" in (a.node.dtype, b.node.dtype) else astype(quotient, int)
 
 
+@spelt("round")
+def rounded(x: Operand, decimals: int = 0) -> Tensor:
+    return rint(as_tensor(x) * 10.0**decimals) / 10.0**decimals if decimals else rint(x)
+
+
 @spelt("clip")
 def clip(x: Operand, min: Operand = None, max: Operand = None) -> Tensor:
     x = as_tensor(x) if min is None else maximum(x, min)
@@ -132,7 +137,6 @@ _COMPOSED: dict[str, Callable[..., Tensor]] = {
     "reciprocal": lambda x: 1 / x,
     "ceil": lambda x: -floor(-x),
     "trunc": lambda x: sign(x) * floor(abs(x)),
-    "round": rint,
     "hypot": lambda a, b: sqrt(square(a) + square(b)),
     "cbrt": lambda x: sign(x) * abs(x) ** (1 / 3),
     "exp2": lambda x: 2.0**x,

@@ -67,6 +67,8 @@ def append(x: Operand, values: Operand, axis: int | None = None) -> Tensor:
 @spelt("take")
 def take(x: Operand, indices: Operand, axis: int | None = None) -> Tensor:
     source = reshape(x, -1) if axis is None else as_tensor(x)
+    if as_node(indices).dtype == "bool":
+        raise TypeError("np.take reads a mask as the indices 0 and 1. Write x[mask], or mask.astype(int).")
     return source[(*[slice(None)] * normalize_axis_index(axis or 0, source.ndim), indices)]
 
 
@@ -91,7 +93,8 @@ def diag(x: Operand) -> Tensor:
 def diff(x: Operand, n: int = 1, axis: int = -1) -> Tensor:
     result = moveaxis(x, axis, -1)
     for _ in range(n):
-        result = result[..., 1:] - result[..., :-1]
+        later, earlier = result[..., 1:], result[..., :-1]
+        result = later != earlier if result.dtype == bool else later - earlier
     return moveaxis(result, -1, axis)
 
 

@@ -1,6 +1,7 @@
 """What users hold: a thin wrapper that gives a node NumPy's operators and dispatch protocols."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
@@ -9,6 +10,7 @@ from ppl.expressions.graph import ops
 from ppl.expressions.graph.data import as_array
 from ppl.expressions.graph.indexing import index
 from ppl.expressions.graph.node import Input, Node, Shape, const, input_names, value_of
+from ppl.expressions.numpy_api.axes import Axes, axes_of, indexed, joined, multiplied
 
 F = TypeVar("F", bound=Callable[..., Any])
 Operand: TypeAlias = Any
@@ -16,25 +18,44 @@ Operand: TypeAlias = Any
 
 SPELLINGS: dict[str, Callable[..., Any]] = {}
 """What each NumPy or SciPy function does on tensors, by its name."""
+_KEEP_AXES = (np.where, np.clip, np.astype, np.round, np.copy)
 
 
-def _forward(name: str) -> Callable[..., "Tensor"]:
-    return lambda *args, **options: SPELLINGS[name](*args, **options)
+def _apply(function: Any, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    """One of NumPy's functions on tensors. Labelled axes are checked, and follow where it keeps them in place."""
+    axes: Axes = ()
+    if function in _KEEP_AXES or (isinstance(function, np.ufunc) and function.signature is None):
+        axes = functools.reduce(joined, map(axes_of, (*args, *options.values())))
+    elif function in (np.matmul, np.dot) and any(map(axes_of, args)) and {*map(np.ndim, args)} <= {1, 2}:
+        axes = multiplied(*map(_all_axes, args))
+    elif function is np.transpose and not any(order is not None for order in (*args[1:], *options.values())):
+        axes = _all_axes(args[0])[::-1]
+    result = _spelling(function.__name__)(*args, **options)
+    return Tensor(result.node, axes) if any(axes) else result
 
 
-def _reflected(name: str) -> Callable[..., "Tensor"]:
-    return lambda self, other: SPELLINGS[name](other, self)
+def _all_axes(value: Operand) -> Axes:
+    known = axes_of(value)
+    return (None,) * (np.ndim(value) - len(known)) + known
+
+
+def _forward(function: Any) -> Callable[..., "Tensor"]:
+    return lambda *args, **options: _apply(function, args, options)
+
+
+def _reflected(function: Any) -> Callable[..., "Tensor"]:
+    return lambda self, other: _apply(function, (other, self), {})
 
 
 class Tensor:
     """An array whose value depends on the model's variables."""
 
-    __slots__ = ("node",)
+    __slots__ = ("labelled_axes", "node")
     __array_priority__ = 1000
     __pandas_priority__ = 5000
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, labelled_axes: Axes = ()) -> None:
+        self.node, self.labelled_axes = node, labelled_axes
 
     @property
     def shape(self) -> Shape:
@@ -56,40 +77,42 @@ class Tensor:
     def T(self) -> "Tensor":
         return self.transpose()
 
-    __add__, __radd__ = _forward("add"), _reflected("add")
-    __sub__, __rsub__ = _forward("subtract"), _reflected("subtract")
-    __mul__, __rmul__ = _forward("multiply"), _reflected("multiply")
-    __truediv__, __rtruediv__ = _forward("divide"), _reflected("divide")
-    __floordiv__, __rfloordiv__ = _forward("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _forward("remainder"), _reflected("remainder")
-    __pow__, __rpow__ = _forward("power"), _reflected("power")
-    __matmul__, __rmatmul__ = _forward("matmul"), _reflected("matmul")
-    __and__, __rand__ = _forward("bitwise_and"), _reflected("bitwise_and")
-    __or__, __ror__ = _forward("bitwise_or"), _reflected("bitwise_or")
-    __xor__, __rxor__ = _forward("bitwise_xor"), _reflected("bitwise_xor")
-    __lt__, __le__ = _forward("less"), _forward("less_equal")
-    __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
-    __eq__, __ne__ = _forward("equal"), _forward("not_equal")  # type: ignore[assignment]
-    __neg__, __pos__ = _forward("negative"), _forward("positive")
-    __abs__, __invert__ = _forward("absolute"), _forward("invert")
+    __add__, __radd__ = _forward(np.add), _reflected(np.add)
+    __sub__, __rsub__ = _forward(np.subtract), _reflected(np.subtract)
+    __mul__, __rmul__ = _forward(np.multiply), _reflected(np.multiply)
+    __truediv__, __rtruediv__ = _forward(np.divide), _reflected(np.divide)
+    __floordiv__, __rfloordiv__ = _forward(np.floor_divide), _reflected(np.floor_divide)
+    __mod__, __rmod__ = _forward(np.remainder), _reflected(np.remainder)
+    __pow__, __rpow__ = _forward(np.power), _reflected(np.power)
+    __matmul__, __rmatmul__ = _forward(np.matmul), _reflected(np.matmul)
+    __and__, __rand__ = _forward(np.bitwise_and), _reflected(np.bitwise_and)
+    __or__, __ror__ = _forward(np.bitwise_or), _reflected(np.bitwise_or)
+    __xor__, __rxor__ = _forward(np.bitwise_xor), _reflected(np.bitwise_xor)
+    __lt__, __le__ = _forward(np.less), _forward(np.less_equal)
+    __gt__, __ge__ = _forward(np.greater), _forward(np.greater_equal)
+    __eq__, __ne__ = _forward(np.equal), _forward(np.not_equal)  # type: ignore[assignment]
+    __neg__, __pos__ = _forward(np.negative), _forward(np.positive)
+    __abs__, __invert__ = _forward(np.absolute), _forward(np.invert)
     __hash__ = object.__hash__
-    sum, mean, prod = _forward("sum"), _forward("mean"), _forward("prod")
-    var, std, cumsum = _forward("var"), _forward("std"), _forward("cumsum")
-    max, min, argmax, argmin = _forward("max"), _forward("min"), _forward("argmax"), _forward("argmin")
-    any, all, clip, dot = _forward("any"), _forward("all"), _forward("clip"), _forward("dot")
-    ravel, flatten, squeeze = _forward("ravel"), _forward("ravel"), _forward("squeeze")
-    swapaxes, repeat, take = _forward("swapaxes"), _forward("repeat"), _forward("take")
-    diagonal, trace, astype = _forward("diagonal"), _forward("trace"), _forward("astype")
+    sum, mean, prod = _forward(np.sum), _forward(np.mean), _forward(np.prod)
+    var, std, cumsum = _forward(np.var), _forward(np.std), _forward(np.cumsum)
+    max, min, argmax, argmin = _forward(np.max), _forward(np.min), _forward(np.argmax), _forward(np.argmin)
+    any, all, clip, dot = _forward(np.any), _forward(np.all), _forward(np.clip), _forward(np.dot)
+    ravel, flatten, squeeze = _forward(np.ravel), _forward(np.ravel), _forward(np.squeeze)
+    swapaxes, repeat, take = _forward(np.swapaxes), _forward(np.repeat), _forward(np.take)
+    diagonal, trace, astype = _forward(np.diagonal), _forward(np.trace), _forward(np.astype)
 
     def reshape(self, *shape: Any) -> "Tensor":
-        return _forward("reshape")(self, shape[0] if len(shape) == 1 else shape)
+        return _forward(np.reshape)(self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> "Tensor":
-        return _forward("transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+        return _forward(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
 
     def __getitem__(self, key: Any) -> "Tensor":
-        items = [as_node(k) if _holds_tensor(k) else k for k in (key if isinstance(key, tuple) else (key,))]
-        return Tensor(index(self.node, tuple(items), self._name()))
+        key = key if isinstance(key, tuple) else (key,)
+        items = [as_node(k) if _holds_tensor(k) else k for k in key]
+        node = index(self.node, tuple(items), self._name())
+        return Tensor(node, indexed(_all_axes(self), key) if any(self.labelled_axes) else ())
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
         raise TypeError(
@@ -107,11 +130,17 @@ class Tensor:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **options: Any) -> Any:
         if "out" in options:
             raise TypeError("A NumPy array cannot hold a model's variables: write a = a + b, not a += b.")
-        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return _spelling(name)(*args, **options)
+        if method != "__call__":
+            return _spelling(f"{ufunc.__name__}.{method}")(*args, **options)
+        return _apply(ufunc, args, options)
 
     def __array_function__(self, function: Any, _: Any, args: Any, options: Any) -> Any:
-        return _spelling(function.__name__)(*args, **options)
+        if function in (
+            np.linalg.diagonal,
+            np.linalg.trace,
+        ):  # Unlike their namesakes, they use the last axes.
+            args = (np.moveaxis(args[0], (-2, -1), (0, 1)),)
+        return _apply(function, args, options)
 
     def _known(self, advice: str) -> Any:
         if not self.node.constant:
@@ -134,9 +163,9 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         advice = (
-            "Write np.stack([a, b]) for np.array([a, b]); ppl.constant(data) for a data frame, a sparse matrix "
-            "or data indexed by a variable; ppl.logsumexp and ppl.softmax for SciPy's. "
-            "A masked array cannot be an operand, since its mask would be lost."
+            "Write np.stack([a, b]) for np.array([a, b]); ppl.constant(data) for an xarray DataArray, a data "
+            "frame or a sparse matrix on the left of a variable, and for data indexed by one; ppl.logsumexp and "
+            "ppl.softmax for SciPy's. A masked array cannot be an operand, since its mask would be lost."
         )
         return np.asarray(self._known(advice), dtype)
 
@@ -178,7 +207,7 @@ def as_node(value: Operand, what: str = "operand") -> Node:
 
 
 def as_tensor(value: Operand, what: str = "operand") -> Tensor:
-    return value if isinstance(value, Tensor) else Tensor(as_node(value, what))
+    return value if isinstance(value, Tensor) else Tensor(as_node(value, what), axes_of(value))
 
 
 def lift(op: ops.Elementwise) -> Callable[..., Tensor]:
