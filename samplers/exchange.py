@@ -235,7 +235,7 @@ def exchange(state: Any, target: Any, rng: Stream) -> int:
         if state.whole[direction]:
             distance = np.trunc(distance) + math.copysign(1.0, distance)
         displace(state, position, direction, distance, proposal)
-        proposed, rate = plugin.log_density(target, proposal), 0.0
+        proposed, change = plugin.log_density(target, proposal), -math.inf
         if proposed > -math.inf:
             copy_all(auxiliary.fields)
             _weight_at(auxiliary.density, auxiliary.parameters, position, proposal)
@@ -246,8 +246,8 @@ def exchange(state: Any, target: Any, rng: Stream) -> int:
                     return 0
             change = proposed - current - invoke(auxiliary.density, 0, 0)
             change += _weight_at(auxiliary.density, auxiliary.parameters, position, previous)
-            rate = 1.0 if change >= 0 else math.exp(change) if change > -700 else 0.0
-        if plugin.uniform(rng) < rate:
+        accepted, rate = plugin.metropolis(change, rng)
+        if accepted:
             current = proposed
             for i in range(target.dim):
                 position[i] = proposal[i]

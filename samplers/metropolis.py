@@ -7,16 +7,33 @@ from typing import Any
 import numpy as np
 
 from ppl import plugin
-from ppl.plugin import Array, Kernel, Sampler, State, Target
+from ppl.plugin import Array, Handle, Kernel, Record, Sampler, Stream, Target
 from ppl.plugin.lowlevel import aligned
 from ppl.plugin.proposals import (
     Proposal,
+    ProposalTable,
     checked_proposal,
     compile_proposal,
     proposal_kinds,
     proposal_table,
     propose,
 )
+
+
+class MetropolisState(Record):
+    position: Array
+    candidate: Array
+    log_density: float = 0.0
+    accepted: bool = False
+    acceptance_rate: float = 0.0
+
+
+class DistributionState(MetropolisState):
+    proposal: Handle
+
+
+class TableState(MetropolisState):
+    table: ProposalTable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,14 +57,16 @@ class Metropolis(Sampler):
         object.__setattr__(self, "proposal", checked_proposal(self.proposal))
         object.__setattr__(self, "handles", proposal_kinds(self.proposal))
 
-    def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
-        state = {"position": position, "candidate": aligned(target.dim), "log_density": 0.0}
+    def init(self, target: Target, position: Array, rng: np.random.Generator) -> MetropolisState:
+        candidate = aligned(target.dim)
         if hasattr(self.proposal, "indptr"):
-            return {**state, **proposal_table(target, self.proposal)}
-        return {**state, "proposal": compile_proposal(target, self.proposal)}
+            table = proposal_table(target, self.proposal)
+            return TableState(position=position, candidate=candidate, table=table)
+        proposal = compile_proposal(target, self.proposal)
+        return DistributionState(position=position, candidate=candidate, proposal=proposal)
 
-    def kernel(self, target: Target, state: State) -> Kernel:
-        return _step if "proposal" in state else _step_by_table
+    def kernel(self, target: Target, state: MetropolisState) -> Kernel:
+        return _step_by_table if isinstance(state, TableState) else _step
 
     def __repr__(self) -> str:
         proposal: Any = self.proposal
@@ -56,29 +75,29 @@ class Metropolis(Sampler):
         return f"Metropolis({getattr(proposal, '__name__', proposal)})"
 
 
-def _step(state: Any, target: Any, rng: Any) -> int:
-    return _decide(state, target, rng, propose(state.proposal, rng, state.candidate))
+def _step(state: DistributionState, target: Target, rng: Stream) -> int:
+    return _accept_or_reject(state, target, rng, propose(state.proposal, rng, state.candidate))
 
 
-def _step_by_table(state: Any, target: Any, rng: Any) -> int:
-    row, chance = int(state.position[0] - state.lowest), plugin.uniform(rng)
-    first, last = state.starts[row], state.starts[row + 1] - 1
-    while first < last:  # The row's last move also takes what rounding left over.
+def _step_by_table(state: TableState, target: Target, rng: Stream) -> int:
+    table = state.table
+    row, quantile = int(state.position[0] - table.lowest), plugin.uniform(rng)
+    first, last = table.starts[row], table.starts[row + 1] - 1
+    while first < last:  # Bisection. The row's last move is also taken if its sum was rounded below 1.
         middle = (first + last) // 2
-        first, last = (first, middle) if chance < state.cumulative[middle] else (middle + 1, last)
-    state.candidate[0] = state.lowest + state.ends[first]
-    return _decide(state, target, rng, state.ratios[first])
+        first, last = (first, middle) if quantile < table.cumulative[middle] else (middle + 1, last)
+    state.candidate[0] = table.lowest + table.ends[first]
+    return _accept_or_reject(state, target, rng, table.log_ratios[first])
 
 
 @plugin.inline
-def _decide(state: Any, target: Any, rng: Any, log_hastings: float) -> int:
+def _accept_or_reject(state: MetropolisState, target: Target, rng: Stream, log_hastings: float) -> int:
     if target.changed:
         state.log_density = plugin.log_density(target, state.position)
     log_density = plugin.log_density(target, state.candidate) if log_hastings > -math.inf else -math.inf
-    log_ratio = log_density - state.log_density + log_hastings
     # A pole of the density has no mass, and a chain that rounded onto it would never leave.
-    state.acceptance_rate = math.exp(min(log_ratio, 0.0)) if abs(log_density) < math.inf else 0.0
-    state.accepted = plugin.uniform(rng) < state.acceptance_rate
+    log_ratio = log_density - state.log_density + log_hastings if log_density < math.inf else -math.inf
+    state.accepted, state.acceptance_rate = plugin.metropolis(log_ratio, rng)
     if state.accepted:
         state.log_density = log_density
         for i in range(target.dim):

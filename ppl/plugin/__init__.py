@@ -1,6 +1,14 @@
 """The plugin interface: the names that docs/plugins.md documents. Its submodules serve special kinds of sampler."""
 
-from ppl.engine.kernel import OK, log_density, log_density_and_gradient, log_likelihood, stopped
+from ppl.engine.kernel import (
+    OK,
+    acceptance_probability,
+    log_density,
+    log_density_and_gradient,
+    log_likelihood,
+    metropolis,
+    stopped,
+)
 from ppl.engine.registry import find_sampler
 from ppl.engine.sampler import Assigned, Kernel, Sampler, SamplerSpec, State
 from ppl.engine.sweep import Sweep, adapt, advance, reports

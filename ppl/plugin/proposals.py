@@ -3,7 +3,7 @@
 The block is on the user's scale. The Hastings ratio always comes from the proposal's own density.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,9 +22,17 @@ from ppl.finite.matrices import entries, require_connected, reverse_entries, tra
 from ppl.native.jit import inline
 from ppl.native.memory import Array
 from ppl.native.random import Stream
-from ppl.native.record import Handle
+from ppl.native.record import Handle, Workspace
 
-__all__ = ["Proposal", "checked_proposal", "compile_proposal", "proposal_kinds", "proposal_table", "propose"]
+__all__ = [
+    "Proposal",
+    "ProposalTable",
+    "checked_proposal",
+    "compile_proposal",
+    "proposal_kinds",
+    "proposal_table",
+    "propose",
+]
 
 Proposal: TypeAlias = Distribution | Callable[[Any], Distribution] | Any
 """A displacement's distribution, a function from the current value to a distribution, or a matrix."""
@@ -105,12 +113,21 @@ def compile_proposal(target: Target, proposal: Proposal) -> Context:
     return target.replica.bind(target.replica.density.cached(("proposal", target.names, draw.node), build))
 
 
-def proposal_table(target: Target, matrix: Any) -> Mapping[str, Any]:
-    """A checked matrix as rows to draw from. Row i stands for the variable's value `lowest + i`.
+class ProposalTable(Workspace):
+    """A transition matrix as compressed sparse rows. Row i stands for the variable's value `lowest + i`."""
 
-    Entries `starts[i]` to `starts[i + 1]` are the moves from it: their `ends`, `cumulative` chances and
-    log Hastings `ratios`.
-    """
+    lowest: float
+    starts: Array
+    """Entries `starts[i]` to `starts[i + 1]` of the arrays below are the moves from row i."""
+    ends: Array
+    cumulative: Array
+    """The running sum of each row's probabilities."""
+    log_ratios: Array
+    """log q(start | end) - log q(end | start)."""
+
+
+def proposal_table(target: Target, matrix: Any) -> ProposalTable:
+    """A matrix from `checked_proposal`, as a table for a kernel to draw from."""
     part = target.parts[0]
     if target.dim != 1:
         raise ValueError(
@@ -123,20 +140,20 @@ def proposal_table(target: Target, matrix: Any) -> Mapping[str, Any]:
             f"{part.bounds[0]:g} to {part.bounds[1]:g}."
         )
 
-    def build() -> Mapping[str, Any]:
+    def build() -> ProposalTable:
         _require_reach(target, matrix)
-        _, ends, chances = entries(matrix)
-        steps = chances.copy()
+        _, ends, probabilities = entries(matrix)
+        steps = probabilities.copy()
         steps[matrix.indptr[1:-1]] -= 1  # Each row sums to 1, so the running sum starts again from 0.
         with np.errstate(divide="ignore"):
-            ratios = np.log(reverse_entries(matrix)) - np.log(chances)
-        return {
-            "lowest": float(part.bounds[0]),
-            "starts": matrix.indptr.astype(np.int64),
-            "ends": ends.astype(np.int64),
-            "cumulative": np.cumsum(steps),
-            "ratios": ratios,
-        }
+            log_ratios = np.log(reverse_entries(matrix)) - np.log(probabilities)
+        return ProposalTable(
+            lowest=float(part.bounds[0]),
+            starts=matrix.indptr.astype(np.int64),
+            ends=ends.astype(np.int64),
+            cumulative=np.cumsum(steps),
+            log_ratios=log_ratios,
+        )
 
     return target.replica.density.cached(("proposal", target.names, target.sampler), build)
 

@@ -19,14 +19,15 @@ from ppl.plugin import (
     SamplerSpec,
     Stream,
     Target,
+    acceptance_probability,
     adapt,
     advance,
     copy_all,
     inline,
     jit,
+    metropolis,
     reports,
     stopped,
-    uniform,
 )
 from ppl.plugin.lowlevel import address, copy_bytes, invoke
 from ppl.plugin.tempering import PathSampler, diverged
@@ -245,11 +246,11 @@ def _swap_neighbours(state: TemperingState, rng: Stream) -> None:
     betas, log_ratios, headings, last = seen.betas, seen.log_ratios, seen.headings, len(rungs) - 1
     for k in range(last):
         possible = log_ratios[k] > -math.inf
-        change = (betas[k + 1] - betas[k]) * (log_ratios[k] - log_ratios[k + 1])
-        probability = math.exp(min(change, 0.0)) if possible else 0.0
+        change = (betas[k + 1] - betas[k]) * (log_ratios[k] - log_ratios[k + 1]) if possible else -math.inf
+        probability = acceptance_probability(change)
         total += probability
         seen.rejections[k] += (1 - probability) * possible
-        if k % 2 == state.parity and uniform(rng) < probability:
+        if k % 2 == state.parity and metropolis(change, rng)[0]:
             hotter, colder = address(rungs[k].point), address(rungs[k + 1].point)
             copy_bytes(spare, hotter, state.spare.size)
             copy_bytes(hotter, colder, state.spare.size)
