@@ -84,7 +84,7 @@ class Distribution:
         wanted = ", or ".join(" and ".join(form.split()) for form in forms if form)
         raise TypeError(f"{type(self).__name__} takes {wanted}, but got {' and '.join(names) or 'none'}.")
 
-    def spread(self, sigma: Operand, name: str, precision: Operand) -> Tensor:
+    def declare_scale(self, sigma: Operand, name: str, precision: Operand) -> Tensor:
         """Declare a scale that is given as `sigma`, or as a precision, or is 1."""
         if self.given("sigma", name, "", **{"sigma": sigma, name: precision}) == name:
             return 1 / fn.sqrt(self.parameter(name, precision, positive))
@@ -100,7 +100,7 @@ class Distribution:
         for component in self.components():
             yield from component.family()
 
-    def labelled_axes(self) -> Iterator[tuple[str, Axes]]:
+    def parameter_axes(self) -> Iterator[tuple[str, Axes]]:
         """Each parameter's name and axes, lined up with those of the value."""
         for name, (_, _, own, _, known) in self.parameters.items():
             axes = (None,) * own + known
@@ -112,7 +112,7 @@ class Distribution:
 
     def require_aligned(self, axes: Axes) -> None:
         """Refuse labelled parameters that disagree with each other, or with these axes of the value."""
-        for name, own in self.labelled_axes():
+        for name, own in self.parameter_axes():
             axes = joined(axes, own, f"{type(self).__name__}'s {name}")
 
     @property
@@ -141,7 +141,7 @@ class Distribution:
         raise NotImplementedError(f"{type(self).__name__} must define `log_density(self, x)`.")
 
     def tails(self, x: Tensor) -> Tails:
-        """log P(X <= x) and log P(X > x). It may assume an x in the support and below its upper end."""
+        """The log-CDF and log-survival at x, which may be assumed in the support and below its upper end."""
         raise ValueError(
             f"{type(self).__name__} has no CDF, so it cannot be truncated or censored."
             + " To give it one, define its method `tails`." * (self.proper and not self.event_ndim)
@@ -152,7 +152,7 @@ class Distribution:
         return as_tensor(False)
 
     def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """The least x whose tails reach these two logs, which belong to one probability."""
+        """The inverse CDF at p, given as log(p) and log(1 - p) so that both tails keep their digits."""
         shape = np.broadcast_shapes(lower.shape, self.batch_shape)
         return search(self.tails_anywhere, self.interval(), broadcast_to(lower, shape), upper)
 

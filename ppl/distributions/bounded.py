@@ -17,7 +17,7 @@ from ppl.expressions.special.incomplete import Tails, beta_tails, both_tails, fr
 
 
 def _with_edges(support: Interval, *shapes: Tensor) -> Interval:
-    """An edge belongs only if its shape is known to give it a density. So data there are refused by row."""
+    """Close an edge only if a known shape gives it a density above 0. Otherwise data there are an error."""
     closed = [shape.node.constant and bool((value_of(shape.node) <= 1).any()) for shape in shapes]
     return replace(support, closed=(closed[0], closed[-1]))
 
@@ -28,7 +28,7 @@ class LogNormal(Distribution):
     support = positive
 
     def __init__(self, mu: Operand = 0.0, sigma: Operand = None, tau: Operand = None) -> None:
-        self.normal = Normal(self.parameter("mu", mu), self.spread(sigma, "tau", tau))
+        self.normal = Normal(self.parameter("mu", mu), self.declare_scale(sigma, "tau", tau))
 
     def log_density(self, x: Tensor) -> Tensor:
         return self.normal.log_density(fn.log(x)) - fn.log(x)

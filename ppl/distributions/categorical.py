@@ -29,9 +29,8 @@ from ppl.expressions.special.incomplete import Tails, from_smaller
 def pick(table: Tensor, k: Tensor) -> Tensor:
     """Entry k of the last axis, where the other axes broadcast with k. Out of range, the nearest entry."""
     last = table.shape[-1] - 1
-    if (
-        table.ndim > 1 and last < reductions.SHORT_AXIS
-    ):  # Selections fuse with the loop, where a gather would not.
+    if table.ndim > 1 and last < reductions.SHORT_AXIS:
+        # Selections fuse with the loop, where a gather would not.
         *columns, result = reductions.unstack(table)
         for index in reversed(range(last)):
             result = fn.where(k <= index, columns[index], result)
@@ -58,7 +57,7 @@ def choose(weights: Tensor, u: Tensor) -> Tensor:
 class Classes(Distribution):
     """A distribution with a probability `p` for each class along the last axis."""
 
-    def chances(self, p: Operand, logit_p: Operand) -> None:
+    def declare_probabilities(self, p: Operand, logit_p: Operand) -> None:
         if self.given("p", "logit_p", p=p, logit_p=logit_p) == "p":
             self.p = self.parameter("p", p, simplex)
             self.logits = logits_of(self.p)
@@ -71,7 +70,7 @@ class Categorical(Classes):
     """Class k, counted from 0, with probability `p[k]`, or in proportion to exp(`logit_p[k]`)."""
 
     def __init__(self, p: Operand = None, logit_p: Operand = None) -> None:
-        self.chances(p, logit_p)
+        self.declare_probabilities(p, logit_p)
         self.support = Integers(0, self.p.shape[-1] - 1)
 
     def log_density(self, x: Tensor) -> Tensor:
@@ -119,7 +118,7 @@ class Multinomial(Classes):
 
     def __init__(self, n: Operand, p: Operand = None, logit_p: Operand = None) -> None:
         self.n = self.parameter("n", n, counts)
-        self.chances(p, logit_p)
+        self.declare_probabilities(p, logit_p)
         self.event_shape = self.p.shape[-1:]
         self.support = Compositions(self.n)
 

@@ -105,7 +105,7 @@ class Normal(Symmetric):
 
     def __init__(self, mu: Operand = 0.0, sigma: Operand = None, tau: Operand = None) -> None:
         self.location = self.mu = self.parameter("mu", mu)
-        self.scale = self.sigma = self.spread(sigma, "tau", tau)
+        self.scale = self.sigma = self.declare_scale(sigma, "tau", tau)
 
     def standard_log_density(self, z: Tensor) -> Tensor:
         return -0.5 * fn.square(z) - LOG_SQRT_2PI
@@ -131,7 +131,7 @@ class StudentT(Symmetric):
     def __init__(self, nu: Operand, mu: Operand = 0.0, sigma: Operand = None, lam: Operand = None) -> None:
         self.nu = self.parameter("nu", nu, positive)
         self.location = self.parameter("mu", mu)
-        self.scale = self.spread(sigma, "lam", lam)
+        self.scale = self.declare_scale(sigma, "lam", lam)
 
     def standard_log_density(self, z: Tensor) -> Tensor:
         peak = special.rising_excess(self.nu / 2, 0.5) - LOG_SQRT_2PI
@@ -241,13 +241,14 @@ class SkewNormal(LocationScale):
     ) -> None:
         self.alpha = self.parameter("alpha", alpha)
         self.location = self.parameter("mu", mu)
-        self.scale = self.spread(sigma, "tau", tau)
+        self.scale = self.declare_scale(sigma, "tau", tau)
 
     def standard_log_density(self, z: Tensor) -> Tensor:
         return _skewed(z, self.alpha)
 
     def standard_tails(self, z: Tensor) -> Tails:
-        # Owen's T cancels in the thin tail, so that is integrated. The thick one is the rest of 2 Phi(-|z|).
+        # The formula with Owen's T loses all digits in the thin tail, so that tail is found by quadrature.
+        # The two tails beyond |z| sum to 2 Phi(-|z|), which gives the thick one.
         size, skew = special.magnitude(z), special.magnitude(self.alpha)
         steepness = 1 + fn.square(skew)
         reach = fn.stop_gradient(80 / steepness / (size + fn.sqrt(fn.square(size) + 80 / steepness)))
@@ -271,7 +272,7 @@ class HalfNormal(Folded):
     whole = Normal()
 
     def __init__(self, sigma: Operand = None, tau: Operand = None) -> None:
-        self.scale = self.sigma = self.spread(sigma, "tau", tau)
+        self.scale = self.sigma = self.declare_scale(sigma, "tau", tau)
 
 
 class HalfStudentT(Folded):
@@ -279,7 +280,7 @@ class HalfStudentT(Folded):
 
     def __init__(self, nu: Operand, sigma: Operand = None, lam: Operand = None) -> None:
         self.whole = StudentT(self.parameter("nu", nu, positive))
-        self.scale = self.spread(sigma, "lam", lam)
+        self.scale = self.declare_scale(sigma, "lam", lam)
 
 
 class HalfCauchy(Folded):

@@ -39,9 +39,9 @@ def _log_choose(n: Tensor, k: Tensor) -> Tensor:
 
 
 class Trials(Distribution):
-    """Independent trials that succeed with chance `p`. `logit` is its log-odds, where the graph has them."""
+    """Independent trials that succeed with probability `p`. `logit` is its log-odds, where the graph has them."""
 
-    def chance(self, p: Operand, logit_p: Operand) -> None:
+    def declare_probability(self, p: Operand, logit_p: Operand) -> None:
         if self.given("p", "logit_p", p=p, logit_p=logit_p) == "p":
             self.p = self.parameter("p", p, unit_interval)
             self.logit = special.argument_of(ops.expit, self.p)
@@ -52,7 +52,7 @@ class Trials(Distribution):
     def logs(self) -> tuple[Tensor, Tensor]:
         """log(p) and log(1 - p)."""
         if self.logit is None:
-            return special.log_chances(self.p)
+            return special.log_probabilities(self.p)
         return -fn.softplus(-self.logit), -fn.softplus(self.logit)
 
     def failure(self) -> Tensor:
@@ -60,12 +60,12 @@ class Trials(Distribution):
 
 
 class Bernoulli(Trials):
-    """1 with chance `p`, or with log-odds `logit_p`; else 0."""
+    """1 with probability `p`, or with log-odds `logit_p`; else 0."""
 
     support = Integers(0, 1)
 
     def __init__(self, p: Operand = None, logit_p: Operand = None) -> None:
-        self.chance(p, logit_p)
+        self.declare_probability(p, logit_p)
 
     def log_density(self, x: Tensor) -> Tensor:
         if self.p.shape and not self.p.node.constant:  # One special function a row, not one for each outcome.
@@ -83,11 +83,11 @@ class Bernoulli(Trials):
 
 
 class Binomial(Trials):
-    """Successes in `n` trials, each with chance `p` or log-odds `logit_p`."""
+    """Successes in `n` trials, each with probability `p` or log-odds `logit_p`."""
 
     def __init__(self, n: Operand, p: Operand = None, logit_p: Operand = None) -> None:
         self.n = self.parameter("n", n, counts)
-        self.chance(p, logit_p)
+        self.declare_probability(p, logit_p)
         self.support = Integers(0, self.n)
 
     def log_density(self, x: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class Binomial(Trials):
 
 
 class BetaBinomial(Distribution):
-    """Successes in `n` trials that share a chance drawn from Beta(`alpha`, `beta`)."""
+    """Successes in `n` trials that share a probability drawn from Beta(`alpha`, `beta`)."""
 
     MOST_TERMS = 10**8
 
@@ -174,7 +174,7 @@ class Poisson(Distribution):
 
 
 class NegativeBinomial(Distribution):
-    """Mean `mu` and variance mu + mu^2 / `alpha`; or the failures before `n` successes of chance `p`."""
+    """Mean `mu` and variance mu + mu^2 / `alpha`; or the failures before `n` successes of probability `p`."""
 
     support = counts
 
@@ -182,17 +182,21 @@ class NegativeBinomial(Distribution):
         self, mu: Operand = None, alpha: Operand = None, p: Operand = None, n: Operand = None
     ) -> None:
         self.given("mu alpha", "p n", "mu n", "p alpha", mu=mu, alpha=alpha, p=p, n=n)
-        mean = self.parameter("mu", mu, nonnegative) if p is None else self.parameter("p", p, _SOME_CHANCE)
+        mean = (
+            self.parameter("mu", mu, nonnegative)
+            if p is None
+            else self.parameter("p", p, _POSITIVE_PROBABILITY)
+        )
         self.alpha = (
             self.parameter("alpha", alpha, positive) if n is None else self.parameter("n", n, positive)
         )
         self.mu = mean if p is None else self.alpha * (1 - mean) / mean
 
     def log_density(self, x: Tensor) -> Tensor:
-        # A Poisson's terms and corrections to them, which vanish instead of cancelling as alpha grows.
+        # Written as a Poisson's terms plus corrections, so that no digits are lost as alpha grows.
         mu, alpha = self.mu, self.alpha
         spread = fn.log1p(mu * (1 / alpha))
-        if _large(x):  # Unless alpha is larger still, those terms are far larger than their sum.
+        if _large(x):  # For huge counts those terms nearly cancel, so a beta function is used.
             choices = -fn.log(alpha + x) - special.log_beta(alpha, x + 1)
             return choices - alpha * spread - fn.strong_multiply(x, fn.log1p(alpha / mu))
         poisson = fn.strong_multiply(x, special.log_factors(mu)) - fn.gammaln(x + 1)
@@ -216,16 +220,16 @@ class NegativeBinomial(Distribution):
         )
 
 
-_SOME_CHANCE = Interval(0, 1, closed=(False, True))
+_POSITIVE_PROBABILITY = Interval(0, 1, closed=(False, True))
 
 
 class Geometric(Distribution):
-    """The trial, counted from 1, of the first success of chance `p`."""
+    """The trial, counted from 1, of the first success of probability `p`."""
 
     support = Integers(1)
 
     def __init__(self, p: Operand) -> None:
-        self.success, self.failure = special.log_chances(self.parameter("p", p, _SOME_CHANCE))
+        self.success, self.failure = special.log_probabilities(self.parameter("p", p, _POSITIVE_PROBABILITY))
 
     def log_density(self, x: Tensor) -> Tensor:
         return self.success + fn.strong_multiply(x - 1, self.failure)

@@ -118,10 +118,10 @@ class Mixture(Distribution):
             return np.broadcast_shapes(self.w.shape, self.parts[0].batch_shape)[:-1]
         return super().batch_shape
 
-    def labelled_axes(self) -> Iterator[tuple[str, Axes]]:
-        yield from super().labelled_axes()
+    def parameter_axes(self) -> Iterator[tuple[str, Axes]]:
+        yield from super().parameter_axes()
         classes = self.parameters["w"].axes[-1:]
-        for name, axes in (found for part in self.parts for found in part.labelled_axes()):
+        for name, axes in (found for part in self.parts for found in part.parameter_axes()):
             if self.stacked and (at := len(axes) - self.event_ndim - 1) >= 0:
                 classes = joined(classes, axes[at : at + 1], f"Mixture's {name}")
                 axes = axes[:at] + axes[at + 1 :]
@@ -202,7 +202,7 @@ class ZeroInflated(Wrapper):
     def log_density(self, x: Tensor) -> Tensor:
         inner = self.dist.log_density_anywhere(x)
         at_zero = _log_weighted_sum([special.complement(self.psi), self.psi], [as_tensor(0.0), inner])
-        return fn.where(x == 0, at_zero, special.log_chances(self.psi)[0] + inner)
+        return fn.where(x == 0, at_zero, special.log_probabilities(self.psi)[0] + inner)
 
     def tails(self, x: Tensor) -> Tails:
         lower, upper = self.dist.tails_anywhere(x)
@@ -223,7 +223,7 @@ class Hurdle(ZeroInflated):
         self._inflate(psi, dist)
 
     def log_density(self, x: Tensor) -> Tensor:
-        above, zero = special.log_chances(self.psi)
+        above, zero = special.log_probabilities(self.psi)
         # The zeros are replaced, so that data make no infinite constants in the branch that they do not take.
         return fn.where(x == 0, zero, above + self.dist.log_density_anywhere(fn.where(x == 0, 1, x)))
 

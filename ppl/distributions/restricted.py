@@ -38,9 +38,9 @@ class Wrapper(Distribution):
     def components(self) -> list[Distribution]:
         return [self.dist]
 
-    def labelled_axes(self) -> Iterator[tuple[str, Axes]]:
-        yield from super().labelled_axes()
-        yield from self.dist.labelled_axes()
+    def parameter_axes(self) -> Iterator[tuple[str, Axes]]:
+        yield from super().parameter_axes()
+        yield from self.dist.parameter_axes()
 
     def conditions(self) -> Iterator[Tensor]:
         yield from super().conditions()
@@ -202,7 +202,7 @@ class Ordered(Wrapper):
     """The product of `dist`'s densities along the last axis, restricted to increasing values.
 
     With identical components that is the law of their sorted draws, and it is normalised. Otherwise the
-    chance of their being in order is unknown: it is left out, and there are no forward draws.
+    probability of their being in order is unknown: it is left out, and there are no forward draws.
     """
 
     def __init__(self, dist: Distribution) -> None:

@@ -113,7 +113,7 @@ class Interval(Support):
         return sides.get(0), sides.get(1)
 
     def narrowed(self, lower: Tensor | None, upper: Tensor | None) -> "Interval":
-        """The part from `lower` to `upper`, both included. An end that only may move is taken as closed."""
+        """The part from `lower` to `upper`, both included. An end that a latent bound may move is closed."""
         ends, closed = list(self.limits()), [self._closed(0), self._closed(1)]
         for side, (new, inner) in enumerate(((lower, fn.maximum), (upper, fn.minimum))):
             if new is None:
@@ -148,12 +148,12 @@ class Interval(Support):
             if lower is not None and upper is not None:
                 inside = lower + (upper - lower) * fn.expit(free)
                 inside = inside if inside.node.op is fn.expit(free).node.op else fn.minimum(inside, upper)
-                slope = fn.log(upper - lower) - fn.softplus(free) - fn.softplus(-free)
+                log_derivative = fn.log(upper - lower) - fn.softplus(free) - fn.softplus(-free)
             elif lower is not None or upper is not None:
-                inside, slope = upper - fn.exp(free) if lower is None else lower + fn.exp(free), free
+                inside, log_derivative = upper - fn.exp(free) if lower is None else lower + fn.exp(free), free
             else:
                 continue
-            value, log_jacobian = fn.where(mask, inside, value), fn.where(mask, slope, log_jacobian)
+            value, log_jacobian = fn.where(mask, inside, value), fn.where(mask, log_derivative, log_jacobian)
         return value, log_jacobian
 
     def unconstrain(self, x: Tensor) -> Tensor:
@@ -365,12 +365,12 @@ class Increasing(Support):
         lower, upper = self.within.limits()
         if not self._shared():
             values: list[Tensor] = []
-            slopes = []
+            log_derivatives = []
             for part in reductions.unstack(free):
-                value, slope = self._next(free.shape, values).constrain(part)
+                value, log_derivative = self._next(free.shape, values).constrain(part)
                 values.append(value)
-                slopes.append(broadcast_to(slope, part.shape))
-            return stack(values, -1), stack(slopes, -1)
+                log_derivatives.append(broadcast_to(log_derivative, part.shape))
+            return stack(values, -1), stack(log_derivatives, -1)
         if lower is not None and upper is not None:
             gaps, logs = simplex.constrain(free)
             value = lower + (upper - lower) * reductions.cumsum(gaps[..., :-1], -1)

@@ -92,9 +92,8 @@ class Dimensions:
         labels = _present(values, name)
         if labels.ndim != 1:
             raise ValueError(f"The labels of dimension {name!r} must be a list, or its length.")
-        distinct = pd.Index(
-            canonical_labels(labels) if labels.dtype.kind == "U" else labels, tupleize_cols=False
-        )
+        tuples = labels.dtype.kind == "U" and np.strings.startswith(labels, "(").any()  # Their text can vary.
+        distinct = pd.Index(canonical_labels(labels) if tuples else labels, tupleize_cols=False)
         for row in np.flatnonzero(distinct.duplicated())[:1]:
             raise ValueError(
                 f"Label {_shown(labels[row])} at row {row} of dimension {name!r} repeats. "

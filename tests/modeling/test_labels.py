@@ -101,6 +101,11 @@ def test_a_tuple_as_one_label_and_new_tuples():
     assert old == 30 and abs(new) < 6
 
 
+def test_a_tuple_that_repeats_in_another_type():
+    with pytest.raises(ValueError, match="at row 1 of dimension 'group' repeats"):
+        groups([("a", 1), ("a", np.int64(1))])
+
+
 def test_text_is_never_run():
     labels = ["(print('a'), 1)", "(np.load('a'), 1)", "(0, 1]", "(a, b)", "b'", "2020-13-45"]
     assert len(set(canonical_labels(labels))) == len(labels)

@@ -31,7 +31,7 @@ class Scaled(Mapped):
     def _scale(self) -> Tensor:
         return self.sigma[(..., *[None] * self.event_ndim)] if self.sigma.ndim else self.sigma
 
-    def freedom(self, x: Tensor) -> int:
+    def degrees_of_freedom(self, x: Tensor) -> int:
         return math.prod(self.support.free_shape(x.shape[x.ndim - self.event_ndim :]))
 
     def to_value(self, z: Tensor) -> Tensor:
@@ -41,7 +41,9 @@ class Scaled(Mapped):
         return x / self._scale()
 
     def log_density(self, x: Tensor) -> Tensor:
-        return self.standard_log_density(self.to_standard(x)) - self.freedom(x) * fn.log(self.sigma)
+        return self.standard_log_density(self.to_standard(x)) - self.degrees_of_freedom(x) * fn.log(
+            self.sigma
+        )
 
 
 class ZeroSumNormal(Scaled):
@@ -73,7 +75,10 @@ class ZeroSumNormal(Scaled):
         return super().term(x)
 
     def standard_log_density(self, z: Tensor) -> Tensor:
-        return -0.5 * fn.square(z).sum(tuple(range(-self.event_ndim, 0))) - self.freedom(z) * LOG_SQRT_2PI
+        return (
+            -0.5 * fn.square(z).sum(tuple(range(-self.event_ndim, 0)))
+            - self.degrees_of_freedom(z) * LOG_SQRT_2PI
+        )
 
     def standard_draw(self, rng: Random, shape: Shape) -> Tensor:
         self._require_axes(shape)
@@ -109,14 +114,14 @@ class ICAR(Scaled):
         # Kirchhoff: a part's nonzero eigenvalues multiply to its size times the determinant with one site pinned.
         self.log_determinant = self.precision.log_determinant() + np.log(self.support.sizes).sum()
 
-    def labelled_axes(self) -> Iterator[tuple[str, Axes]]:
-        yield from super().labelled_axes()
+    def parameter_axes(self) -> Iterator[tuple[str, Axes]]:
+        yield from super().parameter_axes()
         yield "graph", self.sites
 
     def standard_log_density(self, z: Tensor) -> Tensor:
         sites, alone = self.support.flat(z), self.support.lasts[~self.support.tied]
         roughness = (self.weights * fn.square(sites[..., self.ends[0]] - sites[..., self.ends[1]])).sum(-1)
-        constant = 0.5 * self.log_determinant - self.freedom(z) * LOG_SQRT_2PI
+        constant = 0.5 * self.log_determinant - self.degrees_of_freedom(z) * LOG_SQRT_2PI
         return as_tensor(constant - 0.5 * (roughness + fn.square(sites[..., alone]).sum(-1)))
 
     def standard_draw(self, rng: Random, shape: Shape) -> Tensor:

@@ -66,7 +66,7 @@ class CorrelationFactor(LowerFactor):
             for values, shift in ((fn.tanh(free), 0), (log_sech, 1))
         )
         factor = (shares + np.eye(n)) * fn.exp(reductions.cumsum(passed, -1))
-        # Each sech enters its own element's slope twice, and once that of each later free element of its row.
+        # The Jacobian is triangular. Each sech is in it twice for its own element, and once for each later one.
         return factor, log_sech * (rows - columns + 1)
 
     def unconstrain(self, x: Tensor) -> Tensor:
@@ -99,9 +99,9 @@ class Correlation(CorrelationFactor):
     def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
         factor, log_jacobian = super().constrain(free)
         n = factor.shape[-1]
-        slopes = _log_sech(free) * (n - 1 - np.tril_indices(n, -1)[0])  # Powers of the factor's diagonal.
+        powers = _log_sech(free) * (n - 1 - np.tril_indices(n, -1)[0])  # Of the factor's diagonal.
         matrix = fn.where(np.eye(n, dtype=bool), 1.0, factor @ transposed(factor))
-        return matrix, log_jacobian + slopes
+        return matrix, log_jacobian + powers
 
     def unconstrain(self, x: Tensor) -> Tensor:
         return super().unconstrain(linalg.factor_of(x))

@@ -49,11 +49,8 @@ class HiddenMarkov(Series):
                 f"HiddenMarkov's emission is a Mixture's comp_dists, one for each of {count} states."
             )
             raise
-        self.emission, self.support, self.event_shape = (
-            emission,
-            self.mixture.support,
-            self.mixture.event_shape,
-        )
+        self.emission = emission
+        self.support, self.event_shape = self.mixture.support, self.mixture.event_shape
         self.time_axis = -1 - self.mixture.event_ndim
 
     def components(self) -> list[Distribution]:
@@ -69,18 +66,18 @@ class HiddenMarkov(Series):
         steps = self.mixture.batch_shape[-1:] or (1,) * bool(self.batch_shape)
         return self.batch_shape + steps + self.event_shape
 
-    def labelled_axes(self) -> Iterator[tuple[str, Axes]]:
+    def parameter_axes(self) -> Iterator[tuple[str, Axes]]:
         states = self.parameters["initial"].axes[-1:]
         for axis in self.parameters["transition"].axes[-2:]:
             states = joined(states, (axis,), "HiddenMarkov's transition")
-        yield from super().labelled_axes()
-        yield from self.mixture.labelled_axes()
+        yield from super().parameter_axes()
+        yield from self.mixture.parameter_axes()
 
     def conditions(self) -> Iterator[Tensor]:
         yield from super().conditions()
         yield from (valid.all(-1) if valid.ndim else valid for valid in self.mixture.conditions())
 
-    def _evidence(self, x: Tensor, gaps: bool = False) -> Tensor:
+    def _log_emissions(self, x: Tensor, gaps: bool = False) -> Tensor:
         """Each step's log-density in each state, as (time, ..., state). The first includes `initial`.
 
         With `gaps`, a step that is NaN says nothing.
@@ -96,13 +93,15 @@ class HiddenMarkov(Series):
             logs = parts[0].log_density_anywhere(x[(..., None, *[slice(None)] * self.mixture.event_ndim)])
         else:
             logs = stack([broadcast_to(part.log_density_anywhere(x), shape) for part in parts], -1)
-        first, chances = (np.arange(steps) == 0)[:, None], self.initial[..., None, :]
+        first, probabilities = (np.arange(steps) == 0)[:, None], self.initial[..., None, :]
         logs = fn.where(absent[..., None], 0.0, logs)
-        logs = logs + fn.where(first, fn.log(fn.where(chances > 0, chances, 1.0)), 0.0)
-        logs = logs if _is_positive(self.initial.node) else fn.where(first & (chances == 0), -np.inf, logs)
+        logs = logs + fn.where(first, fn.log(fn.where(probabilities > 0, probabilities, 1.0)), 0.0)
+        logs = (
+            logs if _is_positive(self.initial.node) else fn.where(first & (probabilities == 0), -np.inf, logs)
+        )
         return moveaxis(broadcast_to(logs, (*shape, self.initial.shape[-1])), -2, 0)
 
-    def _filter(self, evidence: Tensor) -> tuple[Tensor, Tensor]:
+    def _filter(self, emissions: Tensor) -> tuple[Tensor, Tensor]:
         """The forward algorithm: log-weights of the states given the series so far, and each step's log-density.
 
         The scalings that keep the weights in range cancel in the sum of those densities, so the gradient treats
@@ -122,58 +121,63 @@ class HiddenMarkov(Series):
             following = reductions.logsumexp(weights[..., None] + fn.log(matrix), -2)
             return following - fn.stop_gradient(total)[..., None], (weights, total)
 
-        # If every move is possible, a weight that underflows can never matter again. Otherwise it can.
+        # If every transition is possible, a state whose weight underflows is refilled at the next step. Otherwise
+        # it could be lost for good, so the weights are kept as logs.
         if _is_positive(matrix.node):
-            shift = fn.stop_gradient(evidence.max(-1))
-            weights, totals = scan(plain, np.ones(evidence.shape[1:]), fn.exp(evidence - shift[..., None]))[1]
+            shift = fn.stop_gradient(emissions.max(-1))
+            weights, totals = scan(plain, np.ones(emissions.shape[1:]), fn.exp(emissions - shift[..., None]))[
+                1
+            ]
         else:
-            shift, (weights, totals) = (
-                as_tensor(0.0),
-                scan(in_logs, np.zeros(evidence.shape[1:]), evidence)[1],
-            )
+            shift = as_tensor(0.0)
+            weights, totals = scan(in_logs, np.zeros(emissions.shape[1:]), emissions)[1]
         last = (np.arange(len(totals)) == len(totals) - 1).reshape(-1, *[1] * (totals.ndim - 1))
         densities = fn.where(last, totals, fn.stop_gradient(totals)) + shift
         return weights, fn.where(densities > -np.inf, densities, -np.inf)
 
     def step_log_densities(self, x: Tensor) -> Tensor:
-        return moveaxis(self._filter(self._evidence(x))[1], 0, -1)
+        return moveaxis(self._filter(self._log_emissions(x))[1], 0, -1)
 
     def term_with_gaps(self, x: Tensor) -> Tensor:
         """Each series' log-density, without its steps that are NaN."""
-        return self.guarded(self._filter(self._evidence(x, gaps=True))[1].sum(0))
+        return self.guarded(self._filter(self._log_emissions(x, gaps=True))[1].sum(0))
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
-        def step(chances: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
-            state = choose(chances, u)
-            return broadcast_to(pick(transposed(self.transition), state[..., None]), chances.shape), state
+        def step(probabilities: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+            state = choose(probabilities, u)
+            return broadcast_to(
+                pick(transposed(self.transition), state[..., None]), probabilities.shape
+            ), state
 
         steps, series = self.length(shape), shape[: self.time_axis]
         first = broadcast_to(self.initial, (*series, self.initial.shape[-1]))
         return self._emitted(rng, moveaxis(scan(step, first, rng.uniform((steps, *series)))[1], 0, -1), shape)
 
     def imputed(self, rng: Random, x: Tensor) -> Tensor:
-        states = self._states(self._evidence(x, gaps=True))
+        states = self._states(self._log_emissions(x, gaps=True))
         return fn.where(x == x, x, self._emitted(rng, states.draw(rng, states.shape), x.shape))
 
     def _emitted(self, rng: Random, states: Tensor, shape: Shape) -> Tensor:
         certain = fn.astype(states[..., None] == np.arange(self.initial.shape[-1]), float)
         return Mixture(certain, self.emission).draw(rng, shape)
 
-    def _states(self, evidence: Tensor) -> "HiddenStates":
-        return HiddenStates(self.transition, moveaxis(self._filter(evidence)[0], 0, -2))
+    def _states(self, emissions: Tensor) -> "HiddenStates":
+        return HiddenStates(self.transition, moveaxis(self._filter(emissions)[0], 0, -2))
 
     def _given(self, y: Operand) -> Tensor:
-        """The evidence in a user's series, which may be a masked array."""
+        """`_log_emissions` for a user's series, which may be a masked array."""
         if not isinstance(y, np.ma.MaskedArray):
-            return self._evidence(self._point(y))
-        return self._evidence(fn.where(np.ma.getmaskarray(y), np.nan, self._point(y.filled(0))), gaps=True)
+            return self._log_emissions(self._point(y))
+        return self._log_emissions(
+            fn.where(np.ma.getmaskarray(y), np.nan, self._point(y.filled(0))), gaps=True
+        )
 
     def state_probabilities(self, y: Operand) -> Any:
         """Each state's probability at each step, given the whole series: shape (..., time, state)."""
-        evidence = self._given(y)
-        free = tracer(evidence.shape)  # They are the derivatives of the log-density in the evidence.
-        slopes = gradient(self._filter(Tensor(free))[1].sum().node, [free])
-        return numbers_if_known(moveaxis(Tensor(substitute(slopes, {free: evidence.node})[0]), 0, -2))
+        emissions = self._given(y)
+        free = tracer(emissions.shape)  # They are the derivatives of the log-density in these.
+        derivatives = gradient(self._filter(Tensor(free))[1].sum().node, [free])
+        return numbers_if_known(moveaxis(Tensor(substitute(derivatives, {free: emissions.node})[0]), 0, -2))
 
     def likeliest_states(self, y: Operand) -> Any:
         """The most probable path of states given the series, by Viterbi's algorithm."""
@@ -181,8 +185,8 @@ class HiddenMarkov(Series):
         def forward(best: Tensor, logs: Tensor) -> tuple[Tensor, Tensor]:
             return ((best + logs)[..., None] + fn.log(self.transition)).max(-2), best + logs
 
-        evidence = self._given(y)
-        weights = scan(forward, np.zeros(evidence.shape[1:]), evidence)[1]
+        emissions = self._given(y)
+        weights = scan(forward, np.zeros(emissions.shape[1:]), emissions)[1]
         path = _backwards(self.transition, weights, lambda logs, _: logs.argmax(-1), None)
         return value_of(path.node).astype(int) if path.node.constant else path
 
@@ -192,7 +196,7 @@ class HiddenMarkov(Series):
 
 
 class HiddenStates(Distribution):
-    """A path, drawn from its end: a state has its filtered weight, times its chance of leading to the next."""
+    """A path by forward filtering and backward sampling, from the filtered log-weights of the states."""
 
     def __init__(self, transition: Tensor, log_weights: Tensor) -> None:
         self.transition = self.parameter("transition", transition, event_ndim=2)
@@ -217,7 +221,7 @@ class HiddenStates(Distribution):
 
 
 def _backwards(transition: Tensor, log_weights: Tensor, select: Any, noise: Tensor | None) -> Tensor:
-    """A path along the last axis, each state selected by its weight and its chance of leading to the next."""
+    """A path along the last axis, each state selected by its weight and its probability of leading to the next."""
 
     def step(leads: Tensor, x: tuple[Tensor, Tensor | None]) -> tuple[Tensor, Tensor]:
         state = select(x[0] + fn.log(leads), x[1])
@@ -227,7 +231,7 @@ def _backwards(transition: Tensor, log_weights: Tensor, select: Any, noise: Tens
 
 
 def _is_positive(node: Node) -> bool:
-    """Whether the graph shows that some probabilities have no zeros among them, but by chance or underflow."""
+    """Whether the graph shows that some probabilities have no zeros among them, but by accident or underflow."""
     if node.constant:
         return bool((value_of(node) > 1e-100).all())
     if isinstance(node.op, Accumulate):
@@ -236,8 +240,7 @@ def _is_positive(node: Node) -> bool:
         return not isinstance(node.op.placement, Matrix) and _is_positive(node.args[0])
     if node.op in (ops.add, ops.subtract, ops.multiply, ops.divide):
         return all(map(_is_positive, node.args))
-    if (
-        logits := logits_of(Tensor(node))
-    ) is not None:  # Unless some are masked out by a huge negative number.
+    if (logits := logits_of(Tensor(node))) is not None:
+        # A softmax is positive, unless some classes are masked out by a huge negative number.
         return all((value_of(x) > -200).all() for x in walk([logits.node]) if x.constant and not x.args)
     return node.op is ops.expit or (isinstance(node.op, Input) and node.dtype == "float")

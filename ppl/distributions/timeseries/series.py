@@ -117,7 +117,7 @@ class AR(Series, Mapped):
                 "AR's rho needs a weight for at least one lag, after the intercept if it has one."
             )
         self.intercept, self.weights = weights[0] if constant else as_tensor(0.0), weights[constant:]
-        self.sigma = self.spread(sigma, "tau", tau)
+        self.sigma = self.declare_scale(sigma, "tau", tau)
         self._start(init_dist, steps)
 
     def _start(self, init_dist: Distribution | None, steps: int | None) -> None:
@@ -186,13 +186,14 @@ class AR(Series, Mapped):
         return self._joined(x[..., : self.order], self._noise(x))
 
     def to_value(self, z: Tensor) -> Tensor:
-        return self._pushed(z, self._pushes(z[..., self.order :]))
+        return self._propagated(z, self._innovations(z[..., self.order :]))
 
-    def _pushes(self, noise: Tensor) -> Tensor:
+    def _innovations(self, noise: Tensor) -> Tensor:
+        """What each step adds to the weighted sum of its lags, the intercept included."""
         return self.intercept[..., None] + self.sigma[..., None] * noise
 
-    def _pushed(self, x: Tensor, pushes: Tensor, present: Tensor | None = None) -> Tensor:
-        """x's first values, then each later one from its push and its lags, unless it is `present` in x."""
+    def _propagated(self, x: Tensor, innovations: Tensor, present: Tensor | None = None) -> Tensor:
+        """x's first values, then each later one from its innovation and lags, unless it is `present` in x."""
 
         def step(lags: tuple[Tensor, ...], row: tuple[Tensor, ...]) -> tuple[tuple[Tensor, ...], Tensor]:
             value = row[0]
@@ -202,11 +203,11 @@ class AR(Series, Mapped):
             return (value, *lags[:-1]), value
 
         first = x[..., : self.order]
-        rows = [pushes, *(() if present is None else (a[..., self.order :] for a in (present, x)))]
+        rows = [innovations, *(() if present is None else (a[..., self.order :] for a in (present, x)))]
         rest = scan(step, tuple(reductions.unstack(first)[::-1]), tuple(moveaxis(a, -1, 0) for a in rows))[1]
         return self._joined(first, moveaxis(rest, 0, -1))
 
-    def _filtered(self, x: Tensor, pushes: Tensor, present: Tensor) -> Tensor:
+    def _filtered(self, x: Tensor, innovations: Tensor, present: Tensor) -> Tensor:
         """The log-density of the later values that are present, by Kalman's filter on the last few values."""
         stack, order = np.broadcast_shapes(x.shape[:-1], self.batch_shape), self.order
         weights = shaping.stack([broadcast_to(weight, stack) for weight in self.weights], -1)
@@ -214,9 +215,9 @@ class AR(Series, Mapped):
         def step(
             state: tuple[Tensor, Tensor], row: tuple[Tensor, ...]
         ) -> tuple[tuple[Tensor, Tensor], Tensor]:
-            (means, cov), (push, value, seen) = state, row
+            (means, cov), (innovation, value, seen) = state, row
             cross = (cov * weights[..., None, :]).sum(-1)
-            mean, variance = push + (weights * means).sum(-1), self.sigma**2 + (weights * cross).sum(-1)
+            mean, variance = innovation + (weights * means).sum(-1), self.sigma**2 + (weights * cross).sum(-1)
             column = concatenate([variance[..., None], cross[..., :-1]], -1)
             rest = concatenate([cross[..., :-1, None], cov[..., :-1, :-1]], -1)
             gain = fn.where(seen[..., None], column / variance[..., None], 0.0)
@@ -225,7 +226,7 @@ class AR(Series, Mapped):
             return (means, cov), fn.where(seen, Normal(mean, fn.sqrt(variance)).log_density(value), 0.0)
 
         start = broadcast_to(x[..., order - 1 :: -1], (*stack, order)), np.zeros((*stack, order, order))
-        rows = tuple(moveaxis(a, -1, 0) for a in (pushes, x[..., order:], present[..., order:]))
+        rows = tuple(moveaxis(a, -1, 0) for a in (innovations, x[..., order:], present[..., order:]))
         return as_tensor(scan(step, start, rows)[1]).sum(0)
 
     def term_with_gaps(self, x: Tensor) -> Tensor:
@@ -239,25 +240,24 @@ class AR(Series, Mapped):
                 "later, or make it a prior and observe it with noise."
             )
         x = fn.where(present, x, 0.0)
-        pushes = self._pushes(as_tensor(np.zeros(x.shape[-1] - self.order)))
+        innovations = self._innovations(as_tensor(np.zeros(x.shape[-1] - self.order)))
         first = fn.where(started, self._first_log_densities(x).sum(-1), 0.0)
-        return self.guarded(first + self._filtered(x, pushes, present))
+        return self.guarded(first + self._filtered(x, innovations, present))
 
     def imputed(self, rng: Random, x: Tensor) -> Tensor:
-        """In a Gaussian model, the conditional mean under pushes with fresh noise is a conditional draw.
+        """A simulation smoother, after Durbin and Koopman (2002): draw innovations, then correct them by the data.
 
-        A push's conditional mean exceeds its own by sigma^2 times the log-density's slope, which spares a smoother.
+        The correction is sigma^2 times the gradient of the filter's log-density, so no backward pass is written out.
         """
         present, later = x == x, np.arange(x.shape[-1]) >= self.order
-        fresh = (
-            self.standard_draw(rng, x.shape) if self.init_dist.proper else np.nan
-        )  # For a series with no data.
+        # First values for a series that has no data.
+        fresh = self.standard_draw(rng, x.shape) if self.init_dist.proper else np.nan
         x = fn.where(present, x, fn.where(later, 0.0, fresh))
-        pushes = self._pushes(rng.normal((*x.shape[:-1], x.shape[-1] - self.order)))
-        free = tracer(pushes.shape)
-        slopes = gradient(self._filtered(x, Tensor(free), present).sum().node, [free])
-        moves = self.sigma[..., None] ** 2 * Tensor(substitute(slopes, {free: pushes.node})[0])
-        return self._pushed(x, pushes + moves, present)
+        innovations = self._innovations(rng.normal((*x.shape[:-1], x.shape[-1] - self.order)))
+        free = tracer(innovations.shape)
+        derivatives = gradient(self._filtered(x, Tensor(free), present).sum().node, [free])
+        moves = self.sigma[..., None] ** 2 * Tensor(substitute(derivatives, {free: innovations.node})[0])
+        return self._propagated(x, innovations + moves, present)
 
 
 class GaussianRandomWalk(AR):
@@ -272,5 +272,5 @@ class GaussianRandomWalk(AR):
         steps: int | None = None,
     ) -> None:
         self.intercept, self.weights = self.parameter("mu", mu), [as_tensor(1.0)]
-        self.sigma = self.spread(sigma, "tau", None)
+        self.sigma = self.declare_scale(sigma, "tau", None)
         self._start(init_dist, steps)

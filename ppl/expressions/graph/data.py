@@ -10,6 +10,11 @@ import numpy as np
 from ppl.native.memory import Array
 
 _REAL = (numbers.Real, decimal.Decimal, np.bool_)
+_TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
+_ADVICE: dict[tuple[type, ...], str] = {
+    _TIMES: " Count time in a unit, as in (dates - dates.min()) / np.timedelta64(1, 'D').",
+    (str, bytes, tuple): " To index by labels, declare dims={...} and use .sel(...).",
+}
 
 
 def as_array(data: Any, what: str = "data") -> Array:
@@ -44,12 +49,7 @@ def as_array(data: Any, what: str = "data") -> Array:
             values[index] = item
         else:
             shown = item.item() if isinstance(item, np.str_) else item
-            if isinstance(item, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
-                advice = " Count time in a unit, as in (dates - dates.min()) / np.timedelta64(1, 'D')."
-            else:
-                advice = " To index by labels, declare dims={...} and use .sel(...)." * (
-                    not np.iscomplexobj(item)
-                )
+            advice = "".join(text for types, text in _ADVICE.items() if isinstance(item, types))
             raise TypeError(f"The {what} must be real numbers, but has {shown!r}{position(index)}.{advice}")
     return values
 

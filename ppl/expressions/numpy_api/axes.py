@@ -27,12 +27,14 @@ _BY_POSITION = "or pass .to_numpy() to take data by position."
 
 
 def axes_of(value: Any) -> Axes:
-    """What a tensor, or pandas or xarray data, knows of its axes."""
+    """What a tensor, a graph, or pandas or xarray data, knows of its axes."""
+    if (own := getattr(value, "labelled_axes", None)) is not None:
+        return tuple(own)
     if hasattr(value, "iloc"):
         return tuple(None if _numbers_rows(index) else Axis(index.name, index) for index in value.axes)
     if hasattr(value, "dims") and hasattr(value, "indexes"):
         return tuple(Axis(dim, value.indexes.get(dim)) if n > 1 else None for dim, n in value.sizes.items())
-    return tuple(getattr(value, "labelled_axes", ()))
+    return ()
 
 
 def _numbers_rows(index: Any) -> bool:
@@ -43,8 +45,10 @@ def _numbers_rows(index: Any) -> bool:
 
 def joined(first: Axes, second: Axes, what: str = "An operand") -> Axes:
     """The axes of two arrays that are broadcast together. An error if their names or labels disagree with that."""
-    if not any(first) or not any(second):
-        return first if any(first) else second
+    if not any(first):
+        return second
+    if not any(second):
+        return first
     result = []
     for a, b in itertools.zip_longest(first[::-1], second[::-1]):
         if a and b and a.declared and b.declared:

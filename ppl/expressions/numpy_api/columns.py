@@ -7,22 +7,8 @@ from typing import Any
 
 from ppl.expressions.numpy_api.tensor import Tensor
 
-_OPERATORS = (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-)
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")
+_OPERATORS = (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne")
 
 
 def deferring(argument: Any) -> Any:

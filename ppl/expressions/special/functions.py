@@ -87,7 +87,7 @@ def argument_of(op: ops.Elementwise, y: Tensor) -> Tensor | None:
     return Tensor(node.args[0]) if node.op is op else None
 
 
-def log_chances(p: Tensor) -> tuple[Tensor, Tensor]:
+def log_probabilities(p: Tensor) -> tuple[Tensor, Tensor]:
     """log(p) and log(1 - p), taken from the predictor where p is a link function of one."""
     if (predictor := argument_of(NDTR, p)) is not None:
         return log_ndtr(predictor), log_ndtr(-predictor)
