@@ -76,8 +76,9 @@ def _defaults(space: Space, kinds: Mapping[str, str]) -> list[Assigned]:
     for name, kind in kinds.items():
         if kind not in DEFAULTS:
             raise ValueError(
-                f"No built-in sampler can move {name!r}, which is {_NOUNS[kind]}. Declare its elements one by one, "
-                "each given the earlier ones: a Multinomial is a sequence of Binomial shares."
+                f"No default sampler can move {name!r}, which is {_NOUNS[kind]}. Declare its elements one by one, "
+                "each given the earlier ones: a Multinomial is a sequence of Binomial shares. Or give it an init "
+                "and a sampler such as Metropolis(lambda k: ppl.Multinomial(n, (k + 1) / (k + 1).sum()))."
             )
         in_normaliser = inside and not inside.isdisjoint(space.moved_by([name]))
         groups.setdefault(("exchange", "") if in_normaliser else (DEFAULTS[kind], kind), []).append(name)

@@ -124,6 +124,7 @@ def model(function: Callable[P, object]) -> Callable[P, Model]:
             _current.reset(token)
         return Model(function.__name__, draft.variables, draft.dimensions)
 
+    vars(build)["builds_model"] = True  # For the advice to a user who forgets to call it.
     return build
 
 

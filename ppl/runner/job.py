@@ -54,9 +54,9 @@ def require_model(model: Any, verb: str) -> Model:
         return model
     if callable(model):
         name = getattr(model, "__name__", "model")
+        advice = "Call it" if hasattr(model, "builds_model") else "Mark it with @ppl.model, and call it"
         raise TypeError(
-            f"{verb} takes a model, but {name} is a function. Mark it with @ppl.model, and call it with its "
-            f"data: ppl.{verb}({name}(...))."
+            f"{verb} takes a model, but {name} is a function. {advice} with its data: ppl.{verb}({name}(...))."
         )
     raise TypeError(f"{verb} takes what a @ppl.model function returns, not {type(model).__name__}.")
 

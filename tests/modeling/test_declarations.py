@@ -257,3 +257,10 @@ def test_recorded_conditions_powers_and_empty_energies():
     np.testing.assert_allclose(draws["power"], 2.0 ** draws["k"].values, rtol=1e-14)
     assert az.summary(idata, var_names=["large"]).shape[0] == 1
     assert draws["node"].values.tolist() == ["(0, 0)", "(0, 1)"] and not draws["H"].values.any()
+
+
+def test_a_model_function_that_was_not_called():
+    with pytest.raises(TypeError, match=r"line is a function\. Call it with its data"):
+        ppl.sample(line)
+    with pytest.raises(TypeError, match=r"Mark it with @ppl\.model"):
+        ppl.sample(line.__wrapped__)
