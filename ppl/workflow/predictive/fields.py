@@ -1,35 +1,37 @@
-"""Draws of fields from their own law at given parameters, by a Markov chain whose length is measured first."""
+"""Draws of fields from their own law at given parameters, by Markov chains whose lengths are measured."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from ppl.compiler.program import Program
-from ppl.diagnostics import agree, ess, suggest_burn_in
-from ppl.distributions import Flat
+from ppl.compiler.program import Program, invoke
 from ppl.engine import plan
 from ppl.engine.assignment import assign
 from ppl.engine.chain import Chain
 from ppl.engine.initialize import find_start
-from ppl.engine.sweep import Sweep
+from ppl.engine.kernel import OK
+from ppl.engine.pilot import Pilot, set_noise, set_uniform, spread_out
+from ppl.engine.sweep import Sweep, advance
 from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.node import const
 from ppl.lowering.density import density_of
 from ppl.lowering.discrete.tallies import tallied
 from ppl.lowering.space import space_of
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Prior, Variable
-from ppl.native.failure import Control
+from ppl.modeling.submodels import fields_alone
+from ppl.native.failure import raise_failure
+from ppl.native.jit import entry
 from ppl.native.memory import Array, address_of
-from ppl.native.pool import in_threads
+from ppl.native.pool import Pool
 from ppl.native.random import child, generators
 from ppl.workflow.predictive.batches import require_room
 
 CHAINS = 4
-PILOTS = 7
-LONGEST_PILOT = 2**14
+PILOTS = 5
+LONGEST_RUN = 2**14
+WATCHED_SITES = 64
 
 
 def draw_fields(
@@ -43,108 +45,163 @@ def draw_fields(
     """Fields that share some energies. `parameters` has all else in those, with a first axis of `count` or 1."""
     variables = [model.fields[name] for name in names]
     require_room(count, sum(v.node.size * v.dtype.itemsize for v in variables))
-    law = _Law(model, names, energies, parameters)
-    varying = any((array != array[:1]).any() for array in parameters.values())
-    pilots = law.extremes(count) if varying else [0]
-    measured = [law.measure(draw, child(child(seed, 0), k)) for k, draw in enumerate(pilots)]
-    burn_in = max(transient + gap for transient, gap in measured)
-    # When the parameters change, each draw starts as far from its law as the first does.
-    gap = burn_in if varying else measured[0][1]
+    law = _Law(fields_alone(model, names, energies, parameters), parameters)
+    chains = [_FieldChain(law, child(seed, k)) for k in range(CHAINS)]
+    varying = [array.reshape(count, -1) for array in parameters.values() if (array != array[:1]).any()]
+    pilots = spread_out(np.hstack(varying, dtype=float), PILOTS) if varying else [0]
+    times, ordered = zip(*(_measure(chains, draw) for draw in pilots))
+    time, annealed = max(times), [start for start in ordered if np.ptp(start)]
+    witnesses = [_FieldChain(law, child(seed, CHAINS + k)) for k in range(CHAINS if varying else 0)]
     results = {v.name: np.empty((count, *v.shape), v.dtype) for v in variables}
     levels = {v.name: v.values for v in variables}
 
-    def run(k: int, control: Control) -> None:
-        chain = _FieldChain(law, k, child(child(seed, 1), k), control)
-        chain.run(burn_in)
+    def run(k: int) -> None:
+        chain = chains[k]
         for draw in range(k, count, CHAINS):
-            if control.stop:
+            if chain.control.stop:
                 return
-            law.set_parameters(chain.sweep, draw)
-            chain.run(gap, changed=True)
+            if varying:
+                chain.run(max(_burn_in(chain, witnesses[k], draw, annealed), math.ceil(2 * time)))
+            else:  # The pilot has left it in equilibrium.
+                chain.run(math.ceil(3 * time), changed=draw == k)
             for name in names:
-                levels[name].take(chain.sweep.replica[name], out=results[name][draw], mode="clip")
+                levels[name].take(chain.replica[name], out=results[name][draw], mode="clip")
 
-    in_threads(run, min(count, CHAINS))
+    pool = Pool()
+    try:
+        pool.map(run, min(count, CHAINS), [chain.control for chain in chains])
+    finally:
+        pool.close()
     return results
 
 
 class _Law:
-    """A model of the fields and their energies alone, in which every other variable is a number to set."""
+    """The fields' density at each draw of the parameters, and the statistics by which mixing is judged."""
 
-    def __init__(
-        self, model: Model, names: Sequence[str], energies: Sequence[str], parameters: Mapping[str, Array]
-    ) -> None:
-        variables = dict[str, Variable]()
-        variables |= {n: Prior(n, model.variables[n].node, (), Flat(), const(0.0)) for n in parameters}
-        variables |= {name: replace(model.fields[name], data=None) for name in names}
-        variables |= {name: model.energies[name] for name in energies}
-        alone = Model(model.name, variables, model.dimensions)
-        space = space_of(alone, parameters)
-        self.names, self.parameters = names, parameters
-        self.density, self.assigned = density_of(space), assign(alone, None, names)
-        totals = [movement.sum_over(space.raw[name]) for name in names]
-        # A flip of all sites hides from their total how slowly the rest changes, but not from its square.
-        centres = [space.raw[name].size * (len(model.fields[name].support) - 1) / 2 for name in names]
-        spreads = [ops.square(ops.subtract(total, centre)) for total, centre in zip(totals, centres)]
-        summaries = tallied(space, [sums.total(self.density.pieces), *totals, *spreads])
-        self.width = len(summaries)
-        self.summary = Program(
-            value=summaries[0], vector=movement.concatenate([movement.reshape(s, (1,)) for s in summaries])
+    def __init__(self, model: Model, parameters: Mapping[str, Array]) -> None:
+        space, self.names, self.parameters = space_of(model, parameters), list(model.fields), parameters
+        self.density, self.assigned = density_of(space), assign(model, None, self.names)
+        statistics = [sums.total(self.density.pieces)]
+        for name, field in model.fields.items():
+            codes, middle = (
+                movement.reshape(space.raw[name], (field.node.size,)),
+                (len(field.support) - 1) / 2,
+            )
+            # A weighted sum of some sites tells apart patterns that have the same energy and total.
+            sites = np.unique(np.linspace(0, codes.size - 1, WATCHED_SITES).astype(int))
+            weights = np.random.default_rng(0).normal(size=len(sites))
+            watched = ops.multiply(movement.take(codes, const(sites, "int")), const(weights))
+            for summed, centre in ((space.raw[name], codes.size * middle), (watched, weights.sum() * middle)):
+                # A flip of all sites hides from a sum how slowly the rest changes, but not from its square.
+                total = movement.sum_over(summed)
+                statistics += [total, ops.square(ops.subtract(total, centre))]
+        statistics = tallied(space, statistics)
+        self.width = len(statistics)
+        self.program = Program(
+            value=statistics[0], vector=movement.concatenate([movement.reshape(s, (1,)) for s in statistics])
         )
 
     def at(self, draw: int) -> dict[str, Array]:
         return {name: array[draw % len(array)] for name, array in self.parameters.items()}
 
-    def set_parameters(self, sweep: Sweep, draw: int) -> None:
-        for name, value in self.at(draw).items():
-            sweep.replica[name][...] = value
-
-    def extremes(self, count: int) -> list[int]:
-        """Draws that span the parameters' range, in the order of their total size."""
-        sizes = sum(abs(array).reshape(len(array), -1).sum(1) for array in self.parameters.values())
-        return sorted({*np.argsort(sizes)[np.linspace(0, count - 1, PILOTS).astype(int)].tolist()})
-
-    def measure(self, draw: int, seed: np.random.SeedSequence) -> tuple[int, int]:
-        """The sweeps that forget an ordered or a random start, and those between independent draws."""
-        import xarray as xr
-
-        def trace(k: int, control: Control) -> Array:
-            chain = _FieldChain(self, draw, child(child(seed, length), k), control, ordered=k % 2 == 1)
-            return chain.trace(length)
-
-        length = 128
-        while length <= LONGEST_PILOT:
-            traces = np.stack(in_threads(trace, CHAINS))
-            late = traces[:, length // 2 :]
-            time = np.nanmax([1, *(late[..., 0].size / ess(late, "mean"))])
-            if agree(late) and length >= 20 * time:
-                whole = xr.Dataset({"summary": (("chain", "draw", "k"), traces)})
-                return suggest_burn_in({"posterior": whole}), math.ceil(3 * time)
-            length *= 4 if length < 4096 else 2
+    def refusal(self, draw: int) -> ValueError:
         shown = ", ".join(f"{name} = {value:g}" for name, value in self.at(draw).items() if not value.shape)
-        raise ValueError(
+        return ValueError(
             f"Field {self.names[0]!r} has no reliable forward draws{' at ' * bool(shown)}{shown}: chains from "
-            f"different starts had not mixed after {LONGEST_PILOT} sweeps. Use ppl.sample with 'tempering'."
+            f"different starts had not mixed after {LONGEST_RUN} sweeps. Use ppl.sample with 'tempering', and "
+            "a finite penalty in place of any hard constraint."
         )
 
 
 class _FieldChain(Chain):
-    def __init__(
-        self, law: _Law, draw: int, seed: np.random.SeedSequence, control: Control, ordered: bool = False
-    ) -> None:
-        (rng, stream), sweep = generators(seed), Sweep(law.density, law.assigned, control)
-        self._summary, self._width = sweep.replica.bind(law.summary), law.width
-        scratch = np.empty(law.width)
+    def __init__(self, law: _Law, seed: np.random.SeedSequence) -> None:
+        self.rng, stream = generators(seed)
+        super().__init__(Sweep(law.density, law.assigned), stream)
+        self.law, self.statistics, self.row = law, self.replica.bind(law.program), np.empty(law.width)
+        self._row_address = address_of(self.row)
+        self.set_parameters(0)
+        self.find_start(0)
+        self.sweep.start(self.rng)
 
-        def log_density() -> float:
-            return self._summary(0, address_of(scratch))
+    def log_density(self) -> float:
+        return self.statistics(0, self._row_address)
 
-        law.set_parameters(sweep, draw)
-        if not (ordered and np.isfinite(log_density())):  # A new replica has code 0 on every site.
-            find_start(sweep.replica, law.at(draw), rng, log_density)
-        super().__init__(sweep.start(rng), stream)
+    def set_parameters(self, draw: int) -> None:
+        for name, value in self.law.at(draw).items():
+            self.replica[name][...] = value
+
+    def find_start(self, draw: int) -> Array:
+        find_start(self.replica, self.law.at(draw), self.rng, self.log_density)
+        return self.replica.codes.copy()
 
     def trace(self, count: int) -> Array:
-        rows = np.zeros((count, self._width))
-        self.run(count, plan.Plan(after=[plan.evaluate(self._summary).along(rows)]))
+        rows = np.zeros((count, self.law.width))
+        self.run(count, plan.Plan(after=[plan.evaluate(self.statistics).along(rows)]), changed=True)
         return rows
+
+
+def _measure(chains: Sequence[_FieldChain], draw: int) -> tuple[float, Array]:
+    """The autocorrelation time at one draw of the parameters, and an ordered start there."""
+    first = chains[0]
+    for chain in chains:
+        chain.set_parameters(draw)
+    pilot = Pilot(chains, lambda k, count: chains[k].trace(count), first.log_density, first.rng)
+    random = [first.find_start(draw) for _ in chains[1:]]
+    ordered = pilot.ordered(random[0])
+    states = [*random, ordered.copy()]
+    if (found := pilot.equilibrate(states, LONGEST_RUN)) is None:
+        raise first.law.refusal(draw)
+    for chain, state in zip(chains, states):
+        chain.replica.codes[:] = state
+    return found.time, ordered
+
+
+def _burn_in(chain: _FieldChain, witness: _FieldChain, draw: int, annealed: Sequence[Array]) -> int:
+    """Run the chain from noise and the witness from order until they meet, and return the sweeps that took.
+
+    This is our own check, for draws that mix more slowly than any that a pilot saw. Where two phases coexist,
+    the runs meet when either changes its phase, so they meet in each phase with that phase's probability.
+    """
+    chain.set_parameters(draw)
+    witness.set_parameters(draw)
+    codes, previous = chain.replica.codes, chain.replica.codes.copy()
+    set_noise(chain, chain.rng)
+    if chain.log_density() == -np.inf:
+        codes[:] = previous
+        if chain.log_density() == -np.inf:
+            chain.find_start(draw)
+    highest, best = set_uniform(witness, witness.log_density), witness.replica.codes.copy()
+    for start in annealed:
+        witness.replica.codes[:] = start
+        if (found := witness.log_density()) > highest:
+            highest, best = found, start
+    witness.replica.codes[:] = best if highest > -np.inf else witness.find_start(draw)
+    programs = chain.statistics.address, witness.statistics.address
+    sweeps = _meet(chain, witness, programs, chain.row, witness.row, LONGEST_RUN)
+    raise_failure()
+    if sweeps < 0:
+        raise RuntimeError("A compiled step of a field raised the exception above, or did not return OK.")
+    if sweeps > LONGEST_RUN:
+        raise chain.law.refusal(draw)
+    return sweeps
+
+
+@entry
+def _meet(one: Chain, other: Chain, programs: Any, row: Array, other_row: Array, most: int) -> int:
+    """The sweeps until each statistic has been as high in one chain as in the other, and as low; -1 on failure."""
+    above, below = np.zeros(row.size, np.bool_), np.zeros(row.size, np.bool_)
+    for sweeps in range(1, most + 1):
+        for chain in (one, other):
+            if advance(chain.sweep, chain.stream, False, sweeps == 1) != OK:
+                return -1
+        invoke(programs[0], 0, row)
+        invoke(programs[1], 0, other_row)
+        met = True
+        for k in range(row.size):
+            rounding = 1e-9 * (1 + abs(row[k]))
+            above[k] |= row[k] >= other_row[k] - rounding
+            below[k] |= row[k] <= other_row[k] + rounding
+            met &= above[k] & below[k]
+        if met or one.control.stop:
+            return sweeps
+    return most + 1

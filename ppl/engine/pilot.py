@@ -1,0 +1,166 @@
+"""Pilot runs: how fast a chain over some fields forgets its start, at fixed values of their parameters.
+
+One run cannot show that it is stuck in a metastable phase. So runs start both ordered and as noise, and are
+lengthened until they agree.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl.diagnostics import ess
+from ppl.engine.chain import Chain
+from ppl.engine.dispersal import disperse
+from ppl.engine.target import Target
+from ppl.native.memory import Array
+from ppl.native.pool import Pool
+
+LEAST_DRAWS, LEAST_ESS = 256, 48
+"""What the second halves of all runs together must hold, and be worth as independent draws."""
+SHORTEST_RUN = 32
+BRIEF = 8
+"""An autocorrelation time, in sweeps."""
+
+
+class Equilibrium(NamedTuple):
+    time: float
+    """The longest integrated autocorrelation time of a statistic, in sweeps."""
+    mean: Array
+    sd: Array
+    """Of each statistic. It is infinite for one that is constant but for rounding, which tells nothing."""
+
+
+def set_noise(chain: Chain, rng: np.random.Generator) -> None:
+    for target in chain.sweep.targets:
+        target.position[:] = rng.integers(_count_values(target), size=target.dim, dtype=np.uint8)
+
+
+def set_uniform(chain: Chain, log_density: Callable[[], float]) -> float:
+    """Give all sites of each field its best single value, and return the log-density there."""
+    chain.replica.codes[:] = 0
+    highest = log_density()
+    for target in chain.sweep.targets:
+        best = 0
+        for code in range(1, _count_values(target)):
+            target.position[:] = code
+            if (found := log_density()) > highest:
+                best, highest = code, found
+        target.position[:] = best
+    return highest
+
+
+def _count_values(target: Target) -> int:
+    return int(target.parts[0].bounds[1]) + 1
+
+
+class Pilot:
+    """Runs of chains whose blocks are fields, and whose parameters the caller has set alike. Each has a thread.
+
+    `trace(k, count)` runs chain k from altered values, and returns a row of statistics for each sweep.
+    `log_density()` is that of the first chain. A start is a copy of a replica's codes.
+    """
+
+    def __init__(
+        self,
+        chains: Sequence[Chain],
+        trace: Callable[[int, int], Array],
+        log_density: Callable[[], float],
+        rng: np.random.Generator,
+    ) -> None:
+        self._chains, self._trace, self._log_density, self._rng = chains, trace, log_density, rng
+        self._chain, self._codes = chains[0], chains[0].replica.codes
+
+    def log_density(self, start: Array) -> float:
+        self._codes[:] = start
+        return self._log_density()
+
+    def noise(self) -> Array | None:
+        """Independent, uniform values, unless a hard constraint forbids them."""
+        set_noise(self._chain, self._rng)
+        return self._codes.copy() if self._log_density() > -np.inf else None
+
+    def ordered(self, start: Array) -> Array:
+        """One value on all sites of each field. If a few sweeps from `start` reach a higher density, the
+        ordered phase is of another kind, and annealing looks for it.
+        """
+        self._codes[:] = start
+        self._trace(0, 8)
+        replica, typical, reached = self._chain.replica, self._codes.copy(), self._log_density()
+        if set_uniform(self._chain, self._log_density) < reached:
+            self._codes[:] = typical
+            seed = np.random.SeedSequence(int(self._rng.integers(2**63)))
+            disperse(lambda: replica, replica.space.model.priors, 0, seed)
+        return self._codes.copy()
+
+    def runs(self, states: Sequence[Array], longest: float) -> Iterator[Array]:
+        """The runs so far, with axes (run, sweep, statistic), at lengths that double up to `longest`.
+
+        There is a run from each of the `states`, which is updated in place.
+        """
+        chains, rows, length = self._chains, [list[Array]() for _ in states], 0
+
+        def extend(k: int) -> None:
+            for state, own in zip(states[k :: len(chains)], rows[k :: len(chains)]):
+                chains[k].replica.codes[:] = state
+                own.append(self._trace(k, max(length, SHORTEST_RUN)))
+                state[:] = chains[k].replica.codes
+
+        pool = Pool(len(chains))
+        try:
+            while length < longest:
+                pool.map(extend, len(chains), [chain.control for chain in chains])
+                length = max(2 * length, SHORTEST_RUN)
+                yield np.stack([np.concatenate(own) for own in rows])
+        finally:
+            pool.close()
+
+    def equilibrate(self, states: Sequence[Array], longest: float) -> Equilibrium | None:
+        """Run from each of the `states`, in place, until all agree. None if they do not within `longest` sweeps."""
+        starts = [state.copy() for state in states]
+        for series in self.runs(states, longest):
+            late = series[:, series.shape[1] // 2 :]
+            if (draws := len(late) * late.shape[1]) < LEAST_DRAWS:
+                continue
+            with np.errstate(invalid="ignore"):
+                varies = np.ptp(late, axis=(0, 1)) > 1e-9 * np.maximum(np.abs(late).max((0, 1)), 1)
+                mean, sd = late.mean((0, 1)), np.where(varies, late.std((0, 1)), np.inf)
+            # Differences between the runs count as autocorrelation here.
+            sizes = np.fmin(ess(late[..., varies], "mean"), draws)
+            # The kurtosis is about the draws for each one in a rare excursion. One long excursion shows
+            # nothing of how long such excursions last, however large the ESS.
+            kurtosis = np.square(np.square((late - mean)[..., varies] / sd[varies])).mean((0, 1))
+            enough = sizes >= np.where(draws / sizes > BRIEF, np.fmax(LEAST_ESS, 2 * kurtosis), LEAST_ESS)
+            if enough.all() and not all(map(self._is_trapped, starts, states)):
+                return Equilibrium(draws / sizes.min(initial=draws), mean, sd)
+        return None
+
+    def _is_trapped(self, start: Array, end: Array) -> bool:
+        """Whether a run has at most renamed the values, and hard constraints, not the cold, are to blame."""
+        renamed = np.zeros(256, np.uint8)
+        renamed[start] = end
+        if (renamed[start] != end).any():
+            return False
+        for target in self._chain.sweep.targets * 64:
+            self._codes[:] = end
+            site, count = self._rng.integers(target.dim), _count_values(target)
+            target.position[site] = (int(target.position[site]) + self._rng.integers(1, count)) % count
+            if self._log_density() > -np.inf:
+                return False
+        return True
+
+
+def spread_out(points: Array, count: int) -> dict[int, float]:
+    """Where to make pilot runs: some rows of `points`, each with the share of all rows that it is nearest to.
+
+    The first is central, and each next one is the farthest from all before it (Gonzalez, 1985).
+    """
+    scale = np.ptp(points, axis=0)
+    scaled = points / np.where(scale > 0, scale, 1)
+    chosen, distances = [int(((scaled - scaled.mean(0)) ** 2).sum(1).argmin())], list[Array]()
+    while True:
+        distances.append(((scaled - scaled[chosen[-1]]) ** 2).sum(1))
+        nearest = np.min(distances, axis=0)
+        if len(chosen) == count or not nearest.any():
+            return dict(zip(chosen, np.bincount(np.argmin(distances, axis=0)) / len(points)))
+        chosen.append(int(nearest.argmax()))
