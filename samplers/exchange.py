@@ -18,7 +18,7 @@ from ppl.plugin import OK, Array, Kernel, Sampler, State, Stream, Target, copy_a
 from ppl.plugin.auxiliary import Auxiliary
 from ppl.plugin.chains import Chain, Plan, plan
 from ppl.plugin.lowlevel import invoke, new_stream
-from ppl.samplers.adaptation.directions import displace, new_directions, turn, turning_points
+from ppl.samplers.adaptation.directions import Directions, displace, new_directions, turn, turning_points
 from ppl.samplers.adaptation.history import remember
 from ppl.samplers.discrete.field import FieldSampler
 
@@ -70,12 +70,11 @@ class Exchange(Sampler):
         for part in target.parts:
             whole[part.slice] = part.kind != "continuous"
         return dict(
-            new_directions(target.dim, turning=not whole.any()),
+            regions=new_directions(Directions, target, turning=not whole.any()),
             position=position,
             previous=position.copy(),
             proposal=position.copy(),
             whole=whole,
-            log_density=0,  # Without Z it cannot rank the chains, so to `turn` all are level.
             auxiliary={
                 name: getattr(auxiliary, name) for name in ("sweep", "density", "parameters", "fields")
             },
@@ -100,7 +99,7 @@ class Exchange(Sampler):
             )
         ends = turning_points(length * 3 // 4)
         if ends and done in (0, *ends):
-            turn(targets, states, ends, done)
+            turn([state["regions"] for state in states], ends, done)
         if self.sweeps is None and done in (length // 2, length):
             # Halfway the chains may still be far out, where slow mixing is no reason to refuse.
             most = self.max_sweeps if done == length else min(self.max_sweeps, 4 * FIRST_SWEEPS)
@@ -157,8 +156,9 @@ class _Pilot:
 
     def __init__(self, target: Target, state: State) -> None:
         self.state, self.auxiliary, position = state, state["auxiliary"], target.position
-        steps = state["directions"] if state["directions"].size else np.eye(target.dim)
-        steps = np.where(state["whole"], steps, steps * state["spreads"][:, None])
+        (region,) = state["regions"].all
+        steps = region.directions if region.directions.size else np.eye(target.dim)
+        steps = np.where(state["whole"], steps, steps * region.spreads[:, None])
         steps *= np.where([[target.log_density(position + step) > -np.inf] for step in steps], 1, -1)
         self.points = np.vstack([position + steps, position])
         self.auxiliary["parameters"]()
@@ -226,15 +226,15 @@ def _record(own: _Recording) -> int:
 def exchange(state: Any, target: Any, rng: Stream) -> int:
     auxiliary, position, previous, proposal = state.auxiliary, state.position, state.previous, state.proposal
     current, state.acceptance_rate = plugin.log_density(target, position), 0.0
-    proposals = max(target.dim, FEWEST_PROPOSALS)
+    region, proposals = state.regions.all[0], max(target.dim, FEWEST_PROPOSALS)
     for attempt in range(proposals):
         direction = attempt % target.dim
         for i in range(target.dim):
             previous[i] = proposal[i] = position[i]
-        distance = state.spreads[direction] * plugin.normal(rng)
+        distance = region.spreads[direction] * plugin.normal(rng)
         if state.whole[direction]:
             distance = np.trunc(distance) + math.copysign(1.0, distance)
-        displace(state, position, direction, distance, proposal)
+        displace(region, position, direction, distance, proposal)
         proposed, change = plugin.log_density(target, proposal), -math.inf
         if proposed > -math.inf:
             copy_all(auxiliary.fields)
@@ -253,9 +253,10 @@ def exchange(state: Any, target: Any, rng: Stream) -> int:
                 position[i] = proposal[i]
         state.acceptance_rate += rate / proposals
         if target.tune:
-            gain = 1 / math.sqrt(1 + state.sweeps / 2)
-            state.spreads[direction] *= math.exp(gain * (rate - TARGET_ACCEPT))
+            gain = 1 / math.sqrt(1 + region.sweeps / 2)
+            region.spreads[direction] *= math.exp(gain * (rate - TARGET_ACCEPT))
     if target.tune:
-        state.sweeps += 1
-        remember(state, 0)
+        region.sweeps += 1
+        # Without Z the chains cannot be ranked, so all are given the same log-density.
+        remember(state.regions.history, position, 0, 0.0, 0)
     return OK

@@ -12,16 +12,39 @@ from typing import Any
 import numpy as np
 
 from ppl import plugin
-from ppl.plugin import Array, Kernel, Sampler, State, Stream, Target, jit
-from ppl.samplers.adaptation.directions import displace, new_directions, turn, turning_points
+from ppl.plugin import Array, Kernel, Record, Sampler, Stream, Target, jit
+from ppl.samplers.adaptation.directions import Directions, displace, new_directions, turn, turning_points
 from ppl.samplers.adaptation.history import remember
-from ppl.samplers.adaptation.pooling import restarts
+from ppl.samplers.adaptation.jumps import Regions, confirm, jump
+from ppl.samplers.adaptation.modes import report_modes
+from ppl.samplers.adaptation.pooling import drop_unreachable, jumps_begun
 from ppl.samplers.settings import require_between
 
 BEST_STEP, BEST_RATE = 2.38, 0.44
 """For one Gaussian dimension: the best step, in standard deviations, and how often it is accepted."""
 MOST_PROBES = 64
 """Directions tried in one warm-up iteration."""
+
+
+class Walk(Directions):
+    step: float = 1.0
+    """A joint move's standard deviation along each direction, in spreads."""
+    moves: int = 0
+    """Joint moves that have tuned the step."""
+
+
+class WalkState(Record):
+    position: Array
+    proposal: Array
+    log_density: float = 0.0
+    regions: Regions[Walk]
+    tunes: bool
+    target_accept: float
+    probing: bool = False
+    """Whether warm-up still moves along one direction at a time. `cursor` is the next."""
+    cursor: int = 0
+    accepted: bool = False
+    acceptance_rate: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -50,23 +73,20 @@ class RandomWalk(Sampler):
     def untransformed(self, names: Sequence[str]) -> Iterable[str]:
         return () if self.scale is None else names
 
-    def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
-        dim, tuned = target.dim, self.scale is None
-        state = dict(
-            new_directions(dim, turning=tuned),
+    def init(self, target: Target, position: Array, rng: np.random.Generator) -> WalkState:
+        dim, tunes = max(target.dim, 1), self.scale is None
+        regions = new_directions(Walk, target, turning=tunes)
+        if tunes:
+            regions.all[0].step = BEST_STEP / math.sqrt(dim)
+        else:
+            regions.all[0].spreads = self._fixed_scales(target)
+        return WalkState(
             position=position,
             proposal=position.copy(),
-            log_density=0.0,
-            tuned=tuned,
-            probing=False,
-            cursor=0,
-            step=BEST_STEP / math.sqrt(max(dim, 1)) if tuned else 1.0,
-            moves=0,
-            target_accept=float(self.target_accept or 0.234 + (BEST_RATE - 0.234) / max(dim, 1)),
+            regions=regions,
+            tunes=tunes,
+            target_accept=float(self.target_accept or 0.234 + (BEST_RATE - 0.234) / dim),
         )
-        if not tuned:
-            state["spreads"] = self._fixed_scales(target)
-        return state
 
     def _fixed_scales(self, target: Target) -> Array:
         given = self.scale if isinstance(self.scale, Mapping) else dict.fromkeys(target.names, self.scale)
@@ -91,7 +111,7 @@ class RandomWalk(Sampler):
             scales[part.slice] = own.ravel()
         return scales
 
-    def kernel(self, target: Target, state: State) -> Kernel:
+    def kernel(self, target: Target, state: WalkState) -> Kernel:
         return random_walk
 
     def warmup(self, target: Target) -> int:
@@ -100,23 +120,25 @@ class RandomWalk(Sampler):
     def windows(self, target: Target, length: int) -> list[int]:
         return turning_points(length * 3 // 4) if self.scale is None else []
 
-    def adapt(self, targets: Sequence[Target], states: Sequence[State], done: int, length: int) -> None:
-        ends = self.windows(targets[0], length)
-        if ends and done <= ends[-1]:
-            turn(targets, states, ends, done)
+    def adapt(self, targets: Sequence[Target], states: Sequence[WalkState], done: int, length: int) -> None:
+        chains, ends = [state.regions for state in states], self.windows(targets[0], length)
+        if done == length:
+            drop_unreachable(chains)
+        elif ends:
+            turn(chains, ends, done, jumps_begun(ends, done, length))
             for state in states:
-                state["probing"], state["moves"] = done < ends[-1], 0
+                state.probing = done < ends[-1]
+                for walk in state.regions.all:
+                    walk.moves = 0
 
-    def report(self, targets: Sequence[Target], states: Sequence[State]) -> Mapping[str, Any]:
-        return restarts(states)
+    def report(self, targets: Sequence[Target], states: Sequence[WalkState]) -> Mapping[str, Any]:
+        return report_modes([state.regions for state in states])
 
 
 @jit
-def _decide(state: Any, target: Any, rng: Stream) -> None:
+def _accept_or_reject(state: WalkState, target: Target, rng: Stream) -> None:
     proposed = plugin.log_density(target, state.proposal)
-    change = proposed - state.log_density
-    state.acceptance_rate = 1.0 if change >= 0 else math.exp(change) if change > -700 else 0.0
-    state.accepted = plugin.uniform(rng) < state.acceptance_rate
+    state.accepted, state.acceptance_rate = plugin.metropolis(proposed - state.log_density, rng)
     if state.accepted:
         state.log_density = proposed
         for i in range(target.dim):
@@ -124,37 +146,41 @@ def _decide(state: Any, target: Any, rng: Stream) -> None:
 
 
 @jit
-def _probe(state: Any, target: Any, rng: Stream) -> None:
-    """Move along some directions in turn, and tune the spread of each."""
+def _probe(state: WalkState, walk: Walk, target: Target, rng: Stream) -> None:
+    """Move along some directions in turn, and tune the spread of each by Robbins-Monro."""
     for _ in range(min(target.dim, MOST_PROBES)):
         direction = state.cursor
         for i in range(target.dim):
             state.proposal[i] = state.position[i]
-        distance = BEST_STEP * state.spreads[direction] * plugin.normal(rng)
-        displace(state, state.position, direction, distance, state.proposal)
-        _decide(state, target, rng)
-        gain = 1 / math.sqrt(1 + state.sweeps / 4)
-        state.spreads[direction] *= math.exp(gain * (state.acceptance_rate - BEST_RATE))
+        distance = BEST_STEP * walk.spreads[direction] * plugin.normal(rng)
+        displace(walk, state.position, direction, distance, state.proposal)
+        _accept_or_reject(state, target, rng)
+        learning_rate = 1 / math.sqrt(1 + walk.sweeps / 4)
+        walk.spreads[direction] *= math.exp(learning_rate * (state.acceptance_rate - BEST_RATE))
         state.cursor = (direction + 1) % target.dim
-        state.sweeps += state.cursor == 0
-    remember(state, 0)
+        walk.sweeps += state.cursor == 0
 
 
-def random_walk(state: Any, target: Any, rng: Stream) -> int:
+def random_walk(state: WalkState, target: Target, rng: Stream) -> int:
+    regions = state.regions
     if target.changed:
         state.log_density = plugin.log_density(target, state.position)
+    if jump(regions, target, rng, state.log_density):
+        state.log_density = plugin.log_density(target, state.position)
+    walk, before = regions.all[regions.label], state.log_density
     if target.tune and state.probing:
-        _probe(state, target, rng)
+        _probe(state, walk, target, rng)
+        remember(regions.history, state.position, 0, state.log_density, regions.label)
         return plugin.OK
     for direction in range(target.dim):
-        distance = state.step * state.spreads[direction] * plugin.normal(rng)
-        from_position = direction == 0 or state.directions.size == 0
-        displace(
-            state, state.position if from_position else state.proposal, direction, distance, state.proposal
-        )
-    _decide(state, target, rng)
-    if target.tune and state.tuned:
-        state.moves += 1
-        gain = max(3 / (state.moves + 5), 0.003)
-        state.step *= math.exp(gain * (state.acceptance_rate - state.target_accept))
+        distance = walk.step * walk.spreads[direction] * plugin.normal(rng)
+        start = state.position if direction == 0 or walk.directions.size == 0 else state.proposal
+        displace(walk, start, direction, distance, state.proposal)
+    _accept_or_reject(state, target, rng)
+    if state.accepted and not confirm(regions, target, rng):
+        state.accepted, state.log_density = False, before
+    if target.tune and state.tunes:
+        walk.moves += 1
+        learning_rate = max(3 / (walk.moves + 5), 0.003)
+        walk.step *= math.exp(learning_rate * (state.acceptance_rate - state.target_accept))
     return plugin.OK

@@ -5,18 +5,20 @@ procedure serves both kinds, and can follow a ridge through any mixture of them.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ppl import plugin
-from ppl.plugin import Array, Kernel, Sampler, State, Stream, Target, inline, jit
+from ppl.plugin import Array, Kernel, Record, Sampler, Stream, Target, inline, jit
 from ppl.plugin.discrete import conditionals, load_sites, offer, settle
-from ppl.samplers.adaptation.directions import displace, new_directions, turn, turning_points
+from ppl.samplers.adaptation.directions import Directions, displace, new_directions, turn, turning_points
 from ppl.samplers.adaptation.history import remember
-from ppl.samplers.adaptation.pooling import restarts
+from ppl.samplers.adaptation.jumps import Regions, confirm, integer_limits, jump
+from ppl.samplers.adaptation.modes import report_modes
+from ppl.samplers.adaptation.pooling import drop_unreachable, jumps_begun
 from ppl.samplers.settings import require_between
 
 BRACKET = 6.0
@@ -24,12 +26,32 @@ BRACKET = 6.0
 TYPICAL_MOVE = 0.7
 """The geometric mean of a move's length on a Gaussian, in standard deviations."""
 MOST_DOUBLINGS, MOST_SHRINKS = 40, 200
-LARGE_GAIN, MOST_REPEATS = 20.0, 100
-"""Warm-up repeats a move that gains this much. The slice through a poor start is huge, and a scale left
-at a random point of it would let the other variables wander too far to return."""
+LARGE_RISE, MOST_REPEATS = 20.0, 100
+"""Warm-up repeats a move that raises the log-density this much. The slice through a poor start is huge. If a scale
+parameter were left at a random point of it, the other variables would wander too far to return."""
 MOST_JOINT_INTEGERS = 64
 """More integers than this move one at a time, each at the cost of its own terms."""
-LARGEST_INTEGER = 2.0**52
+
+
+class SliceState(Record):
+    position: Array
+    log_density: float = 0.0
+    regions: Regions[Directions]
+    is_integer: Array
+    limits: Array
+    lifted: Array
+    """The position, with each integer lifted to a real."""
+    moved: Array
+    """That, moved along a direction."""
+    trial: Array
+    """That, rounded down again."""
+    n_evaluations: int = 0
+
+
+class SiteState(SliceState):
+    """For integers that move one at a time."""
+
+    sites: Any
 
 
 @dataclass(frozen=True)
@@ -49,30 +71,18 @@ class Slice(Sampler):
     def __post_init__(self) -> None:
         require_between(self, "width", 0)
 
-    def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
-        whole, limits = np.zeros(target.dim, bool), np.zeros((target.dim, 2))
-        for part in target.parts:
-            whole[part.slice] = part.kind != "continuous"
-            limits[part.slice] = np.clip(part.bounds, -LARGEST_INTEGER, LARGEST_INTEGER)
-        sites = conditionals(target) if whole.all() and target.dim > MOST_JOINT_INTEGERS else None
+    def init(self, target: Target, position: Array, rng: np.random.Generator) -> SliceState:
+        is_integer, limits = integer_limits(target)
+        sites = conditionals(target) if is_integer.all() and target.dim > MOST_JOINT_INTEGERS else None
         by_site = sites is not None and sites["local"]
-        state = new_directions(target.dim, turning=not by_site)
-        if by_site:
-            state["sites"] = sites
-        state["spreads"][:] = self.width / BRACKET
-        return dict(
-            state,
-            position=position,
-            log_density=0.0,
-            whole=whole,
-            limits=limits,
-            lifted=position.copy(),
-            moved=position.copy(),
-            trial=position.copy(),
-        )
+        regions = new_directions(Directions, target, turning=not by_site)
+        regions.all[0].spreads[:] = self.width / BRACKET
+        fields: dict[str, Any] = {name: position.copy() for name in ("position", "lifted", "moved", "trial")}
+        fields.update(regions=regions, is_integer=is_integer, limits=limits)
+        return SiteState(**fields, sites=sites) if by_site else SliceState(**fields)
 
-    def kernel(self, target: Target, state: State) -> Kernel:
-        return slice_by_site if "sites" in state else slice_sweep
+    def kernel(self, target: Target, state: SliceState) -> Kernel:
+        return slice_by_site if isinstance(state, SiteState) else slice_sweep
 
     def warmup(self, target: Target) -> int:
         return 500
@@ -80,29 +90,36 @@ class Slice(Sampler):
     def windows(self, target: Target, length: int) -> list[int]:
         return turning_points(length * 9 // 10)
 
-    def adapt(self, targets: Sequence[Target], states: Sequence[State], done: int, length: int) -> None:
-        ends = self.windows(targets[0], length)
-        if ends and done <= ends[-1]:
-            turn(targets, states, ends, done)
+    def adapt(self, targets: Sequence[Target], states: Sequence[SliceState], done: int, length: int) -> None:
+        chains, ends = [state.regions for state in states], self.windows(targets[0], length)
+        if done == length:
+            drop_unreachable(chains)
+        elif ends:
+            turn(chains, ends, done, jumps_begun(ends, done, length))
 
-    def report(self, targets: Sequence[Target], states: Sequence[State]) -> Mapping[str, Any]:
-        return restarts(states)
+    def report(self, targets: Sequence[Target], states: Sequence[SliceState]) -> Mapping[str, Any]:
+        return report_modes([state.regions for state in states])
 
 
 @inline
-def _changing(state: Any, direction: int) -> range:
+def _region(state: SliceState) -> Directions:
+    return state.regions.all[state.regions.label]
+
+
+@inline
+def _changing(state: SliceState, direction: int) -> range:
     """The elements that a move along a direction changes."""
-    along_axis = state.directions.size == 0
+    along_axis = _region(state).directions.size == 0
     return range(direction if along_axis else 0, direction + 1 if along_axis else state.position.size)
 
 
 @jit
-def _place(state: Any, direction: int, distance: float) -> bool:
+def _place(state: SliceState, direction: int, distance: float) -> bool:
     """Set `trial` to the point this far along a direction, rounded. Whether it is within the limits."""
-    displace(state, state.lifted, direction, distance, state.moved)
+    displace(_region(state), state.lifted, direction, distance, state.moved)
     for i in _changing(state, direction):
         value = state.moved[i]
-        if state.whole[i]:
+        if state.is_integer[i]:
             value = np.floor(value)
             if not state.limits[i, 0] <= value <= state.limits[i, 1]:  # It may be used as an index.
                 return False
@@ -114,49 +131,49 @@ def _place(state: Any, direction: int, distance: float) -> bool:
 
 
 @jit
-def _whole_height(state: Any, target: Any, direction: int, distance: float) -> float:
+def _block_height(state: SliceState, target: Target, direction: int, distance: float) -> float:
     return plugin.log_density(target, state.trial) if _place(state, direction, distance) else -math.inf
 
 
 @jit
-def _whole_refresh(state: Any, target: Any) -> None:
+def _block_refresh(state: SliceState, target: Target) -> None:
     state.log_density = plugin.log_density(target, state.position)
 
 
 @inline
-def _whole_keep(state: Any, direction: int) -> None:
+def _block_keep(state: SliceState, direction: int) -> None:
     pass
 
 
 @jit
-def _site_height(state: Any, target: Any, site: int, distance: float) -> float:
-    """As `_whole_height`, from the terms that one integer reaches."""
+def _site_height(state: SiteState, target: Target, site: int, distance: float) -> float:
+    """As `_block_height`, from the terms that one integer reaches."""
     if not _place(state, site, distance):
         return -math.inf
-    gain = offer(state.sites, site, int(state.trial[site] - state.sites.lowest[site]))
+    change = offer(state.sites, site, int(state.trial[site] - state.sites.lowest[site]))
     settle(state.sites, False)
-    return state.log_density + gain  # type: ignore[no-any-return]
+    return state.log_density + change
 
 
 @jit
-def _site_refresh(state: Any, target: Any) -> None:
-    _whole_refresh(state, target)
+def _site_refresh(state: SiteState, target: Target) -> None:
+    _block_refresh(state, target)
     load_sites(state.sites, state.position)
 
 
 @jit
-def _site_keep(state: Any, site: int) -> None:
+def _site_keep(state: SiteState, site: int) -> None:
     offer(state.sites, site, int(state.position[site] - state.sites.lowest[site]))
     settle(state.sites, True)
 
 
-def _sweep(refresh: Any, height: Any, keep: Any) -> Kernel:
-    """A sweep, given how to find the density afresh and along a direction, and how to commit a move."""
+def _sweep(refresh: Callable[..., None], height: Callable[..., float], keep: Callable[..., None]) -> Kernel:
+    """A sweep, given how to find the log-density afresh, its height along a direction, and how to commit a move."""
 
     @jit
     def reachable(
-        state: Any,
-        target: Any,
+        state: SliceState,
+        target: Target,
         direction: int,
         level: float,
         bracket: tuple[float, float],
@@ -176,9 +193,12 @@ def _sweep(refresh: Any, height: Any, keep: Any) -> Kernel:
         return True
 
     @jit
-    def move(state: Any, target: Any, rng: Stream, direction: int) -> float:
+    def move(state: SliceState, target: Target, rng: Stream, direction: int) -> float:
         """Update the position along one direction. Returns the distance moved."""
-        level, width = state.log_density - plugin.exponential(rng), BRACKET * state.spreads[direction]
+        level, width = (
+            state.log_density - plugin.exponential(rng),
+            BRACKET * _region(state).spreads[direction],
+        )
         left = -width * plugin.uniform(rng)
         right, doublings = left + width, 0
         open_left = height(state, target, direction, left) > level
@@ -196,9 +216,9 @@ def _sweep(refresh: Any, height: Any, keep: Any) -> Kernel:
             distance = left + (right - left) * plugin.uniform(rng)
             found = height(state, target, direction, distance)
             if found > level and reachable(state, target, direction, level, bracket, doublings, distance):
-                displace(state, state.lifted, direction, distance, state.lifted)
+                displace(_region(state), state.lifted, direction, distance, state.lifted)
                 for i in _changing(state, direction):
-                    state.position[i] = np.floor(state.lifted[i]) if state.whole[i] else state.lifted[i]
+                    state.position[i] = np.floor(state.lifted[i]) if state.is_integer[i] else state.lifted[i]
                 keep(state, direction)
                 state.log_density = found
                 return float(distance)
@@ -206,15 +226,20 @@ def _sweep(refresh: Any, height: Any, keep: Any) -> Kernel:
         return 0.0
 
     @jit
-    def sweep(state: Any, target: Any, rng: Stream) -> int:
+    def sweep(state: SliceState, target: Target, rng: Stream) -> int:
         if target.changed:
             refresh(state, target)
-        state.n_evaluations = 0
+        regions, state.n_evaluations = state.regions, 0
+        if jump(regions, target, rng, state.log_density):
+            refresh(state, target)
+        # `confirm` needs a reversible sweep, which one that goes either way with equal probability is.
+        region, backwards = _region(state), len(regions.all) > 1 and plugin.uniform(rng) < 0.5
         for i in range(target.dim):
             state.trial[i] = state.lifted[i] = value = state.position[i]
-            if state.whole[i]:  # The sum must not round up into the next cell.
+            if state.is_integer[i]:  # The sum must not round up into the next cell.
                 state.lifted[i] = min(value + plugin.uniform(rng), np.nextafter(value + 1, value))
-        for direction in range(target.dim):
+        for k in range(target.dim):
+            direction = target.dim - 1 - k if backwards else k
             if plugin.stopped(target):
                 return plugin.OK
             distance = 0.0
@@ -223,27 +248,29 @@ def _sweep(refresh: Any, height: Any, keep: Any) -> Kernel:
                 distance += move(state, target, rng, direction)
                 for i in _changing(state, direction):
                     state.trial[i] = state.position[i]
-                if not (target.tune and state.log_density > before + LARGE_GAIN):
+                if not (target.tune and state.log_density > before + LARGE_RISE):
                     break
             if target.tune and distance != 0:
-                ratio = abs(distance) / (TYPICAL_MOVE * state.spreads[direction])
-                state.spreads[direction] *= ratio ** max(1 / (2 + state.sweeps / 2), 0.02)
+                ratio = abs(distance) / (TYPICAL_MOVE * region.spreads[direction])
+                region.spreads[direction] *= ratio ** max(1 / (2 + region.sweeps / 2), 0.02)
+        if not confirm(regions, target, rng):
+            refresh(state, target)
         if target.tune:
-            state.sweeps += 1
-            remember(state, 0)
+            region.sweeps += 1
+            remember(regions.history, state.position, 0, state.log_density, regions.label)
         return plugin.OK
 
     return sweep
 
 
-_whole_sweep = _sweep(_whole_refresh, _whole_height, _whole_keep)
+_block_sweep = _sweep(_block_refresh, _block_height, _block_keep)
 _site_sweep = _sweep(_site_refresh, _site_height, _site_keep)
 
 
 # Numba cannot cache an entry point that is itself a closure over compiled functions.
-def slice_sweep(state: Any, target: Any, rng: Stream) -> int:
-    return _whole_sweep(state, target, rng)
+def slice_sweep(state: SliceState, target: Target, rng: Stream) -> int:
+    return _block_sweep(state, target, rng)
 
 
-def slice_by_site(state: Any, target: Any, rng: Stream) -> int:
+def slice_by_site(state: SiteState, target: Target, rng: Stream) -> int:
     return _site_sweep(state, target, rng)

@@ -7,33 +7,42 @@ of the draws, so each window reaches further along a ridge than the one before (
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from ppl.plugin import State, Target, inline
-from ppl.samplers.adaptation.history import kept_draws, new_history, next_end, open_window
-from ppl.samplers.adaptation.pooling import Pool, pools
-
-MOST_DENSE = 256
-"""In a larger block the directions stay the axes, and memory stays linear."""
+from ppl.plugin import Array, Target, inline
+from ppl.samplers.adaptation.history import new_history, next_end, open_window
+from ppl.samplers.adaptation.jumps import Region, Regions
+from ppl.samplers.adaptation.pooling import MOST_DENSE, Pool, learn
 
 
-def new_directions(dim: int, turning: bool = True) -> State:
-    """Fields of a state. `directions` has one in each row, or no rows to mean the axes."""
-    dense = dim if turning and 1 < dim <= MOST_DENSE else 0
-    history = new_history(1, dim, max(256, 8 * dim) if dense else 0)
-    return dict(directions=np.eye(dense, dim), spreads=np.ones(dim), sweeps=0, **history)
+class Directions(Region):
+    directions: Array
+    """One in each row, or no rows to mean the axes."""
+    spreads: Array
+    sweeps: int = 0
+    """Through all directions, since they last turned."""
+
+
+D = TypeVar("D", bound=Directions)
+
+
+def new_directions(kind: type[D], target: Target, turning: bool = True) -> Regions[D]:
+    """One region, with the axes as its directions. They stay so in a large block, or if not `turning`."""
+    dim, learning = target.dim, turning and target.dim <= MOST_DENSE
+    first = kind(directions=np.eye(dim if learning and dim > 1 else 0, dim), spreads=np.ones(dim))
+    return Regions(target, first, new_history(1, max(256, 8 * dim) if learning else 0, dim))
 
 
 @inline
-def displace(state: Any, start: Any, direction: int, distance: float, out: Any) -> None:
+def displace(region: Directions, start: Array, direction: int, distance: float, out: Array) -> None:
     """Write `start`, moved along a direction, to `out`. Along an axis, only that element is written."""
-    if state.directions.size == 0:
+    if region.directions.size == 0:
         out[direction] = start[direction] + distance
     else:
         for i in range(out.size):
-            out[i] = start[i] + distance * state.directions[direction, i]
+            out[i] = start[i] + distance * region.directions[direction, i]
 
 
 def turning_points(length: int) -> list[int]:
@@ -45,32 +54,39 @@ def turning_points(length: int) -> list[int]:
     return ends[::-1]
 
 
-def turn(targets: Sequence[Target], states: Sequence[State], ends: Sequence[int], done: int) -> None:
+def turn(chains: Sequence[Regions[D]], ends: Sequence[int], done: int, jumping: bool = False) -> None:
     """Learn from the window that ends here, and open the next."""
-    if not states[0]["directions"].size:
+    if not chains[0].history.labels.size:
         return
-    early = done < ends[-1] // 3
-    for pool in pools(targets, states, restart=not early) if done else ():
-        # Early on, the differences between chains show a long ridge sooner than any one chain does.
-        _turn_pool(pool, between_chains=early)
-    open_window(states, next_end(ends, done, done) - done)
+    # Early on, the differences between chains show a long ridge sooner than any one chain does.
+    between_chains = done < ends[-1] // 3 and not jumping
+    if done and (jumping or chains[0].all[0].directions.size):
+        learn(chains, lambda pool, with_shape: _fit(pool, between_chains, with_shape), jumping)
+    for own in chains:
+        open_window(own.history, next_end(ends, done, done) - done)
 
 
-def _turn_pool(pool: Pool, between_chains: bool) -> None:
-    draws = kept_draws(pool.teachers)[0]
+@np.errstate(all="ignore")
+def _fit(pool: Pool, between_chains: bool, with_shape: bool) -> dict[str, Any]:
+    draws, dim = pool.draws[0], pool.draws.shape[-1]
+    if dim == 1:
+        return {}
     draws -= draws.mean(axis=(0, 1) if between_chains else 0, keepdims=True)
-    dim = draws.shape[-1]
-    old = pool.teachers[0]["spreads"][:, None] * pool.teachers[0]["directions"]
-    with np.errstate(all="ignore"):
-        try:
-            white = np.linalg.solve(old.T, draws.reshape(-1, dim).T)
-            # The old shape counts as some draws, so that a short window cannot flatten any direction.
-            prior = 2 * dim + 4
-            covariance = (white @ white.T + prior * np.eye(dim)) / (white.shape[1] + prior)
-            variances, axes = np.linalg.eigh(covariance)
-        except np.linalg.LinAlgError:  # An improper density has carried the chains out of range.
-            return
+    old = pool.region.spreads[:, None] * pool.region.directions
+    try:
+        white = np.linalg.solve(old.T, draws.reshape(-1, dim).T)
+        # The old shape counts as some draws, so that a short window cannot flatten any direction.
+        prior = 2 * dim + 4
+        variances, axes = np.linalg.eigh((white @ white.T + prior * np.eye(dim)) / (white.shape[1] + prior))
         new = np.sqrt(variances)[:, None] * (axes.T @ old)
-    if math.isfinite(new.sum()):
-        for state in pool.members:
-            state["directions"][:], state["spreads"][:], state["sweeps"] = new, 1.0, 0
+        if not math.isfinite(new.sum()):
+            return {}
+        fields = dict(directions=new, spreads=np.ones(dim), sweeps=0)
+        if with_shape:
+            # The symmetric root of the correlations, so that a jump turns a point as little as it can.
+            scale = np.linalg.norm(new, axis=0)
+            _, stretches, axes = np.linalg.svd(new / scale)
+            fields.update(scale=scale, axes=np.ascontiguousarray(axes), stretches=stretches)
+    except np.linalg.LinAlgError:  # An improper density has carried the chains out of range.
+        return {}
+    return fields

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from ppl.plugin import Array, State, inline
+from ppl.plugin import Array, Record, inline
 from ppl.plugin.lowlevel import address, copy_bytes
 
 MOST_NUMBERS = 2**20
@@ -14,44 +13,46 @@ MOST_NUMBERS = 2**20
 FEWEST_ROWS = 24
 
 
-def new_history(kinds: int, dim: int, rows: int) -> State:
-    """Fields of a state, with room for `kinds` vectors a draw. Nothing is kept until `open_window`."""
+class History(Record):
+    """Nothing is kept until `open_window`."""
+
+    draws: Array
+    """With axes (kind, draw, element). The kinds are positions and, for NUTS, gradients."""
+    log_densities: Array
+    labels: Array
+    """The region that each draw was made in."""
+    kept: int = 0
+    stride: int = 1
+    wait: int = 0
+    """Iterations until the next draw is kept."""
+
+
+def new_history(kinds: int, rows: int, dim: int) -> History:
     rows = min(rows, max(FEWEST_ROWS, MOST_NUMBERS // max(dim, 1)))
-    return dict(
-        history=np.zeros((kinds, rows, dim)), levels=np.zeros(rows), kept=0, stride=1, wait=0, restarts=0
+    return History(
+        draws=np.zeros((kinds, rows, dim)), log_densities=np.zeros(rows), labels=np.zeros(rows, int)
     )
 
 
-def open_window(states: Sequence[State], span: int, skip: int = 0) -> None:
+def open_window(history: History, span: int, skip: int = 0) -> None:
     """Forget all, and keep evenly spaced draws from the next `span` iterations but for the first `skip`."""
-    stride = max(1, math.ceil((span - skip) / len(states[0]["levels"])))
-    for state in states:
-        state["kept"], state["stride"], state["wait"] = 0, stride, skip + stride
+    stride = max(1, math.ceil((span - skip) / len(history.labels)))
+    history.kept, history.stride, history.wait = 0, stride, skip + stride
 
 
 @inline
-def remember(state: Any, gradient: int) -> None:
+def remember(history: History, position: Array, gradient: int, log_density: float, label: int) -> None:
     """Count an iteration, and keep its draw if due. `gradient` is an address, or 0 for none."""
-    state.wait -= 1
-    if state.wait == 0 and state.kept < state.levels.size:
-        size = 8 * state.position.size
-        row = address(state.history) + state.kept * size
-        copy_bytes(row, address(state.position), size)
+    history.wait -= 1
+    if history.wait == 0 and history.kept < history.labels.size:
+        size = 8 * position.size
+        row = address(history.draws) + history.kept * size
+        copy_bytes(row, address(position), size)
         if gradient:
-            copy_bytes(row + state.levels.size * size, gradient, size)
-        state.levels[state.kept] = state.log_density
-        state.kept += 1
-        state.wait = state.stride
-
-
-def kept_draws(states: Sequence[State]) -> Array:
-    """A copy of the window, with axes (kind, draw, chain, element)."""
-    count = min(state["kept"] for state in states)
-    kinds, _, dim = states[0]["history"].shape
-    draws = np.empty((kinds, count, len(states), dim))
-    for chain, state in enumerate(states):
-        draws[:, :, chain] = state["history"][:, :count]
-    return draws
+            copy_bytes(row + history.labels.size * size, gradient, size)
+        history.log_densities[history.kept], history.labels[history.kept] = log_density, label
+        history.kept += 1
+        history.wait = history.stride
 
 
 def next_end(ends: Sequence[int], done: int, length: int) -> int:

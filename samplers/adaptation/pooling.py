@@ -1,68 +1,205 @@
-"""Which chains learn together in warm-up, and what becomes of one that is left behind."""
+"""Which draws of a warm-up window are learnt from together, and so which regions there are to jump between.
 
+These rules are our own. They choose a tuning and the proposals of `jumps`, and never move a chain, so a
+poor choice costs time but leaves the draws exact.
+"""
+
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ppl.plugin import State, Target
-from ppl.samplers.adaptation.history import kept_draws
+from ppl.plugin import Array, Target
+from ppl.plugin.lowlevel import aligned_copy
+from ppl.samplers.adaptation.jumps import Region, Regions, integer_limits
 
 FEWEST_DRAWS = 4
-NEGLIGIBLE = 15.0
-"""The log of a ratio of masses beyond which no run could see the smaller."""
-Retry = Callable[[Target, State], bool]
+VALLEY = 2.0
+"""The least dip of the log-density between two modes."""
+FRACTIONS = np.array([0, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 15 / 16, 1])
+"""Where on a line the dip is sought. Between a narrow mode and a broad one it lies near the narrow one."""
+SEPARATION = 2.5
+"""The least distance between two modes, over the sum of their standard deviations. A uniform's halves have 1.73."""
+MOST_DENSE = 256
+"""In a larger block, covariance matrices are not formed."""
+UNREACHABLE = -15.0
+"""A region with no chain in it is dropped if no jump into it had a log Metropolis-Hastings ratio above this."""
+
+
+class Group(NamedTuple):
+    """Draws with one label: those of a chain that kept it, or those of all the chains that came and went."""
+
+    draws: Array  # With axes (kind, draw, element).
+    log_densities: list[float]  # Of the second half.
+    label: int
+    chains: list[int]
 
 
 class Pool(NamedTuple):
-    teachers: list[State]  # Their draws are learnt from.
-    members: list[State]  # They take the result.
+    """Groups that are learnt from together."""
+
+    draws: Array  # A copy, with axes (kind, draw, group, element).
+    region: Any  # The first group's, as it was tuned so far.
+    chains: list[int]
 
 
-def pools(
-    targets: Sequence[Target], states: Sequence[State], restart: bool = True, retry: Retry | None = None
-) -> list[Pool]:
-    """The chains at the level of the highest log-density, together; then each of the others alone.
+Fit: TypeAlias = Callable[[Pool, bool], dict[str, Any]]
+"""New values for the fields of a pool's region. If the flag is set, they should include its shape, A."""
 
-    A chain that is far out, or in another mode, sees another shape and would spoil the estimate. With
-    `restart`, one whose region has negligible mass leaves it: by `retry` if that succeeds, else for a
-    leader's position. There is no pool if the window was too short to learn from.
+
+def jumps_begun(ends: Sequence[int], done: int, length: int) -> bool:
+    """Jumps begin when the last window of the first half of a warm-up ends.
+
+    Before that, a chain that is still climbing might jump away from a better mode than any other has found.
+    The second half is judged for agreement, so chains should have left negligible modes by then.
     """
-    count, dim = min(state["kept"] for state in states), targets[0].dim
-    if count < FEWEST_DRAWS:
-        return []
-    levels = [state["levels"][count // 2 : count].tolist() for state in states]
-    best = max(levels, key=max)
-    # The log-density of a Gaussian's draws has the standard deviation sqrt(dim / 2).
-    floor = min(best) - 5 - 3 * math.sqrt(dim)
-    leaders = [state for state, own in zip(states, levels) if max(own) >= floor]
-    found = [Pool(leaders, list(leaders))]
-    for chain, (target, state, own) in enumerate(zip(targets, states, levels)):
-        if max(own) >= floor:
-            continue
-        leader = leaders[chain % len(leaders)]
-        # Beside other blocks, the levels are of different conditionals and say nothing of mass.
-        shortfall = _log_mass(leader) - _log_mass(state)
-        if restart and target.is_whole and shortfall > NEGLIGIBLE + math.sqrt(dim) + dim / 10:
-            state["restarts"] += 1
-            target.changed = True
-            if not (retry and retry(target, state)):
-                state["position"][:] = leader["position"]
-                found[0].members.append(state)
+    return done >= max((end for end in ends if end <= length // 2), default=0)
+
+
+def learn(chains: Sequence[Regions[Any]], fit: Fit, jumping: bool) -> None:
+    """Retune from the window that has ended. If `jumping`, every chain gets the region of every pool."""
+    several = len(chains[0].all) > 1
+    if min(own.history.kept for own in chains) < FEWEST_DRAWS or (several and not jumping):
+        return
+    groups = list(_groups(chains))
+    clusters = _clusters(chains[0].target, groups, jumping)
+    if not (several or (jumping and len(clusters) > 1)):
+        for pool in (_pool(chains, cluster) for cluster in clusters):
+            for (name, value), chain in itertools.product(fit(pool, False).items(), pool.chains):
+                is_vector = isinstance(value, np.ndarray) and value.ndim == 1  # A kernel may write to it.
+                chains[chain].all[0][name] = aligned_copy(value) if is_vector else value
+        return
+    kept = [label for label in _reachable(chains) if all(group.label != label for group in groups)]
+    found = [_new_region(_pool(chains, cluster), cluster, fit) for cluster in clusters]
+    modes = _modes(chains[0].target, found + [chains[0].all[label] for label in kept])
+    for own in chains:
+        own.arrange([region.replace() for region in found] + [own.all[label] for label in kept], 0)
+        for region, mode in zip(own.all, modes):
+            region.mode, region.best_log_ratio = mode, -math.inf
+
+
+def drop_unreachable(chains: Sequence[Regions[Any]]) -> None:
+    """At the end of a warm-up, stop proposing jumps to the regions that all chains have left for good."""
+    if len(kept := _reachable(chains)) < len(chains[0].all):
+        for own in chains:
+            own.arrange([own.all[label] for label in kept], kept.index(own.label))
+
+
+def _reachable(chains: Sequence[Regions[Any]]) -> list[int]:
+    return [
+        label
+        for label in range(len(chains[0].all))
+        if any(own.label == label or own.all[label].best_log_ratio > UNREACHABLE for own in chains)
+    ]
+
+
+def _groups(chains: Sequence[Regions[Any]]) -> Iterator[Group]:
+    """A chain that kept its label stands alone, since it may have walked to a mode that has no region yet."""
+    count, jumped = min(own.history.kept for own in chains), {}
+    for chain, history in enumerate(own.history for own in chains):
+        labels = history.labels[:count].tolist()
+        if len(set(labels)) > 1:
+            jumped[chain] = history
         else:
-            found.append(Pool([state], [state]))
-    return found
+            late = history.log_densities[count // 2 : count].tolist()
+            yield Group(history.draws[:, :count], late, labels[0], [chain])
+    for label, region in enumerate(chains[0].all if jumped else ()):
+        rows = [(history, np.flatnonzero(history.labels[:count] == label)) for history in jumped.values()]
+        log_densities = [value for history, own in rows for value in history.log_densities[own].tolist()]
+        if len(log_densities) >= max(FEWEST_DRAWS, region.fitted_draws / 2):  # Or the old fit is the better.
+            draws = np.concatenate([history.draws[:, own] for history, own in rows], axis=1)
+            yield Group(draws, log_densities[len(log_densities) // 2 :], label, list(jumped))
 
 
-def restarts(states: Sequence[State]) -> dict[str, int]:
-    """An entry for a sampler's report."""
-    return {"warmup_restarts": sum(state["restarts"] for state in states)}
+def _clusters(target: Target, groups: Sequence[Group], jumping: bool) -> list[list[Group]]:
+    """A group far below the highest log-density, or in another mode, has another shape and would spoil the fit.
+
+    Before jumps begin, the draws are too few to tell modes apart, and each low group stands alone.
+    """
+    clusters, left = [], list(range(len(groups)))
+    while left:
+        best = max(left, key=lambda k: max(groups[k].log_densities))
+        # The log-density of a Gaussian's draws has the standard deviation sqrt(dim / 2).
+        floor = min(groups[best].log_densities) - 5 - 3 * math.sqrt(target.dim)
+        high = [k for k in left if max(groups[k].log_densities) >= floor]
+        if not jumping:
+            return [[groups[k] for k in high], *([groups[k]] for k in left if k not in high)]
+        members = connected(
+            best, high, lambda a, b: not _apart(target, groups[a].draws[0], groups[b].draws[0])
+        )
+        clusters.append([groups[k] for k in members])
+        left = [k for k in left if k not in members]
+    return clusters
 
 
-def _log_mass(state: State) -> float:
-    """Roughly, of the region that a chain roams. Its volume keeps a broad mode from losing to a high one."""
-    half = state["kept"] // 2
-    with np.errstate(all="ignore"):
-        volume = np.log(kept_draws([state])[0, half:, 0].std(axis=0) + 1e-300).sum()
-        return float(state["levels"][half : state["kept"]].mean() + volume)
+def connected(first: int, among: Sequence[int], linked: Callable[[int, int], bool]) -> list[int]:
+    """The connected component of `first`, in order. `linked` is asked as seldom as possible."""
+    members = [first]
+    for member in members:  # The list grows meanwhile.
+        members += [other for other in among if other not in members and linked(member, other)]
+    return sorted(members)
+
+
+@np.errstate(all="ignore")
+def _apart(target: Target, first: Array, second: Array) -> bool:
+    """Whether a valley parts two sets of positions, and Fisher's linear discriminant does so widely."""
+    means = first.mean(0), second.mean(0)
+    if not _has_valley(target, *means):
+        return False
+    centred = np.concatenate([first - means[0], second - means[1]])
+    scale = np.maximum(centred.std(0), 1e-9 * np.abs(means[1] - means[0]) + 1e-300)
+    direction, centred = (means[1] - means[0]) / scale, centred / scale
+    if target.dim <= min(MOST_DENSE, len(centred) // 2):
+        direction = np.linalg.solve(centred.T @ centred / len(centred) + 1e-9 * np.eye(target.dim), direction)
+    a, b = first @ (direction / scale), second @ (direction / scale)
+    return bool(b.mean() - a.mean() > SEPARATION * (a.std() + b.std()))
+
+
+def _has_valley(target: Target, start: Array, end: Array) -> bool:
+    """Whether the log-density dips on the line between two points. A log-concave density never does."""
+    points = start + FRACTIONS[:, None] * (end - start)
+    if not np.isfinite(points).all():  # An improper density has carried the chains out of range.
+        return False
+    if "gradient" in target.sampler.needs:
+        values = [target.log_density_and_gradient(point)[0] for point in points]
+    else:
+        values = [*map(target.log_density, np.where(integer_limits(target)[0], np.rint(points), points))]
+    ends = min(values[0], values[-1])
+    return ends == -math.inf or min(values) < ends - VALLEY
+
+
+def _modes(target: Target, regions: Sequence[Region]) -> list[int]:
+    """For each region, the first of those that it reaches without crossing a valley."""
+    modes: dict[int, int] = {}
+    while left := [k for k in range(len(regions)) if k not in modes]:
+        members = connected(
+            left[0], left, lambda a, b: not _has_valley(target, regions[a].centre, regions[b].centre)
+        )
+        modes |= dict.fromkeys(members, left[0])
+    return [modes[k] for k in range(len(regions))]
+
+
+def _pool(chains: Sequence[Regions[Any]], cluster: Sequence[Group]) -> Pool:
+    first, parts = cluster[0], [group.draws for group in cluster]
+    if len({part.shape for part in parts}) > 1:
+        parts = [np.concatenate(parts, axis=1)]
+    members = sorted({chain for group in cluster for chain in group.chains})
+    return Pool(np.stack(parts, axis=2), chains[first.chains[0]].all[first.label], members)
+
+
+@np.errstate(all="ignore")
+def _new_region(pool: Pool, cluster: Sequence[Group], fit: Fit) -> Region:
+    positions = np.concatenate([group.draws[0] for group in cluster])
+    spread = np.nan_to_num(positions.std(0))
+    fields: dict[str, Any] = {
+        "centre": positions.mean(0),
+        "scale": np.where(spread > 0, spread, 1.0),  # This shape stands if the sampler can fit none.
+        "axes": np.empty((0, 0)),
+        "stretches": np.empty(0),
+        "mean_log_density": float(np.concatenate([group.log_densities for group in cluster]).mean()),
+        "fitted_draws": len(positions),
+    } | fit(pool, True)
+    log_volume = np.log(fields["scale"][: positions.shape[1]]).sum() + np.log(fields["stretches"]).sum()
+    return pool.region.replace(**fields, log_volume=float(log_volume))  # type: ignore[no-any-return]

@@ -3,23 +3,25 @@
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from ppl.plugin import State, Target
-from ppl.plugin.lowlevel import padded
-from ppl.samplers.adaptation.history import kept_draws
+from ppl.plugin import Array
+from ppl.plugin.lowlevel import aligned, padded
 from ppl.samplers.adaptation.pooling import Pool
-from ppl.samplers.nuts.integrator import SCALE, laid_out
+from ppl.samplers.nuts.integrator import laid_out
 from ppl.samplers.nuts.metric import Budget, fit_metric
+from ppl.samplers.nuts.state import Tuning
 from ppl.samplers.nuts.tuning import LONGEST_STEP, SETTLING
 
 GROWTH = 2.5
-CANDIDATES = 16
 USUAL_DRAWS = 1000
 """The fit's budget assumes this many, since the draws must not depend on how many are asked for."""
-HALF_SWING, STEP_OF_SEVEN = 3.0, 0.7
-"""In radians of the typical oscillation: a trajectory's least length, and the best step if it takes seven."""
+HALF_PERIOD = 3.0
+"""Just under pi: how far, in radians of the typical oscillation, a trajectory goes before it may stop."""
+STEP_OF_SEVEN = 0.7
+"""The best step, in those radians, for a trajectory of seven steps."""
 LARGE_ERROR_RATE = 0.01
 """The share of transitions that may have a large energy error, at a `target_accept` of 0.8."""
 
@@ -33,92 +35,82 @@ def window_ends(length: int) -> list[int]:
     return ends[::-1]
 
 
-def untuned(dim: int) -> State:
-    """The fields of a chain that is setting out, and knows nothing of the density."""
+def untuned(dim: int) -> Tuning:
+    """For a chain that knows nothing of the density yet."""
     log_step = math.log(0.5 / dim**0.25)
-    return dict(
-        travelling=True,
+    return Tuning(
+        scale=_padded(np.ones(dim)),
         basis=np.empty((0, padded(dim))),
         weights=np.empty(0),
-        frequency=0.0,
-        shortest_time=0.0,
         longest_step=2 * LONGEST_STEP,
         log_step=log_step,
         mean_log_step=log_step,
-        moves=0,
-        highest=-math.inf,
-        tuned=0,
-        large_errors=0,
+        final_step=math.exp(log_step),
     )
 
 
-def start_afresh(target: Target, state: State) -> bool:
-    """Send a lost chain to the best of some random points: it may find a better mode than the others have."""
-    rng = np.random.default_rng([state["seed"], state["restarts"]])
-    best = -math.inf
-    for _ in range(CANDIDATES):
-        point = rng.uniform(-2, 2, target.dim)
-        level, gradient = target.log_density_and_gradient(point)
-        if level > best and np.isfinite(gradient).all():
-            best, state["position"][:] = level, point
-    if best > -math.inf:
-        _assign(state, untuned(target.dim))
-    return best > -math.inf
+def _padded(vector: Array) -> Array:
+    row = aligned(padded(vector.size))
+    row[: vector.size] = vector
+    return row
 
 
-def _assign(state: State, fields: State) -> None:
-    for name, value in fields.items():
-        state[name] = value
-
-
-def refit(pool: Pool, form: str, gradient_cost: float) -> None:
-    """Give a pool's chains a new metric, and a step size to start from."""
-    first = pool.teachers[0]
-    dim, steps = first["position"].size, USUAL_DRAWS * sum(state["n_steps"] for state in pool.members)
-    budget = Budget(gradient_cost, steps, len(first["basis"]))
+def refit(pool: Pool, with_shape: bool, form: str, gradient_cost: float, n_steps: int) -> dict[str, Any]:
+    """A new metric, and a step size to start from. `n_steps` is the total of the chains' latest trajectories."""
+    dim = pool.draws.shape[-1]
+    budget = Budget(gradient_cost, USUAL_DRAWS * n_steps, len(pool.region.basis))
     with np.errstate(all="ignore"):
-        metric = fit_metric(kept_draws(pool.teachers), first["rows"][SCALE, :dim], form, budget)
+        metric = fit_metric(pool.draws, pool.region.scale[:dim], form, budget)
         basis, weights = laid_out(metric.directions, metric.stretches, metric.dense)
         frequency = (float(metric.curvatures.sum()) / dim) ** 0.5
         stiffness = float(metric.curvatures @ metric.curvatures) ** 0.25
     if not 0 < frequency * stiffness < math.inf:
         frequency = stiffness = 1.0
-    log_step = math.log(min(LONGEST_STEP / frequency, 1.5 / stiffness))
-    changes = dict(
+    shape = (
+        dict(axes=np.ascontiguousarray(metric.directions), stretches=metric.stretches) if with_shape else {}
+    )
+    return dict(
+        shape,
+        scale=_padded(metric.scale),
         basis=basis,
         weights=weights,
         frequency=frequency,
         longest_step=LONGEST_STEP / frequency,
-        shortest_time=HALF_SWING / frequency,
-        log_step=log_step,
-        step_size=0.0,
-        travelling=False,
+        shortest_time=HALF_PERIOD / frequency,
+        log_step=math.log(min(LONGEST_STEP / frequency, 1.5 / stiffness)),
         tuned=0,
         large_errors=0,
     )
-    for state in pool.members:
-        state["rows"][SCALE, :dim] = metric.scale
-        _assign(state, changes)
 
 
-def fix_steps(states: Sequence[State]) -> None:
-    """Freeze the step sizes. Chains with one metric average theirs, but none takes up a much longer one."""
-    tuned = [(state["frequency"], state["mean_log_step"], state) for state in states]
-    for frequency, own, state in tuned:
-        alike = [
-            s for f, step, s in tuned if s is state or (f == frequency != 0 and step < own + math.log(2))
-        ]
-        step = min(math.exp(statistics.fmean(s["mean_log_step"] for s in alike)), state["longest_step"])
-        step *= _caution(alike)
-        # Where three steps fall just short, seven would come all the way round. Shorter ones cost no more.
-        state["final_step"] = (
-            STEP_OF_SEVEN / frequency if STEP_OF_SEVEN < step * frequency < HALF_SWING / 3 else step
-        )
+def fix_steps(tunings: Sequence[Tuning], target_accept: float) -> None:
+    """Freeze each chain's step size in one region. Chains with one metric average theirs.
+
+    None takes up a step over twice its own. One that was hardly in the region takes the shortest of the others'.
+    """
+    most = max(tuning.tuned for tuning in tunings)
+    informed = [tuning for tuning in tunings if tuning.tuned > SETTLING or tuning.tuned == most]
+    log_steps = [tuning.mean_log_step if most else tuning.log_step for tuning in informed]
+    for tuning, own in zip(informed, log_steps):
+        frequency = tuning.frequency
+        alike = {
+            other: log_step
+            for other, log_step in zip(informed, log_steps)
+            if other is tuning or (other.frequency == frequency != 0 and log_step < own + math.log(2))
+        }
+        step = min(math.exp(statistics.fmean(alike.values())), tuning.longest_step)
+        step *= _caution(list(alike), target_accept)
+        # Trajectories have 3, 7, 15, ... steps. If 3 are just short of half a period, 7 make nearly a whole
+        # one and end near the start. A shorter step then costs the same 7 gradients, and goes further.
+        resonant = STEP_OF_SEVEN < step * frequency < HALF_PERIOD / 3
+        tuning.final_step = STEP_OF_SEVEN / frequency if resonant else step
+    for tuning in set(tunings) - set(informed):
+        tuning.final_step = min(other.final_step for other in informed)
 
 
-def _caution(states: Sequence[State]) -> float:
+def _caution(tunings: Sequence[Tuning], target_accept: float) -> float:
     """A factor for the step. Divergences are too rare to count in a window, but large errors foretell them."""
-    rate = LARGE_ERROR_RATE * ((1 - states[0]["target_accept"]) / 0.2) ** 3
-    allowed = max(1.0, rate * sum(state["tuned"] - SETTLING for state in states))
-    seen = sum(state["large_errors"] for state in states)
+    rate = LARGE_ERROR_RATE * ((1 - target_accept) / 0.2) ** 3
+    allowed = max(1.0, rate * sum(tuning.tuned - SETTLING for tuning in tunings))
+    seen = sum(tuning.large_errors for tuning in tunings)
     return float(max(0.5, (allowed / seen) ** 0.25)) if seen > allowed else 1.0

@@ -1,40 +1,41 @@
 """Hamiltonian dynamics in whitened coordinates, on rows of `state.rows` given by their addresses.
 
 A whitened move z is the move `scale * B z` of the position. B is symmetric: the identity, a dense
-matrix, or the identity plus a few weighted outer products. Momenta are standard normal.
+matrix, or the identity plus a few weighted outer products. Momenta are standard normal, so the
+mass matrix is the inverse of `diag(scale) B B diag(scale)`.
 """
 
 import math
-from typing import Any
 
 import numba
 import numpy as np
 
 from ppl import plugin
-from ppl.plugin import Array, Stream, inline, jit
+from ppl.plugin import Array, Stream, Target, inline, jit
 from ppl.plugin.lowlevel import VECTOR_WIDTH, address, aligned, padded, pointer, sum_vector, zero_vector
 from ppl.plugin.lowlevel import load_vector as load
 from ppl.plugin.lowlevel import store_vector as store
+from ppl.samplers.nuts.state import NUTSState, Tuning
 
-SCALE, GRADIENT, FORCE, MIXED, FIRST_FREE = range(5)
+GRADIENT, FORCE, MIXED, FIRST_FREE = range(4)
 """The rows that the integrator uses. Rows are padded with zeros to whole vectors."""
 GROUP = 4
-"""The rows of `state.basis` are taken this many at a time, and padded with rows of zeros."""
+"""The rows of `tuning.basis` are taken this many at a time, and padded with rows of zeros."""
 
 
 @inline
-def row(state: Any, index: int) -> int:
+def row(state: NUTSState, index: int) -> int:
     return address(state.rows) + 8 * state.width * index  # type: ignore[no-any-return]
 
 
 @inline
-def copy_row(state: Any, destination: int, source: int) -> None:
+def copy_row(state: NUTSState, destination: int, source: int) -> None:
     for i in range(0, state.width, VECTOR_WIDTH):
         store(destination, i, load(source, i))
 
 
 @inline
-def evaluate_at(target: Any, position: int, gradient: int) -> float:
+def evaluate_at(target: Target, position: int, gradient: int) -> float:
     point = numba.carray(pointer(position, np.float64), target.dim)
     return plugin.log_density_and_gradient(
         target, point, numba.carray(pointer(gradient, np.float64), target.dim)
@@ -42,9 +43,9 @@ def evaluate_at(target: Any, position: int, gradient: int) -> float:
 
 
 @inline
-def _mix_dense(state: Any, source: int, out: int) -> None:
+def _mix_dense(state: NUTSState, tuning: Tuning, source: int, out: int) -> None:
     """The matrix is stored as panels of eight columns, so that each panel's sum stays in registers."""
-    numbers, panel, count = pointer(source, np.float64), address(state.basis), len(state.basis)
+    numbers, panel, count = pointer(source, np.float64), address(tuning.basis), len(tuning.basis)
     for i in range(0, state.width, VECTOR_WIDTH):
         s = t = u = v = zero_vector()
         for k in range(0, count, GROUP):
@@ -56,10 +57,10 @@ def _mix_dense(state: Any, source: int, out: int) -> None:
 
 
 @jit
-def _mix_low_rank(state: Any, source: int, out: int) -> None:
-    width, weights = state.width, pointer(address(state.weights), np.float64)
-    for k in range(0, len(state.basis), GROUP):
-        first = address(state.basis) + 8 * width * k
+def _mix_low_rank(state: NUTSState, tuning: Tuning, source: int, out: int) -> None:
+    width, weights = state.width, pointer(address(tuning.weights), np.float64)
+    for k in range(0, len(tuning.basis), GROUP):
+        first = address(tuning.basis) + 8 * width * k
         second, third, fourth = first + 8 * width, first + 16 * width, first + 24 * width
         s = t = u = v = zero_vector()
         for i in range(0, width, VECTOR_WIDTH):
@@ -75,15 +76,15 @@ def _mix_low_rank(state: Any, source: int, out: int) -> None:
 
 
 @inline
-def _mix(state: Any, source: int) -> int:
+def _mix(state: NUTSState, tuning: Tuning, source: int) -> int:
     """The row that holds B times the source."""
-    if len(state.basis) == 0:
+    if len(tuning.basis) == 0:
         return source
     out = row(state, MIXED)
-    if state.weights.size:
-        _mix_low_rank(state, source, out)
+    if tuning.weights.size:
+        _mix_low_rank(state, tuning, source, out)
     else:
-        _mix_dense(state, source, out)
+        _mix_dense(state, tuning, source, out)
     return out
 
 
@@ -100,16 +101,16 @@ def laid_out(directions: Array, stretches: Array, dense: bool) -> tuple[Array, A
 
 
 @inline
-def whitened_force(state: Any, gradient: int) -> int:
+def whitened_force(state: NUTSState, tuning: Tuning, gradient: int) -> int:
     """The row that holds the gradient in whitened coordinates."""
-    scale, force = row(state, SCALE), row(state, FORCE)
+    scale, force = address(tuning.scale), row(state, FORCE)
     for i in range(0, state.width, VECTOR_WIDTH):
         store(force, i, load(scale, i) * load(gradient, i))
-    return _mix(state, force)
+    return _mix(state, tuning, force)
 
 
 @inline
-def draw_momentum(state: Any, target: Any, rng: Stream, momentum: int) -> float:
+def draw_momentum(state: NUTSState, target: Target, rng: Stream, momentum: int) -> float:
     """Returns the kinetic energy."""
     numbers, squares = pointer(momentum, np.float64), 0.0
     for i in range(target.dim):
@@ -119,32 +120,40 @@ def draw_momentum(state: Any, target: Any, rng: Stream, momentum: int) -> float:
 
 
 @inline
-def set_step(state: Any, step_size: float) -> None:
+def set_step(state: NUTSState, step_size: float, frequency: float) -> None:
     """Choose the lengths of the half kick and the drift, which in the plain leapfrog are h / 2 and h.
 
-    Any lengths are reversible and keep volume. These make the step an exact rotation for a Gaussian of
-    the given frequency, so the energy error comes only from how far the whitened density is from that.
+    This fitted leapfrog is our own. It is exact because a kick, a drift and the same kick are reversible and
+    keep volume whatever their lengths. These lengths follow a Gaussian of the given frequency without error,
+    so the energy error comes only from how far the whitened density is from that.
     """
     state.step_size = step_size
-    angle = state.frequency * step_size
-    state.kick = math.tan(angle / 2) / state.frequency if angle else step_size / 2
-    state.drift = math.sin(angle) / state.frequency if angle else step_size
+    angle = frequency * step_size
+    state.kick = math.tan(angle / 2) / frequency if angle else step_size / 2
+    state.drift = math.sin(angle) / frequency if angle else step_size
 
 
 @inline
 def leapfrog(
-    state: Any, target: Any, sign: float, position: int, ahead: int, gradient: int, momentum: int
+    state: NUTSState,
+    tuning: Tuning,
+    target: Target,
+    sign: float,
+    position: int,
+    ahead: int,
+    gradient: int,
+    momentum: int,
 ) -> tuple[float, float]:
     """Advance a position, and the momentum half a step `ahead` of it. Write the gradient and momentum there.
 
     Returns the log-density and the energy.
     """
-    scale, drift, kick = row(state, SCALE), sign * state.drift, sign * state.kick
-    velocity = _mix(state, ahead)
+    scale, drift, kick = address(tuning.scale), sign * state.drift, sign * state.kick
+    velocity = _mix(state, tuning, ahead)
     for i in range(0, state.width, VECTOR_WIDTH):
         store(position, i, load(position, i) + drift * load(scale, i) * load(velocity, i))
     log_density = evaluate_at(target, position, gradient)
-    force, squares = whitened_force(state, gradient), zero_vector()
+    force, squares = whitened_force(state, tuning, gradient), zero_vector()
     for i in range(0, state.width, VECTOR_WIDTH):
         push = kick * load(force, i)
         now = load(ahead, i) + push

@@ -1,4 +1,4 @@
-"""Fitting the metric to warm-up draws and their gradients, and choosing its form.
+"""Fitting the metric (the inverse mass matrix) to warm-up draws and their gradients, and choosing its form.
 
 The fit minimises the Fisher divergence from a standard normal (Seyboldt, Carlson and Carpenter,
 arXiv:2603.18845). Directions are found on some of the draws and judged on the others, and as many are
@@ -89,7 +89,7 @@ def _rescale(rows: Array, old_scale: Array) -> Metric:
     scale = np.minimum((positions / gradients) ** 0.25, np.maximum(old_scale, REACH * np.sqrt(positions)))
     scale = np.where((scale > 0) & (scale < math.inf), scale, old_scale)
     # At equilibrium -Cov(x, g) is the identity. Dividing by what it is turns the variances of gradients
-    # into curvatures even while the chains travel, or barely move.
+    # into curvatures even in the initial transient, or if the chains barely move.
     variances = gradients * scale**2
     virial = -np.einsum("ni,ni->", *rows) / rows[0].size
     virial = virial if virial > 0 else variances.mean()
@@ -99,7 +99,7 @@ def _rescale(rows: Array, old_scale: Array) -> Metric:
 
 
 def _ridge(count: int, dim: int) -> float:
-    """Enough to leave alone the directions that the draws do not span."""
+    """Regularisation: enough that directions which the draws do not span are left unstretched."""
     return 1e-13 if count > dim + 2 else 1e-6
 
 
@@ -108,7 +108,7 @@ def _mean_squares(rows: Array) -> Array:
 
 
 def _search_size(dim: int, count: int, step_cost: float, budget: Budget) -> int:
-    """In how many dimensions to look: all if that can succeed and pay, else well beyond what has paid so far."""
+    """The dimension of the subspace to search: all if draws and budget allow, else over twice the rank in use."""
     affordable = int((FIT_SHARE * budget.steps * step_cost / FIT_COST) ** (1 / 3))
     limit = min(
         max(2 * FEWEST_DIRECTIONS, affordable, budget.rank), max(FEWEST_DIRECTIONS, MOST_NUMBERS // dim)

@@ -1,20 +1,21 @@
-"""The settings and state of NUTS."""
+"""The settings of NUTS, and the schedule of its warm-up."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ppl.plugin import Array, Kernel, Sampler, State, Target
+from ppl.plugin import Array, Kernel, Sampler, Target
 from ppl.plugin.lowlevel import aligned, padded
 from ppl.samplers.adaptation.history import new_history, next_end, open_window
-from ppl.samplers.adaptation.pooling import pools, restarts
-from ppl.samplers.nuts.adaptation import fix_steps, refit, start_afresh, untuned, window_ends
-from ppl.samplers.nuts.integrator import SCALE
+from ppl.samplers.adaptation.jumps import Regions
+from ppl.samplers.adaptation.modes import report_modes
+from ppl.samplers.adaptation.pooling import Pool, drop_unreachable, jumps_begun, learn
+from ppl.samplers.nuts.adaptation import fix_steps, refit, untuned, window_ends
+from ppl.samplers.nuts.state import NUTSState
 from ppl.samplers.nuts.tree import rows_needed
-from ppl.samplers.nuts.tuning import TRAIL, nuts
+from ppl.samplers.nuts.tuning import RECENT, nuts
 from ppl.samplers.settings import require_between
 
 METRICS = ("auto", "diagonal", "low-rank", "dense")
@@ -58,32 +59,22 @@ class NUTS(Sampler):
         if self.metric not in METRICS:
             raise ValueError(f"NUTS's metric must be one of {', '.join(METRICS)}, not {self.metric!r}.")
 
-    def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
+    def init(self, target: Target, position: Array, rng: np.random.Generator) -> NUTSState:
         dim, width, depth = target.dim, padded(target.dim), int(self.max_treedepth)
         if self.metric == "dense" and dim > MOST_DENSE:
             raise ValueError(f"A dense metric takes at most {MOST_DENSE} parameters, not {dim}. Use 'auto'.")
-        rows = aligned((rows_needed(depth), width))
-        rows[SCALE, :dim] = 1.0
-        fresh = untuned(dim)
-        return dict(
-            new_history(2, dim, max(256, dim)),
-            **fresh,
+        return NUTSState(
             position=position,
-            log_density=0.0,
-            rows=rows,
+            regions=Regions(target, untuned(dim), new_history(2, max(256, dim), dim)),
+            rows=aligned((rows_needed(depth), width)),
             width=width,
-            kick=0.0,
-            drift=0.0,
             max_treedepth=depth,
             tuning_depth=depth,
             target_accept=float(self.target_accept),
-            trail=np.zeros((TRAIL, 2, dim)),
-            patience=0,
-            final_step=math.exp(fresh["log_step"]),
-            seed=int(rng.random() * 2**53),
+            recent=np.zeros((RECENT, 2, dim)),
         )
 
-    def kernel(self, target: Target, state: State) -> Kernel:
+    def kernel(self, target: Target, state: NUTSState) -> Kernel:
         return nuts
 
     def warmup(self, target: Target) -> int:
@@ -92,29 +83,40 @@ class NUTS(Sampler):
     def windows(self, target: Target, length: int) -> list[int]:
         return window_ends(length)
 
-    def adapt(self, targets: Sequence[Target], states: Sequence[State], done: int, length: int) -> None:
+    def adapt(self, targets: Sequence[Target], states: Sequence[NUTSState], done: int, length: int) -> None:
+        chains, ends = [state.regions for state in states], window_ends(length)
+
+        def fit(pool: Pool, with_shape: bool) -> dict[str, Any]:
+            n_steps = sum(states[chain].n_steps for chain in pool.chains)
+            for chain in pool.chains:
+                states[chain].in_transient = False
+            return refit(pool, with_shape, self.metric, targets[0].gradient_cost, n_steps)
+
+        for state in states:
+            state.step_size = 0.0  # So that the kernel works out its kick and drift again.
         if done == length:
-            fix_steps(states)
+            drop_unreachable(chains)
+            for tunings in zip(*(own.all for own in chains)):
+                fix_steps(tunings, self.target_accept)
             return
-        ends = window_ends(length)
-        remaining = sum(end > done for end in ends)
-        # Only after the first of several windows has a lost chain time to set out again.
-        retry = start_afresh if remaining == len(ends) - 1 > 0 else None
-        for pool in pools(targets, states, retry=retry) if done else ():
-            refit(pool, self.metric, targets[0].gradient_cost)
-        span = next_end(ends, done, length) - done
-        open_window(states, span, skip=span // 8 if done else span // 2)
+        if done:
+            learn(chains, fit, jumps_begun(ends, done, length))
+        span, remaining = next_end(ends, done, length) - done, sum(end > done for end in ends)
         depth = EARLY_DEPTH + len(ends) - remaining if remaining > 1 else self.max_treedepth
         for state in states:
-            state["tuning_depth"] = min(
-                EARLY_DEPTH if remaining and state["travelling"] else depth, self.max_treedepth
+            open_window(state.regions.history, span, skip=span // 8 if done else span // 2)
+            state.tuning_depth = min(
+                EARLY_DEPTH if remaining and state.in_transient else depth, self.max_treedepth
             )
-            if remaining:
-                # Steps fitted to a frequency gain energy on a long way down, which holds back a late chain.
-                state["frequency"] = state["step_size"] = 0.0
+            # Until the last metric the leapfrog is plain. Far from the mode it loses energy, and so is
+            # accepted, where the fitted one gains energy and would hold a late chain back.
+            for tuning in state.regions.all if remaining else ():
+                tuning.frequency = 0.0
 
-    def report(self, targets: Sequence[Target], states: Sequence[State]) -> Mapping[str, Any]:
-        forms = [
-            "low-rank" if s["weights"].size else "dense" if s["basis"].size else "diagonal" for s in states
-        ]
-        return {"metric": ", ".join(dict.fromkeys(forms)), **restarts(states)}
+    def report(self, targets: Sequence[Target], states: Sequence[NUTSState]) -> Mapping[str, Any]:
+        tunings = [tuning for state in states for tuning in state.regions.all]
+        forms = ["low-rank" if t.weights.size else "dense" if t.basis.size else "diagonal" for t in tunings]
+        return {
+            "metric": ", ".join(dict.fromkeys(forms)),
+            **report_modes([state.regions for state in states]),
+        }

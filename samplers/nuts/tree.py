@@ -6,18 +6,18 @@ straight to a row that is not reused until the last check that needs it.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ppl import plugin
-from ppl.plugin import Stream, inline, jit
+from ppl.plugin import Stream, Target, inline, jit
 from ppl.plugin.lowlevel import VECTOR_WIDTH, address, copy_bytes, sum_vector, zero_vector
 from ppl.plugin.lowlevel import load_vector as load
 from ppl.plugin.lowlevel import store_vector as store
 from ppl.samplers.nuts import integrator
 from ppl.samplers.nuts.integrator import GRADIENT, copy_row, row
+from ppl.samplers.nuts.state import NUTSState, Tuning
 
 DIVERGENCE = 1000.0
 """An energy error above this is a divergence."""
@@ -25,7 +25,7 @@ GROWING, TURNING, DIVERGING = range(3)
 
 # Each end of the trajectory has a position, a momentum, and the momentum half a step further on.
 POSITIONS, MOMENTA, AHEAD = (integrator.FIRST_FREE + 2 * k for k in range(3))
-TOTAL, SLOPE, CANDIDATE, CANDIDATE_SLOPE, LEVELS = range(AHEAD + 2, AHEAD + 7)
+TOTAL, LEAF_GRADIENT, CANDIDATE, CANDIDATE_GRADIENT, LEVELS = range(AHEAD + 2, AHEAD + 7)
 # Each level of the waiting subtrees has a first momentum, a last one, and their sum over all leaves.
 FIRST, LAST, SUM = range(3)
 
@@ -35,24 +35,25 @@ def rows_needed(max_treedepth: int) -> int:
 
 
 @inline
-def _level_row(state: Any, level: int, which: int) -> int:
+def _level_row(state: NUTSState, level: int, which: int) -> int:
     return row(state, LEVELS + 3 * level + which)
 
 
 @inline
-def _momentum_row(state: Any, leaf: int, depth: int) -> int:
+def _momentum_row(state: NUTSState, leaf: int, depth: int) -> int:
     """An even leaf begins subtrees, and an odd one ends them. Its level is that of the largest."""
     odd = leaf & 1
     return _level_row(state, trailing_zeros((leaf + odd) | (1 << depth)), odd)
 
 
 @inline
-def _may_turn(state: Any, leaves: int) -> bool:
-    """In few dimensions a short stretch often turns by chance, at the end of a swing. It is not checked.
+def _may_turn(state: NUTSState, tuning: Tuning, leaves: int) -> bool:
+    """Whether a subtree is long enough to be checked for a U-turn. Skipping the others is our own rule.
 
-    The rule looks at a subtree's size alone, so it is the same from each of its leaves, as balance demands.
+    In few dimensions a short stretch often turns by accident, at the far end of an oscillation. The rule is
+    exact because it reads only the subtree's size, which is the same from whichever leaf the tree was built.
     """
-    return (leaves - 1) * state.step_size >= state.shortest_time  # type: ignore[no-any-return]
+    return (leaves - 1) * state.step_size >= tuning.shortest_time
 
 
 @jit
@@ -78,11 +79,11 @@ def _join(
 
 
 @inline
-def _begin(state: Any, target: Any, rng: Stream) -> float:
+def _begin(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) -> float:
     """Make the trajectory of one point. Returns its energy."""
     total = row(state, TOTAL)
     energy = integrator.draw_momentum(state, target, rng, total) - state.log_density
-    force = integrator.whitened_force(state, row(state, GRADIENT))
+    force = integrator.whitened_force(state, tuning, row(state, GRADIENT))
     for side in range(2):
         copy_bytes(row(state, POSITIONS + side), address(state.position), 8 * target.dim)
         momentum, ahead, kick = (
@@ -93,11 +94,11 @@ def _begin(state: Any, target: Any, rng: Stream) -> float:
         for i in range(0, state.width, VECTOR_WIDTH):
             store(momentum, i, load(total, i))
             store(ahead, i, load(total, i) + kick * load(force, i))
-    return energy  # type: ignore[no-any-return]
+    return energy
 
 
 @inline
-def _close_subtrees(state: Any, leaf: int, depth: int) -> bool:
+def _close_subtrees(state: NUTSState, tuning: Tuning, leaf: int, depth: int) -> bool:
     """Check the subtrees that this leaf completes. Whether one of them turns."""
     levels = trailing_zeros(leaf + 1)
     first = last = total = _momentum_row(state, leaf, depth)
@@ -110,17 +111,21 @@ def _close_subtrees(state: Any, leaf: int, depth: int) -> bool:
             _level_row(state, level, SUM) if level else start,
         )
         out = _level_row(state, levels, SUM)
-        if _join(state.width, waiting, (first, last, total), out, _may_turn(state, 2 * size)):
+        if _join(state.width, waiting, (first, last, total), out, _may_turn(state, tuning, 2 * size)):
             return True
         first, total = start, out
     return False
 
 
 @jit
-def transition(state: Any, target: Any, rng: Stream) -> None:
+def transition(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) -> None:
     """Move the position, with its log-density and gradient, and set the statistics."""
-    state.energy = initial = _begin(state, target, rng)
-    slope, candidate, candidate_slope = row(state, SLOPE), row(state, CANDIDATE), row(state, CANDIDATE_SLOPE)
+    state.energy = initial = _begin(state, tuning, target, rng)
+    gradient, candidate, candidate_gradient = (
+        row(state, LEAF_GRADIENT),
+        row(state, CANDIDATE),
+        row(state, CANDIDATE_GRADIENT),
+    )
     limit = state.tuning_depth if target.tune else state.max_treedepth
     sides = np.int64(plugin.random_bits(rng))
     weight, acceptance, worst, steps, depth, outcome = 1.0, 0.0, 0.0, 0, 0, GROWING
@@ -132,7 +137,7 @@ def transition(state: Any, target: Any, rng: Stream) -> None:
         for leaf in range(1 << depth):
             momentum = _momentum_row(state, leaf, depth)
             density, energy = integrator.leapfrog(
-                state, target, 2.0 * side - 1, position, ahead, slope, momentum
+                state, tuning, target, 2.0 * side - 1, position, ahead, gradient, momentum
             )
             error = energy - initial
             steps += 1
@@ -146,16 +151,16 @@ def transition(state: Any, target: Any, rng: Stream) -> None:
             new_weight += own
             if plugin.uniform(rng) * new_weight <= own:
                 copy_row(state, candidate, position)
-                copy_row(state, candidate_slope, slope)
+                copy_row(state, candidate_gradient, gradient)
                 candidate_density, candidate_energy = density, energy
-            if leaf & 1 and _close_subtrees(state, leaf, depth):
+            if leaf & 1 and _close_subtrees(state, tuning, leaf, depth):
                 outcome = TURNING
                 break
         if outcome != GROWING:
             break
-        if plugin.uniform(rng) * weight < new_weight:  # This favours the new half, and so a longer move.
+        if plugin.uniform(rng) * weight < new_weight:  # Biased progressive sampling: it favours the new half.
             copy_bytes(address(state.position), candidate, 8 * target.dim)
-            copy_row(state, row(state, GRADIENT), candidate_slope)
+            copy_row(state, row(state, GRADIENT), candidate_gradient)
             state.log_density, state.energy = candidate_density, candidate_energy
         weight += new_weight
         near, total = row(state, MOMENTA + side), row(state, TOTAL)
@@ -169,7 +174,7 @@ def transition(state: Any, target: Any, rng: Stream) -> None:
             (row(state, MOMENTA + 1 - side), near, total),
             half,
             total,
-            _may_turn(state, 2 << depth),
+            _may_turn(state, tuning, 2 << depth),
         ):
             outcome = TURNING
         copy_row(state, near, momentum)

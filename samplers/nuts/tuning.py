@@ -1,48 +1,49 @@
-"""What a chain tunes by itself after each warm-up transition: its step size and, at first, its scales."""
+"""An iteration of NUTS, and what a chain tunes by itself in warm-up: its step size and, at first, its scales."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from ppl.plugin import OK, Stream, inline, jit
+from ppl.plugin import OK, Stream, Target, inline, jit
 from ppl.plugin.lowlevel import address, pointer
 from ppl.samplers.adaptation.history import remember
+from ppl.samplers.adaptation.jumps import confirm, jump
 from ppl.samplers.nuts import integrator
-from ppl.samplers.nuts.integrator import GRADIENT, SCALE, row
+from ppl.samplers.nuts.integrator import GRADIENT, row
+from ppl.samplers.nuts.state import NUTSState, Tuning
 from ppl.samplers.nuts.tree import transition
 
 LONGEST_STEP = 1.2
-"""In radians of the typical oscillation. Three such steps pass the U-turn, and longer ones gain nothing."""
+"""In radians of the typical oscillation. Three such steps pass the U-turn, so longer ones save nothing."""
 OVERSHOOT = 0.3
 """How far the tuned log step may pass that limit, so that noise does not pull its average below it."""
 LARGE_ERROR = 3.0
-"""An energy error that a Gaussian all but never gives: a sign of regions too stiff for the step."""
+"""An energy error that a Gaussian all but never gives: a sign of places too stiff for the step."""
 PATIENCE, MOST_REPEATS = 5, 30
-"""A travelling chain repeats its transition until this many bring no gain, or for this many in all."""
+"""In the initial transient, an iteration makes transitions until PATIENCE in a row find no higher log-density."""
 REACH = 2.0
-"""A scale grows to at most this times the distance covered: a straight tail says nothing of where it ends."""
-TRAIL = 5
-"""How many of its latest points a travelling chain takes its scales from."""
+"""A scale grows to at most this times the distance covered. A constant gradient would make it infinite."""
+RECENT = 5
+"""How many of its latest points a chain takes its scales from, in the initial transient."""
 SETTLING = 8
-"""Iterations of a window after which the log step starts to be averaged."""
+"""Transitions of a window after which the log step starts to be averaged."""
 
 
 @jit
-def _tune_scales(state: Any, target: Any) -> None:
+def _tune_scales(state: NUTSState, tuning: Tuning, target: Target) -> None:
     """The diagonal Fisher estimate, from the last few moves alone: earlier gradients may be vastly larger."""
-    scale, gradient = pointer(row(state, SCALE), np.float64), pointer(row(state, GRADIENT), np.float64)
-    trail, newest = state.trail, state.moves % TRAIL
+    scale, gradient = tuning.scale, pointer(row(state, GRADIENT), np.float64)
+    recent, newest = state.recent, state.moves % RECENT
     if state.moves and state.energy_error == 0:  # The chain did not move.
         return
     state.moves += 1
-    count = min(state.moves, TRAIL)
+    count = min(state.moves, RECENT)
     for i in range(target.dim):
         moves = changes = 0.0
-        trail[newest, 0, i], trail[newest, 1, i] = state.position[i], gradient[i]
+        recent[newest, 0, i], recent[newest, 1, i] = state.position[i], gradient[i]
         for k in range(count):
-            moves += (trail[k, 0, i] - state.position[i]) ** 2
-            changes += (trail[k, 1, i] - gradient[i]) ** 2
+            moves += (recent[k, 0, i] - state.position[i]) ** 2
+            changes += (recent[k, 1, i] - gradient[i]) ** 2
         if count == 1:
             scale[i] = 1 / math.sqrt(max(abs(gradient[i]), 0.1))
         elif moves > 0 and moves + changes < math.inf:
@@ -52,42 +53,53 @@ def _tune_scales(state: Any, target: Any) -> None:
 
 
 @jit
-def _tune_step(state: Any) -> None:
-    """Stochastic approximation on the log step, with Polyak's averaging."""
-    state.tuned += 1
-    miss = state.acceptance_rate - state.target_accept
-    if state.travelling:
-        state.log_step += 1.2 * miss
+def _tune_step(state: NUTSState, tuning: Tuning) -> None:
+    """Robbins-Monro on the log step, with Polyak's averaging, where Stan has dual averaging."""
+    tuning.tuned += 1
+    excess = state.acceptance_rate - state.target_accept
+    if state.in_transient:
+        tuning.log_step += 1.2 * excess
     else:
-        state.large_errors += state.tuned > SETTLING and state.max_energy_error > LARGE_ERROR
-        state.log_step += 1.5 * miss / (state.tuned + 1) ** 0.6
-    state.log_step = max(-200.0, min(state.log_step, math.log(state.longest_step) + OVERSHOOT))
-    state.mean_log_step += (state.log_step - state.mean_log_step) / max(1, state.tuned - SETTLING)
+        tuning.large_errors += tuning.tuned > SETTLING and state.max_energy_error > LARGE_ERROR
+        tuning.log_step += 1.5 * excess / (tuning.tuned + 1) ** 0.6
+    tuning.log_step = max(-200.0, min(tuning.log_step, math.log(tuning.longest_step) + OVERSHOOT))
+    tuning.mean_log_step += (tuning.log_step - tuning.mean_log_step) / max(1, tuning.tuned - SETTLING)
 
 
 @inline
-def _still_climbing(state: Any) -> bool:
+def _still_climbing(state: NUTSState) -> bool:
     state.patience -= 1
     if state.log_density > state.highest + 1:
         state.highest, state.patience = state.log_density, PATIENCE
-    return state.patience > 0  # type: ignore[no-any-return]
+    return state.patience > 0
 
 
-def nuts(state: Any, target: Any, rng: Stream) -> int:
+@inline
+def _refresh(state: NUTSState, target: Target) -> None:
+    state.log_density = integrator.evaluate_at(target, address(state.position), row(state, GRADIENT))
+
+
+def nuts(state: NUTSState, target: Target, rng: Stream) -> int:
+    regions, in_transient = state.regions, target.tune and state.in_transient
     if target.changed:
-        state.log_density = integrator.evaluate_at(target, address(state.position), row(state, GRADIENT))
-    travelling = target.tune and state.travelling
+        _refresh(state, target)
+    if jump(regions, target, rng, state.log_density):
+        _refresh(state, target)
+    tuning = regions.all[regions.label]
     for _ in range(MOST_REPEATS):
-        if travelling:
-            _tune_scales(state, target)
-        step_size = min(math.exp(state.log_step), state.longest_step) if target.tune else state.final_step
-        if step_size != state.step_size:
-            integrator.set_step(state, step_size)
-        transition(state, target, rng)
-        if not target.tune:
-            return OK
-        _tune_step(state)
-        if not (travelling and _still_climbing(state)):
+        if in_transient:
+            _tune_scales(state, tuning, target)
+        step_size = min(math.exp(tuning.log_step), tuning.longest_step) if target.tune else tuning.final_step
+        if step_size != state.step_size or len(regions.all) > 1:
+            integrator.set_step(state, step_size, tuning.frequency)
+        transition(state, tuning, target, rng)
+        if target.tune:
+            _tune_step(state, tuning)
+        if not (in_transient and _still_climbing(state)):
             break
-    remember(state, row(state, GRADIENT))
+    if not confirm(regions, target, rng):
+        _refresh(state, target)
+        state.energy, state.energy_error = state.energy - state.energy_error, 0.0
+    if target.tune:
+        remember(regions.history, state.position, row(state, GRADIENT), state.log_density, regions.label)
     return OK

@@ -112,8 +112,8 @@ def test_a_slightly_wrong_sampler_fails():
 @each_sampler
 def test_heavy_tails(sampler):
     draws = run(single(ppl.StudentT(nu=3, mu=5, sigma=2), 3), sampler, draws=20_000)["posterior"]["x"].values
-    for chance in (0.01, 0.25, 0.9):
-        assert worst_z(draws < stats.t.ppf(chance, 3, 5, 2), chance) < 4
+    for probability in (0.01, 0.25, 0.9):
+        assert worst_z(draws < stats.t.ppf(probability, 3, 5, 2), probability) < 4
 
 
 @each_sampler
@@ -141,14 +141,6 @@ def test_nothing_is_stale_between_blocks(sampler):
     np.testing.assert_allclose(idata["sample_stats"]["lp"], fresh)
 
 
-@each_sampler
-def test_a_chain_in_a_negligible_mode_is_restarted(sampler):
-    model = single(ppl.NormalMixture([1 - 1e-30, 1e-30], [0, 1000], [2, 0.01]), 2)
-    idata = run(model, sampler, init=[{"x": [0, 0]}] * 3 + [{"x": [1000, 1000]}])
-    assert idata["posterior"].attrs["warmup_restarts"] == 1
-    assert_moments(idata["posterior"]["x"], 0, 4)
-
-
 def test_most_chains_in_a_shallow_mode_follow_the_one_in_the_deep_mode():
     @ppl.model
     def trap():
@@ -159,21 +151,6 @@ def test_most_chains_in_a_shallow_mode_follow_the_one_in_the_deep_mode():
 
     idata = run(trap(), "nuts", init=[{"x": np.full(8, 100)}] * 3 + [{"x": np.zeros(8)}])
     assert_moments(idata["posterior"]["x"], 0, 4)
-
-
-@each_sampler
-def test_a_low_broad_mode_keeps_its_chain_and_its_own_tuning(sampler):
-    @ppl.model
-    def two_modes():
-        x = ppl.prior("x", ppl.Flat(), shape=4)
-        narrow, broad = ppl.Normal(0, 1e-4).logp(x).sum(), ppl.Normal(1e4, 10).logp(x).sum()
-        ppl.factor("modes", np.logaddexp(narrow, broad))
-
-    draws = run(two_modes(), sampler, init=[{"x": np.zeros(4)}] * 3 + [{"x": np.full(4, 1e4)}])["posterior"][
-        "x"
-    ]
-    assert_moments(draws[:3], 0, 1e-8)
-    assert_moments(draws[3:], 1e4, 100)
 
 
 def test_slice_bracket_is_not_lopsided():

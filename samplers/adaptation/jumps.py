@@ -1,0 +1,240 @@
+"""Exact jumps between the regions in which the chains settled (Pompe, Holmes and Latuszynski, arXiv:1812.02609).
+
+Region k has an affine map x = centre + A z from whitened coordinates, and so a Student t density q_k. A
+chain's state is its position x and a label k, with the joint density
+
+    p(x) w_k(x),    where w_k = q_k / (q_1 + ... + q_K).
+
+The w_k sum to 1, so x follows p whatever the regions are. Each of an iteration's three moves keeps that law:
+
+1. The label is drawn from w(x), a Gibbs step. So other blocks, or a swap in tempering, may move x at will.
+2. A jump to another region j, chosen uniformly, keeps z. Its ratio is p(y) w_j(y) |A_j| / (p(x) w_k(x) |A_k|).
+3. The sampler moves x to y with the tuning of region k. That move is reversible for p, so accepting it with
+   probability min(1, w_k(y) / w_k(x)) makes it reversible for p w_k.
+
+With one region nothing here runs, or is even compiled.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Generic, Self, TypeVar
+
+import numba
+import numpy as np
+
+from ppl import plugin
+from ppl.plugin import Array, Record, Stream, Target, inline, jit
+from ppl.plugin.lowlevel import aligned, aligned_copy, c_function, call, padded
+from ppl.samplers.adaptation.history import History
+
+DEGREES = 20.0
+"""Of freedom of each q_k. A region's outliers stay its own, and its tails hardly reach into other regions."""
+LARGEST_INTEGER = 2.0**52
+_NONE = np.empty(0)
+
+
+class Region(Record):
+    """A subclass adds the sampler's tuning there. The fields below are set only if there are several regions.
+
+    A stretches each of the orthonormal `axes` (rows) by its factor, and then multiplies by `scale`.
+    """
+
+    centre: Array = _NONE
+    scale: Array = _NONE
+    axes: Array = np.empty((0, 0))
+    stretches: Array = _NONE
+    log_volume: float = 0.0
+    """log |A|."""
+    mean_log_density: float = 0.0
+    fitted_draws: int = 0
+    mode: int = 0
+    """Regions with no valley of the density between them share this number."""
+    best_log_ratio: float = -math.inf
+    """Among this chain's jumps into the region, proposed since the last window ended."""
+    visits: int = 0
+    """This chain's iterations in the region since warm-up."""
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these changes. It has its own vectors, and shares the matrices, which no kernel writes."""
+        vectors = {n: aligned_copy(x) for n, x in self.items() if isinstance(x, np.ndarray) and x.ndim == 1}
+        return type(self)(**{**self, **vectors, **changes})
+
+
+R = TypeVar("R", bound=Region)
+
+
+class Regions(Generic[R], Record):
+    """One chain's regions, and its label. Several regions are the same, and in one order, in all chains."""
+
+    all: list[R]
+    label: int = 0
+    history: History
+    jump_code: int = 0
+    confirm_code: int = 0
+    """The addresses of `_jump` and `_confirm`, or 0 while there is one region."""
+    crossings: Array = np.empty((0, 0, 0))
+    """Since warm-up, how often the label went from each region to each: first by Gibbs steps, then by jumps."""
+    log_density: float = 0.0
+    position: Array = _NONE
+    origin: Array = _NONE
+    """Where the sampler's move began. `log_weight` is log w there."""
+    log_weight: float = 0.0
+    log_weights: Array = _NONE
+    white: Array = _NONE
+    trial: Array = _NONE
+    gradient: Array = _NONE
+    """Empty unless the sampler's density comes with its gradient."""
+    is_integer: Array = np.empty(0, bool)
+    limits: Array = np.empty((0, 2))
+
+    def __init__(self, target: Target, first: R, history: History) -> None:
+        super().__init__(all=[first], history=history)
+        self.target = target
+
+    def arrange(self, regions: Sequence[R], label: int) -> None:
+        target, count = self.target, len(regions)
+        self.all, self.label, self.crossings = list(regions), label, np.zeros((2, count, count))
+        self.jump_code = self.confirm_code = 0
+        if count == 1:
+            return
+        self.position, self.log_weights = target.position, np.zeros(count)
+        self.origin, self.white, self.trial = (aligned(target.dim) for _ in range(3))
+        self.gradient = aligned(padded(target.dim) if "gradient" in target.sampler.needs else 0)
+        self.is_integer, self.limits = integer_limits(target)
+        signature = numba.int64(self._numba_type_, target._numba_type_, numba.types.CPointer(numba.uint64))
+        self.jump_code, self.confirm_code = c_function(_jump, signature), c_function(_confirm, signature)
+
+    def snapshot(self) -> Any:
+        return [dict(region) for region in self.all], self.label, self.crossings, self.history
+
+    def restore(self, data: Any) -> None:
+        regions, label, crossings, _ = data  # The history is a record, so it has been restored in place.
+        self.arrange([self.all[0].replace(**_realigned(fields)) for fields in regions], label)
+        self.crossings = crossings
+
+
+def _realigned(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: aligned_copy(x) if isinstance(x, np.ndarray) else x for name, x in fields.items()}
+
+
+def integer_limits(target: Target) -> tuple[Array, Array]:
+    """Which elements of the position are integers, and the least and greatest value of each."""
+    is_integer, limits = np.zeros(target.dim, bool), np.zeros((target.dim, 2))
+    for part in target.parts:
+        is_integer[part.slice] = part.kind != "continuous"
+        limits[part.slice] = np.clip(part.bounds, -LARGEST_INTEGER, LARGEST_INTEGER)
+    return is_integer, limits
+
+
+@inline
+def jump(regions: Regions[R], target: Target, rng: Stream, log_density: float) -> bool:
+    """Moves 1 and 2, from a position of this log-density. Whether the position changed."""
+    regions.log_density = log_density
+    return bool(regions.jump_code != 0 and call(regions.jump_code, (regions, target, rng)) != 0)
+
+
+@inline
+def confirm(regions: Regions[R], target: Target, rng: Stream) -> bool:
+    """Whether the sampler's move since `jump` stands. If not, the position has been put back."""
+    return bool(regions.confirm_code == 0 or call(regions.confirm_code, (regions, target, rng)) != 0)
+
+
+@jit
+def _stretch(region: Region, vector: Array, power: float) -> None:
+    axes = region.axes
+    for k in range(len(axes)):
+        along = 0.0
+        for i in range(vector.size):
+            along += axes[k, i] * vector[i]
+        along *= region.stretches[k] ** power - 1
+        for i in range(vector.size):
+            vector[i] += along * axes[k, i]
+
+
+@jit
+def _whiten(region: Region, point: Array, white: Array) -> None:
+    for i in range(point.size):
+        white[i] = (point[i] - region.centre[i]) / region.scale[i]
+    _stretch(region, white, -1.0)
+
+
+@jit
+def _weigh(regions: Regions[R], point: Array) -> None:
+    """Set `log_weights` to log w(point)."""
+    logs, white, largest, total = regions.log_weights, regions.white, -math.inf, 0.0
+    for k in range(logs.size):
+        _whiten(regions.all[k], point, white)
+        squares = 0.0
+        for i in range(white.size):
+            squares += white[i] * white[i]
+        squares = squares if squares < 1e300 else 1e300  # Which NaN is not.
+        logs[k] = -regions.all[k].log_volume - (DEGREES + white.size) / 2 * math.log1p(squares / DEGREES)
+        largest = max(largest, logs[k])
+    for k in range(logs.size):
+        total += math.exp(logs[k] - largest)
+    for k in range(logs.size):
+        logs[k] -= largest + math.log(total)
+
+
+@jit
+def _map(regions: Regions[R], source: Region, destination: Region, rng: Stream) -> bool:
+    """Set `trial` to the position's image. Whether it is within the limits.
+
+    An integer is lifted to a uniform point of its unit cell, and its image is rounded.
+    """
+    trial, white, is_integer = regions.trial, regions.white, regions.is_integer
+    for i in range(trial.size):
+        trial[i] = regions.position[i] + (plugin.uniform(rng) - 0.5 if is_integer[i] else 0.0)
+    _whiten(source, trial, white)
+    _stretch(destination, white, 1.0)
+    for i in range(trial.size):
+        trial[i] = destination.centre[i] + destination.scale[i] * white[i]
+        if is_integer[i]:
+            trial[i] = np.rint(trial[i])
+            if not regions.limits[i, 0] <= trial[i] <= regions.limits[i, 1]:
+                return False
+        elif not math.isfinite(trial[i]):
+            return False
+    return True
+
+
+def _jump(regions: Regions[R], target: Target, rng: Stream) -> int:
+    position, trial, logs = regions.position, regions.trial, regions.log_weights
+    _weigh(regions, position)
+    label, rest = 0, plugin.uniform(rng) - math.exp(logs[0])
+    while rest > 0 and label < logs.size - 1:
+        label += 1
+        rest -= math.exp(logs[label])
+    regions.crossings[0, regions.label, label] += not target.tune
+    regions.label, regions.log_weight = label, logs[label]
+
+    other = (label + 1 + plugin.below(rng, logs.size - 1)) % logs.size
+    source, destination, log_ratio = regions.all[label], regions.all[other], -math.inf
+    if _map(regions, source, destination, rng):
+        if regions.gradient.size:
+            proposed = plugin.log_density_and_gradient(target, trial, regions.gradient)
+        else:
+            proposed = plugin.log_density(target, trial)
+        if abs(proposed) < math.inf:
+            _weigh(regions, trial)
+            log_ratio = proposed - regions.log_density + logs[other] - regions.log_weight
+            log_ratio += destination.log_volume - source.log_volume
+    destination.best_log_ratio = max(destination.best_log_ratio, log_ratio)
+    accepted, _ = plugin.metropolis(log_ratio, rng)
+    if accepted:
+        regions.crossings[1, label, other] += not target.tune
+        regions.label, regions.log_weight = other, logs[other]
+    for i in range(position.size):
+        regions.origin[i] = position[i] = trial[i] if accepted else position[i]
+    regions.all[regions.label].visits += not target.tune
+    return int(accepted)
+
+
+def _confirm(regions: Regions[R], target: Target, rng: Stream) -> int:
+    if target.tune:  # A chain that is still on its way to a mode must be free to leave its region.
+        return 1
+    _weigh(regions, regions.position)
+    accepted, _ = plugin.metropolis(regions.log_weights[regions.label] - regions.log_weight, rng)
+    for i in range(0 if accepted else regions.position.size):
+        regions.position[i] = regions.origin[i]
+    return int(accepted)
