@@ -36,6 +36,8 @@ FEEDBACK = (NEXT_STEP, BRACKET, VERDICT)
 STIFF = 40
 SENSITIVITY_SLACK = 10.0
 """The sensitivity's tolerance over the state's. Its error estimate is that of the lower order, so this is safe."""
+LARGEST_DEFECT = 1000.0
+"""In units of rtol. At the foot of a steep ramp the true error of a step is many times its estimate."""
 ROUNDING = 2.0**-46
 """The relative resolution of a time: 64 units in the last place."""
 
@@ -86,7 +88,9 @@ def attempt(slope: Body, settings: Settings, stiff: bool) -> Body:
     error = _error(settings, span, [y, v], step)
 
     crossed = switches.crossed(t, y, span.end, step.values[0]) & (error < np.inf)
-    overshot = crossed & (h > crossing)
+    # A state that rests on a threshold crosses it by rounding alone, at no time that could be found.
+    rests = fn.square((step.values[0] - y) / (settings.atol + settings.rtol * abs(y))).sum() < 1e-4
+    overshot = crossed & (h > crossing) & ~rests
     good = ~overshot & ((error <= 1) | (crossed & (h <= 4 * resolution)))
     # The squared error grows as h^10. This Pade approximant of root^-0.8 also limits the change, to 1/9 and 9.
     root = fn.sqrt(fn.sqrt(fn.sqrt(fn.where(error < 1e12, error, 1e12))))
@@ -159,13 +163,15 @@ def step_back(slope: Body, settings: Settings, stiff: bool) -> Body:
     totals, old, new, seeds = map(Tensor, inputs)
     direct = Tensor(movement.take(seeds.node, (old[OUTPUTS] * n + np.arange(n)).node))
     seed = totals[:n] + fn.where(new[OUTPUTS] > old[OUTPUTS], direct, 0.0)
-    (y, _, before, _), after = _vectors(old), _vectors(new)[2]
-    by_time, *parts = method.adjoint(system, Span(old[TIME], new[STEP], new[TIME]), y, seed)
-    parts[0] += _phase_correction(settings, y, before, seed * after, (parts[0] * before).sum() + by_time)
+    (y, _, before, _), (state, _, after, _) = _vectors(old), _vectors(new)
+    span = Span(old[TIME], new[STEP], new[TIME])
+    by_time, *parts = method.adjoint(system, span, y, seed)
+    defect = (seed * after - parts[0] * before).sum() - by_time
+    parts[0] += _phase_correction(settings, span, y, before, parts[0], defect)
 
     # A switch that comes later leaves the state longer on the slope before it, and shorter on the one after.
     delay = (seed * (before - after)).sum()
-    if jumps := Switches(system).crossing_adjoint(old[TIME], y, new[STEP], delay):
+    if jumps := Switches(system).crossing_adjoint(span, y, state, seed, delay):
         parts = [part + fn.where(new[CROSSED], jump, 0.0) for part, jump in zip(parts, jumps)]
     start = n
     for k, term in enumerate(parts[1:], 1):
@@ -174,15 +180,17 @@ def step_back(slope: Body, settings: Settings, stiff: bool) -> Body:
     return _body(inputs, system.parameters, parts)
 
 
-def _phase_correction(settings: Settings, y: Tensor, slope: Tensor, after: Tensor, before: Tensor) -> Tensor:
+def _phase_correction(
+    settings: Settings, span: Span, y: Tensor, slope: Tensor, adjoint: Tensor, defect: Tensor
+) -> Tensor:
     """What to add to the adjoint so that a step carries a pure shift in time without error. This is ours.
 
     Where a parameter moves a sharp transition, the sensitivity swells along the slope and then shrinks again, and
-    errors relative to its peak would swamp what is left. The exact adjoint of a shift is the same `before` a step
-    as the sum of the terms `after` it. The defect is removed only where it is as small as the tolerance allows
-    errors to be, so the correction cannot cost accuracy.
+    errors relative to its peak would swamp what is left. The exact adjoint of a shift is the same on both sides of
+    a step, and `defect` is by how much it is not. It is removed only where it is small, and where the state moves
+    by far more than its tolerance, so that its slope is more than noise.
     """
-    defect = after.sum() - before
     weights = slope / fn.square(settings.atol + settings.rtol * abs(y))
-    small = abs(defect) < 10 * SENSITIVITY_SLACK * settings.rtol * abs(after).sum()
-    return finite_or_zero(fn.where(small, defect / (weights * slope).sum(), 0.0)) * weights
+    norm = (weights * slope).sum()
+    small = abs(defect) < LARGEST_DEFECT * settings.rtol * abs(adjoint * slope).sum()
+    return fn.where(small & (fn.square(span.length) * norm > 1e6), defect / norm * weights, 0.0)

@@ -5,16 +5,20 @@ error control sees only the times that a step samples, and would miss a pulse be
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from ppl.expressions.graph import ops
-from ppl.expressions.graph.node import Node, const, dependents, walk
+from ppl.expressions.graph.gradient import pull_back
+from ppl.expressions.graph.movement import Accumulate, Read, accumulate, broadcast
+from ppl.expressions.graph.node import Node, const, dependents, substitute, walk
+from ppl.expressions.loops.bodies import tracer
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
-from ppl.expressions.ode.system import System, derivative
+from ppl.expressions.ode.methods import Span
+from ppl.expressions.ode.system import System, derivative, finite_or_zero
 from ppl.expressions.special.functions import NDTR
 
 # Smooth pulses and ramps are built from these, and are centred where the argument is zero.
@@ -38,9 +42,9 @@ class Switch(NamedTuple):
     jumps: bool  # Whether the slope can be discontinuous there.
 
 
-def _between_integers(x: Tensor, jumps: bool = True) -> Switch:
+def _between_integers(x: Tensor) -> Switch:
     below = fn.floor(x)
-    return Switch([x - below, x - below - 1], below if jumps else None, jumps)
+    return Switch([x - below, x - below - 1], below, True)
 
 
 def _switch(node: Node, timed: bool) -> Switch | None:
@@ -56,7 +60,8 @@ def _switch(node: Node, timed: bool) -> Switch | None:
         gap = x - others[0] if others else x
         return Switch([gap], None if timed else gap < 0, False)
     if timed and op in (ops.sin, ops.cos):  # Their extremes.
-        return _between_integers(x / math.pi + 0.5 * (op is ops.sin), jumps=False)
+        turns = x / math.pi + 0.5 * (op is ops.sin)
+        return Switch([turns - fn.rint(turns) + k for k in (-1, 0, 1)], None, False)
     if timed and (op is ops.exp or op in _CENTRED):
         return Switch([x + 1 if op is ops.exp else x], None, False)
     return None
@@ -111,20 +116,74 @@ class Switches:
         pairs = zip(self.system.at(self.branches, t, y), self.system.at(self.branches, later, state))
         return as_tensor(sum((a != b).sum() for a, b in pairs)) > 0
 
-    def crossing_adjoint(self, t: Tensor, y: Tensor, h: Tensor, adjoint: Tensor) -> list[Tensor] | None:
-        """The adjoints of y and the parameters, given that of the time of a switch within a short step h of t.
+    def crossing_adjoint(
+        self, span: Span, y: Tensor, state: Tensor, seed: Tensor, delay: Tensor
+    ) -> list[Tensor]:
+        """The adjoints of y and the parameters that arise because a short step, from y to `state`, crosses a switch.
 
-        That time moves by -dg / (dg/dt). Switches that coincide, as where one pulse ends and the next
-        begins, share it equally. The result is None if no switch can move.
+        `seed` is the adjoint of the state, and `delay` that of the time of the crossing, which moves by
+        -dg / (dg/dt). The result is empty if no switch can move.
         """
+        system, t = self.system, span.start
+        jumps = {node: switch for node, switch in self._switches.items() if switch.jumps}
+        functions = [(node, g.node) for node, switch in jumps.items() for g in switch.functions]
+        movable = dependents(walk(g for _, g in functions), [system.state, *system.parameters])
+        if not any(g in movable for _, g in functions):
+            return []
+        values = system.at([g for _, g in functions], t, y)
+        speeds = system.at([self._speed(Tensor(g)).node for _, g in functions], t, y)
+        here = [abs(g) < 4 * span.length * abs(speed) for g, speed in zip(values, speeds)]
+        # Switches may coincide, as equal lags do. Each takes its own linear effect, and they share the rest.
+        effects = self._effects([*jumps], span, y, state, seed)
+        own = [fn.where(mask, effects[node], 0.0) for (node, _), mask in zip(functions, here)]
+        share = (delay - sum(part.sum() for part in own)) / sum(mask.sum() for mask in here)
+        seeds: dict[Node, Node] = {}
+        for (_, g), mask, part, speed in zip(functions, here, own, speeds):
+            seeds[g] = ops.add(seeds.get(g, 0), fn.where(mask, -(part + share) / speed, 0.0).node)
+        return system.pulled_back(seeds, t, y)[1:]
+
+    def _effects(
+        self, nodes: list[Node], span: Span, y: Tensor, state: Tensor, seed: Tensor
+    ) -> dict[Node, Tensor]:
+        """How much each element of some switches lowers `seed @ slope` as it flips, to first order."""
         system = self.system
-        functions = [g for switch in self._switches.values() if switch.jumps for g in switch.functions]
-        movable = dependents(walk(g.node for g in functions), [system.state, *system.parameters])
-        moving = {g.node: self._speed(g).node for g in functions if g.node in movable}
-        if not moving:
-            return None
-        values, speeds = system.at([*moving], t, y), system.at([*moving.values()], t, y)
-        here = [abs(g) < 4 * h * abs(speed) for g, speed in zip(values, speeds)]
-        share = adjoint / sum(mask.sum() for mask in here)
-        seeds = [fn.where(mask, -share / speed, 0.0).node for mask, speed in zip(here, speeds)]
-        return system.pulled_back(dict(zip(moving, seeds)), t, y)[1:]
+        shifts, stand_in = {node: tracer(node.shape) for node in nodes}, tracer(seed.shape)
+        found = pull_back({_relaxed(system.rate, shifts): stand_in}, [*shifts.values()], sparse=True)
+        known = {shift: broadcast(const(0.0), shift.shape) for shift in shifts.values()}
+        known.update({system.time: span.start.node, system.state: y.node, stand_in: seed.node})
+        pairs = zip(
+            substitute(found, known), system.at(nodes, span.start, y), system.at(nodes, span.end, state)
+        )
+        return {
+            node: finite_or_zero(Tensor(slope) * (before.astype(float) - after))
+            for node, (slope, before, after) in zip(nodes, pairs)
+        }
+
+
+def _relaxed(root: Node, shifts: dict[Node, Node]) -> Node:
+    """The root with shifts added to some nodes, and with conditions as numbers, so that it has a slope in them."""
+    new: dict[Node, Node] = {}
+    for node in walk([root]):
+        op, args = node.op, [new.get(arg, arg) for arg in node.args]
+        if node in shifts:
+            new[node] = ops.add(node, shifts[node])
+        elif not any(arg in new for arg in node.args):
+            continue
+        elif op is ops.where:
+            change = ops.strong_multiply(ops.subtract(args[0], node.args[0]), ops.subtract(*node.args[1:]))
+            new[node] = ops.add(ops.where(node.args[0], *args[1:]), change)
+        elif op in _LOGIC:
+            new[node] = _LOGIC[op](*map(Tensor, args)).node
+        elif isinstance(op, Accumulate):
+            new[node] = accumulate(node.shape, op.split(args))
+        elif isinstance(op, ops.Elementwise) or (isinstance(op, Read) and len(args) == 1):
+            new[node] = op.rebuild(node, args)
+    return new.get(root, root)
+
+
+_LOGIC: dict[object, Callable[..., Tensor]] = {
+    ops.logical_and: lambda a, b: a * b,
+    ops.logical_or: lambda a, b: 1 - (1 - a) * (1 - b),
+    ops.logical_not: lambda a: 1 - a,
+    ops.to_int: lambda a: a,
+}

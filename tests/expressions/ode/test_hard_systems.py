@@ -84,6 +84,11 @@ CLOSED_FORMS = {
         lambda p: sum(infusion(T, start, start + 0.01, 1, 1) for start in p),
         [0.2, 0.5, 1, 1.5, 2.2, 2.9, 3.3, 4],
     ),
+    "equal lags": (
+        from_zero(lambda t, y, p: np.where((t > p) & (t < 9), [1, 2, 5], 0) + (t > 1) - y, T, np.zeros(3)),
+        lambda p: infusion(T[:, None], p, 9, np.array([1, 2, 5]), 1) + infusion(T[:, None], 1, 9, 1, 1),
+        [1, 1, 1],
+    ),
     "threshold in the state": (
         from_zero(lambda t, y, p: np.where(y < p[0], p[1] * y, 0.3), T, lambda p: p[2]),
         lambda p: p[0] + 0.3 * (T - np.log(p[0] / p[2]) / p[1]),
@@ -93,6 +98,16 @@ CLOSED_FORMS = {
         from_zero(lambda t, y, p: [np.where(y[0] > 0, -p[0], 0), y[0]], T, [1.0, 0.0]),
         lambda p: np.stack([0 * T, 0.5 / p[0] + 0 * T], 1),
         [0.8],
+    ),
+    "resting on a threshold": (
+        from_zero(lambda t, y, p: np.where(y < 1, p[0] * (1 - y), 0), [0.01, 100]),
+        lambda p: -np.expm1(-p[0] * np.array([0.01, 100])),
+        [70],
+    ),
+    "peaks of a wave": (
+        from_zero(lambda t, y, p: 1.0 * (np.sin(t) > p[0]), [20 * np.pi]),
+        lambda p: 20 * np.arccos(p),
+        [0.99],
     ),
     "kink in the state": (
         from_zero(lambda t, y, p: np.maximum(y, p[0]), T),
