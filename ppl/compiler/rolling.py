@@ -1,6 +1,7 @@
 """Scalars that a Python loop declared one by one, rolled back into arrays: less code, and in vectors."""
 
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -12,6 +13,20 @@ from ppl.expressions.graph.sums import Piece
 FEWEST = 16
 DEEPEST = 40
 """A deeper expression is a recurrence, whose steps cannot run side by side."""
+SLOW_DEPTH = 1500
+"""A chain of this many operations takes seconds to compile."""
+
+
+def warn_of_long_recurrence(roots: Iterable[Node]) -> None:
+    depths: dict[Node, int] = {}
+    for node in walk(roots):
+        depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
+    if (depth := max(depths.values(), default=0)) > SLOW_DEPTH:
+        warnings.warn(
+            f"The model has a chain of {depth:,} operations, as a long Python loop makes, and will be slow to "
+            "compile. Write the loop with ppl.scan, whose compile time does not depend on its length.",
+            stacklevel=2,
+        )
 
 
 def rolled_pieces(pieces: Iterable[Piece]) -> list[Piece]:

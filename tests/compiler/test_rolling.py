@@ -1,6 +1,9 @@
 """Priors declared in a loop give the density of the array that they stand for, in as little code."""
 
+import warnings
+
 import numpy as np
+import pytest
 
 import ppl
 from ppl.lowering.density import density_of
@@ -37,3 +40,16 @@ def test_a_loop_of_scalars_is_an_array():
 def test_code_stops_growing_with_the_loop():
     short, long = (target(chain(n, True)).function(True).program.ir.count("\n") for n in (300, 600))
     assert long < 1.1 * short
+
+
+def test_a_long_python_loop_is_told_of_scan_before_it_compiles():
+    @ppl.model
+    def looped():
+        decay, stock = ppl.prior("decay", ppl.Beta(2, 2)), 1.0
+        for x in np.linspace(1, 2, 1000):
+            stock = decay * stock + x
+        ppl.likelihood("y", ppl.Normal(stock, 1), 2.0)
+
+    with warnings.catch_warnings(), pytest.raises(UserWarning, match=r"ppl\.scan"):
+        warnings.simplefilter("error")
+        ppl.sample(looped())

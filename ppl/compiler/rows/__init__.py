@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from ppl.compiler.rolling import rolled_pieces
+from ppl.compiler.rolling import rolled_pieces, warn_of_long_recurrence
 from ppl.compiler.rows.layout import rearranged
 from ppl.compiler.rows.statistics import sufficient
 from ppl.expressions.graph import ops
@@ -18,7 +18,9 @@ def reduced(pieces: Iterable[Piece]) -> list[Piece]:
     """Pieces with the same sum, by sufficient statistics, merged rows and rows laid out by group."""
     done: list[Piece] = []
     tables: dict[object, list[Piece]] = defaultdict(list)
-    for piece in rolled_pieces(pieces):
+    pieces = rolled_pieces(pieces)
+    warn_of_long_recurrence(piece.values for piece in pieces)
+    for piece in pieces:
         if piece.values.size < FEWEST_ROWS or piece.values.constant:
             done.append(piece)
         elif (parts := sufficient(piece)) != [piece]:
