@@ -36,6 +36,7 @@ def check_health(
     judged = {name: x for name, x in draws.items() if x.size and x.shape[1] >= _MIN_DRAWS}
     return [
         *_divergences({name: draws[name] for name in draws if not continuous or name in continuous}, stats),
+        *_failed_solves(stats),
         *_saturated_trees(stats),
         *(_stuck_chains(judged, continuous) or _poor_mixing(judged)),
         *_held_switches(judged, switches or {}),
@@ -94,6 +95,15 @@ def _leaning(values: Array, flagged: int) -> Array:
     usual = np.sort(values[:, flagged:])
     quarter = np.sum([values > usual[:, [usual.shape[1] * k // 4]] for k in (1, 2, 3)], axis=0)
     return np.asarray(quarter[:, :flagged].mean(axis=1) - quarter[:, flagged:].mean(axis=1)) / math.sqrt(1.25)
+
+
+def _failed_solves(stats: Mapping[str, Array]) -> Iterator[str]:
+    if count := int(np.sum(stats.get("failed_solves", 0))):
+        yield (
+            f"A differential equation or a matrix factorisation failed at {count:,} proposed points, which were "
+            "rejected. That cuts off part of the posterior, so the draws may be biased. Raise odeint's max_steps, "
+            "add a little to a covariance matrix's diagonal, or use priors that keep to where the model has a solution."
+        )
 
 
 def _saturated_trees(stats: Mapping[str, Array]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import math
 from ppl.diagnostics import check_health
 from ppl.lowering.space import continuous
 from ppl.native.memory import Array
+from ppl.runner.failures import failures_matter
 from ppl.runner.layout import STATS
 from ppl.runner.precision import Precision, next_length, shortfall
 from ppl.runner.results import Groups, read_groups
@@ -50,10 +51,12 @@ def complaints(run: Run, groups: Groups) -> list[str]:
             "the draws may still depend on where they started. Give a longer warmup=, or use a sampler that "
             'mixes better; if the chains sit in different modes, try "tempering".'
         )
+    stats = dict(groups.get(STATS, {}))
+    failed = "failed_solves" in stats and stats["failed_solves"].any()
+    if failed and not failures_matter(run.layout.density, groups.get("posterior", {})):
+        del stats["failed_solves"]
     judged = _kept(run, groups) | _unkept(run) | _sites(run, groups)
-    return messages + check_health(
-        judged, groups.get(STATS, {}), continuous=_continuous(run), switches=_switches(run)
-    )
+    return messages + check_health(judged, stats, continuous=_continuous(run), switches=_switches(run))
 
 
 def _kept(run: Run, groups: Groups) -> dict[str, Array]:
