@@ -5,10 +5,13 @@ from collections.abc import Mapping, Sequence
 from ppl.engine.registry import builtin, find_sampler
 from ppl.engine.sampler import KINDS, NEEDS, PROVIDES, Assigned, Sampler, SamplerSpec
 from ppl.lowering.density import density_of
+from ppl.lowering.jumps import jumping
 from ppl.lowering.space import Space, kind_of, space_of
 from ppl.modeling.joint import Model
 
 DEFAULTS = {"continuous": "nuts", "finite": "gibbs", "integer": "slice", "field": "field"}
+MOST_SLICED = 8
+"""Up to this many smooth coordinates share a block with variables that jump, which then follows their correlations."""
 _NOUNS = {
     "continuous": "continuous",
     "finite": "discrete, with few values",
@@ -84,6 +87,16 @@ def _defaults(space: Space, kinds: Mapping[str, str]) -> list[Assigned]:
         groups.setdefault(("exchange", "") if in_normaliser else (DEFAULTS[kind], kind), []).append(name)
     blocks = []
     for (choice, _), names in groups.items():
-        smooth = choice != "nuts" or density_of(space).differentiable(names)
-        blocks += _blocks(space.model, names, builtin(choice if smooth else "slice"))
+        rough = _without_gradient(space, names) if choice == "nuts" else []
+        blocks += _blocks(space.model, [name for name in names if name not in rough], builtin(choice))
+        blocks += _blocks(space.model, rough, builtin("slice")) if rough else []
     return blocks
+
+
+def _without_gradient(space: Space, names: list[str]) -> list[str]:
+    """The continuous variables for the slice sampler: those at which the density jumps, and a few others with them."""
+    if not density_of(space).differentiable(names):
+        return names
+    rough = [name for name in names if name in jumping(space)]
+    few = sum(space.raw[name].size for name in names if name not in rough) <= MOST_SLICED
+    return names if rough and few else rough

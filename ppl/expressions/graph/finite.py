@@ -1,7 +1,7 @@
 """Finding NaN and infinity among the data of an expression."""
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -20,6 +20,11 @@ def vouch_for(result: Node, operands: Iterable[Node]) -> None:
         _operands[result] = listed
 
 
+def operands_of(node: Node) -> Sequence[Node]:
+    """A node's arguments, or the operands of a result that was vouched for."""
+    return _operands.get(node, node.args)
+
+
 def checked_nodes(roots: Iterable[Node], seen: set[Node]) -> Iterator[Node]:
     """The nodes not yet in `seen`, which gains them. Raises on data that are not finite."""
     pending = list(roots)
@@ -29,7 +34,7 @@ def checked_nodes(roots: Iterable[Node], seen: set[Node]) -> Iterator[Node]:
         seen.add(node)
         yield node
         lenient = node in _operands or node.op in _TAKES_INFINITY
-        for arg in _operands.get(node, node.args):
+        for arg in operands_of(node):
             pending.append(arg)
             if isinstance(arg.op, Const) and not np.isfinite(data := arg.op.value).all():
                 bad = np.isnan(data) if lenient else ~np.isfinite(data)

@@ -1,5 +1,6 @@
 """`optimize`: the most probable values of a model's variables, on the user's scale."""
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,6 +16,7 @@ from ppl.engine.target import Target
 from ppl.expressions.graph import sums
 from ppl.lowering.density import Density
 from ppl.lowering.discrete.tallies import tallied
+from ppl.lowering.jumps import jumping
 from ppl.lowering.replica import Replica
 from ppl.lowering.space import Space, continuous, kind_of, space_of
 from ppl.modeling.joint import Model
@@ -26,6 +28,12 @@ from ppl.workflow.predictive.batches import typed
 STARTS = 4
 ROUNDS = 12
 MOST_CORNERS = 8
+MOST_REFITS = 24
+NO_GAIN = 1e-6
+_DISTANCES = np.concatenate(
+    [np.geomspace(1e-8, 1e-2, 40), np.geomspace(1e-2, 10, 200), np.geomspace(10, 1e4, 40)]
+)
+OFFSETS = np.concatenate([[0], _DISTANCES, -_DISTANCES])
 FAR = 1e4
 """Standard deviations from a peak."""
 MOST_SCALED = 1000
@@ -66,10 +74,11 @@ def optimize(
 
 def best_of(modes: Sequence[Mode]) -> Mode:
     top = max(mode.log_density for mode in modes)
-    best = max(modes, key=lambda mode: (mode.log_density >= top - 1e-6, mode.converged, mode.log_density))
+    best = max(modes, key=lambda mode: (mode.log_density >= top - NO_GAIN, mode.converged, mode.log_density))
     if not best.converged:
         warnings.warn(
-            "The best point found is not a smooth maximum. It may be near a kink or a wall; or the density may "
+            "The best point found is not a smooth maximum. It may be at a kink, or against a wall past which "
+            "the density is zero or a solver fails; or the density may "
             "have no maximum, as when a hierarchical scale can shrink to zero. Compare the result's restarts.",
             SamplingWarning,
             stacklevel=3,
@@ -109,7 +118,8 @@ class Point:
 
     def mode(self) -> Mode:
         """Climb in the continuous variables, given the discrete ones."""
-        converged = not self.moving or _climb(Target(self.replica, self.moving, Sampler()))
+        with np.errstate(all="ignore"):
+            converged = not self.moving or _climb(Target(self.replica, self.moving, Sampler()))
         log_density, values = self.score(), {}
         outputs = dict(zip(_recorded(self.model), self.score.outputs))
         for name in self.model.recordable:
@@ -121,31 +131,99 @@ class Point:
 
 
 def _climb(target: Target) -> bool:
-    smooth = target.replica.density.differentiable(target.names)
-    converged = _repeat(_quasi_newton if smooth else _simplex, target)
-    if smooth and not converged and target.dim <= MOST_CORNERS:
-        _repeat(_simplex, target)  # Gradients stall against a wall, where a simplex slides along it.
-        converged = _repeat(_quasi_newton, target)
+    """Local searches, in turn with scans of the coordinates along which those are blind. Whether it found a peak."""
+    replica = target.replica
+    jumps = np.concatenate(
+        [np.full(replica[name].size, name in jumping(replica.space)) for name in target.names]
+    )
+    smooth = replica.density.differentiable(target.names)
+    for _ in range(ROUNDS):
+        converged = _local(target, smooth, ~jumps)
+        flat, blocked = _surroundings(target, smooth)
+        gains = [_scan(target, i) for i in np.flatnonzero(jumps | flat)]
+        if sum(gains) < NO_GAIN and not (jumps.any() and _refit_nearby(target, smooth, jumps)):
+            return converged and not blocked
+    return False
+
+
+def _local(target: Target, smooth: bool, free: Array) -> bool:
+    """Gradients move only the `free` coordinates."""
+    by_gradient = functools.partial(_quasi_newton, free=free)
+    converged = _repeat(by_gradient if smooth else _simplex, target)
+    if smooth and not (converged and free.all()) and target.dim <= MOST_CORNERS:
+        _repeat(
+            _simplex, target
+        )  # Gradients stall against a hard constraint, where a simplex slides along it.
+        converged = _repeat(by_gradient, target)
     return converged
+
+
+def _along(target: Target, i: int, offsets: Array) -> tuple[Array, Array]:
+    """Values of one coordinate, offset in units of its size, and the log-density at each."""
+    point = target.position.copy()
+    places, values = point[i] + offsets * max(abs(point[i]), 1), []
+    for point[i] in places:
+        values.append(target.log_density(point))
+    return places, np.array(values)
+
+
+def _surroundings(target: Target, smooth: bool) -> tuple[Array, bool]:
+    """Which coordinates lie on a plateau or in a trough, with no slope to climb; and whether a solve fails close by."""
+    position, control = target.position.copy(), target.replica.control
+    flat = target.log_density_and_gradient(position)[1] == 0 if smooth else np.ones(target.dim, bool)
+    control.failures = 0
+    for i in np.flatnonzero(flat | (target.replica.density.fallible and target.dim <= MOST_SCALED)):
+        left, middle, right = _along(target, i, np.array([-1e-4, 0, 1e-4]))[1]
+        flat[i] &= max(left, right) >= middle
+    return flat, control.failures > 0
+
+
+def _scan(target: Target, i: int) -> float:
+    """Move one coordinate to the best of many places, near and far, until none is better. Returns the gain."""
+    total = 0.0
+    for _ in range(ROUNDS):
+        places, values = _along(target, i, OFFSETS)
+        best = np.argmax(values)
+        if not values[best] - values[0] > NO_GAIN / 10:
+            break
+        target.position[i], total = places[best], total + values[best] - values[0]
+    return total
+
+
+def _refit_nearby(target: Target, smooth: bool, jumps: Array) -> bool:
+    """Whether another step is higher once the other coordinates are fitted to it. If so, move there."""
+    start = target.position.copy()
+    best, top = start, target.log_density(start) + NO_GAIN
+    for i in np.flatnonzero(jumps) if smooth and jumps.sum() <= MOST_CORNERS and not jumps.all() else ():
+        places, values = _along(target, i, np.sort(OFFSETS))
+        # Between two jumps, which stand out from the changes next to them, the highest place stands for all.
+        changes = np.nan_to_num(abs(np.diff(values, prepend=values[0])))
+        edges = np.flatnonzero(changes[1:-1] > 3 * np.minimum(changes[:-2], changes[2:]) + NO_GAIN) + 1
+        peaks = [step[np.argmax(values[step])] for step in np.split(np.arange(len(values)), edges)]
+        for k in sorted(peaks, key=lambda k: -values[k])[:MOST_REFITS]:
+            trial = np.where(np.arange(target.dim) == i, places[k], start)
+            trial, value, _ = _quasi_newton(target, trial, ~jumps)
+            best, top = (trial, value) if value > top else (best, top)
+    target.position[:] = best
+    return best is not start
 
 
 def _repeat(search: Callable[[Target, Array], tuple[Array, float, bool]], target: Target) -> bool:
     """Rounds of a local search, each rescaled at the last one's end, until one gains nothing."""
     position, value = target.position, -np.inf
     for _ in range(ROUNDS):
-        with np.errstate(all="ignore"):
-            before, (position[:], value, level) = value, search(target, position.copy())
+        before, (position[:], value, level) = value, search(target, position.copy())
         if value - before <= 1e-12 * (1 + abs(value)):
             return level
     return False
 
 
-def _quasi_newton(target: Target, start: Array) -> tuple[Array, float, bool]:
+def _quasi_newton(target: Target, start: Array, free: Array) -> tuple[Array, float, bool]:
     """The best point, its value, and whether the start was level: within 0.01 standard deviations of a peak."""
     from scipy.optimize import minimize
 
     first, slope = target.log_density_and_gradient(start)
-    scales = _scales(target.log_density_and_gradient, start, slope)
+    scales = free * _scales(target.log_density_and_gradient, start, slope)
     distance = float(abs(scales * slope).max(initial=0))
     # Far down an exponential slope a standard deviation is no step at all, and the density's differences
     # have no digits. There the unit is Newton's step, and the logarithm of the depth is what is lowered.
