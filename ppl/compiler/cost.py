@@ -6,7 +6,7 @@ from ppl.expressions.graph import ops
 from ppl.expressions.graph.movement import Accumulate, Matrix, Placement, Read, Strided, deposits_of
 from ppl.expressions.graph.node import Node, walk
 
-VECTOR = 8  # The same on every processor. A scalar operation takes as long as a whole vector's.
+VECTOR = 8  # Lanes, taken as the same on every processor. A scalar operation costs as much as a vector one.
 _WEIGHTS = {ops.divide: 8, ops.sqrt: 10, ops.gammaln: 100, ops.digamma: 70, ops.trigamma: 90}
 _WEIGHTS.update(dict.fromkeys((ops.exp, ops.expm1, ops.expit, ops.log, ops.log1p, ops.tanh), 28))
 _WEIGHTS[ops.softplus] = 45

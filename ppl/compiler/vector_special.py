@@ -23,7 +23,7 @@ def _series() -> list[float]:
 
 
 def _scaled_tail(x: Value) -> Value:
-    """ndtr(-|x|) exp(x^2 / 2). The builder reuses instructions, so a value and its slope share it."""
+    """ndtr(-|x|) exp(x^2 / 2). The builder reuses instructions, so a value and its derivative share it."""
     size = abs(x) * math.sqrt(0.5)
     return _polynomial(1.0 - 2 * _PIVOT / (size + _PIVOT), _series()) / (size * 4.0 + 2.0)
 

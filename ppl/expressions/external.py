@@ -96,9 +96,8 @@ class Call(Routine):
     def _results(self, arrays: Sequence[Array]) -> Iterator[Any]:
         given = dict(self.fixed)
         for (key, (shape, dtype)), array in zip(self.arguments.items(), arrays):
-            given[key] = array.astype(dtype).reshape(shape)[
-                ()
-            ]  # A copy, which the function may keep or change.
+            # A copy, which the function may keep or change.
+            given[key] = array.astype(dtype).reshape(shape)[()]
         args = [given.pop(key) for key in self.fixed if isinstance(key, int)]
         function: Any = self.owner.gradient if self.gives == "gradient" else self.owner.function
         result = function(*args, **{str(name): value for name, value in given.items()})
@@ -157,11 +156,11 @@ class Call(Routine):
         count, arg = math.prod(self.owner.shape), node.args[index]
         flat = node if self.gives == "both" else self._gradient.on(node.args)
         start = count * ((self.gives == "both") + sum(earlier.size for earlier in node.args[:index]))
-        weights, slopes = (
+        weights, jacobian = (
             Tensor(part_of(adjoint, 0, (count, 1))),
             Tensor(part_of(flat, start, (count, arg.size))),
         )
-        return fn.strong_multiply(weights, slopes).sum(0).reshape(arg.shape).node
+        return fn.strong_multiply(weights, jacobian).sum(0).reshape(arg.shape).node
 
     def _new_callback(self) -> Callback:
         sizes = [self.size, *(math.prod(shape) for shape, _ in self.arguments.values())]
@@ -176,9 +175,8 @@ class Call(Routine):
         return Callback(run, 1)
 
     def address(self, node: Node) -> int:
-        callback: Callback = vars(self).setdefault(
-            "_callback", self._new_callback()
-        )  # One, whoever asks first.
+        # If two threads ask at once, both get the callback that was stored first.
+        callback: Callback = vars(self).setdefault("_callback", self._new_callback())
         return callback.address
 
     def __getstate__(self) -> dict[str, Any]:

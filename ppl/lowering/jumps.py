@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ppl.compiler.program import Program
+from ppl.distributions import Recursive
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.finite import operands_of
 from ppl.expressions.graph.movement import Read, contiguous, read
@@ -34,8 +35,18 @@ def jumping(space: Space) -> frozenset[str]:
     return space.model.cached(("jumping", space), lambda: frozenset(_jumping(space)))
 
 
+def _written(variable: Term) -> list[Node]:
+    """The expressions in a term that the user wrote. Our distributions are continuous in their parameters."""
+    dist = getattr(variable, "dist", None)
+    members = list(dist.family()) if dist else []
+    ours = all(type(m).__module__.startswith("ppl.") and not isinstance(m, Recursive) for m in members)
+    return (
+        [p.value.node for m in members for p in m.parameters.values()] if dist and ours else [variable.term]
+    )
+
+
 def _switches(roots: Sequence[Node]) -> list[Node]:
-    """Piecewise constant functions of continuous values, outside the insides of distributions."""
+    """Piecewise constant functions of continuous values, among the nodes under some roots."""
     seen: dict[Node, None] = {}
     pending = list(roots)
     while pending:
@@ -74,8 +85,8 @@ def _operands(node: Node) -> Sequence[Node]:
 
 
 def _jumping(space: Space) -> Iterator[str]:
-    declared = [variable.term for variable in space.model.variables.values() if isinstance(variable, Term)]
-    switches = space.express(_switches(declared))
+    variables = space.model.variables.values()
+    switches = space.express(_switches([x for v in variables if isinstance(v, Term) for x in _written(v)]))
     order = walk(switches)
     reached = {name: dependents(order, [space.raw[name]]) for name in continuous(space.model) if switches}
     suspects = {

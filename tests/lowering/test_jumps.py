@@ -113,3 +113,13 @@ def test_the_insides_of_distributions_are_not_probed(monkeypatch):
 
     monkeypatch.delattr("ppl.lowering.jumps.Program")
     assert not jumping(space_of(counts()))
+
+
+def test_a_threshold_in_a_recursive_law_is_found():
+    @ppl.model
+    def regimes():
+        level = ppl.prior("level", ppl.Normal())
+        law = ppl.Recursive(lambda x: ppl.Normal(np.where(x > level, 2, 0), 1), lambda x, y: (x + y) / 2, 0.0)
+        ppl.likelihood("y", law, series(0))
+
+    assert jumping(space_of(regimes())) == {"level"}

@@ -6,7 +6,7 @@ from ppl.expressions.graph.movement import Indexed, Read, Strided
 from ppl.expressions.graph.node import Node, substitute
 
 FEW = 6
-"""Up to this many elements are picked by comparisons, which vectorise; a scatter onto so few would queue."""
+"""Up to this many elements are picked by comparisons, which vectorise; scattered additions would wait on each other."""
 
 
 def cheaper_lookups(value: Node) -> Node:

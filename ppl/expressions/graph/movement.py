@@ -298,9 +298,8 @@ def concatenate(parts: Sequence[Node], axis: int = 0) -> Node:
     strides = contiguous(shape).strides
     deposits = []
     for part, start in zip(parts, starts):
-        kept = [
-            k for k, n in enumerate(part.shape) if n != 1
-        ]  # So that `np.stack` deposits its own arguments.
+        # Axes of length 1 are dropped, so that `np.stack` deposits its own arguments.
+        kept = [k for k, n in enumerate(part.shape) if n != 1]
         values = reshape(part, tuple(part.shape[k] for k in kept))
         deposits.append(Deposit(Strided(start * strides[axis], tuple(strides[k] for k in kept)), values))
     return accumulate(shape, deposits, common_dtype(parts))

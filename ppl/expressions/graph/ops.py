@@ -238,7 +238,7 @@ def _log1p(x: Node) -> Node | None:
 
 
 def _order(a: Node, b: Node) -> Node | None:
-    """exp and expit stay inside their ranges, whatever they round to."""
+    """Decide 0 < exp(x) and expit(x) < 1 as in exact arithmetic, where rounding could reach the bound."""
     positive = is_number(a, 0) and b.op in (exp, expit, softplus)
     return _if(positive or (a.op is expit and is_number(b, 1)), lambda: const(True))
 

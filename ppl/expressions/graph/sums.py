@@ -92,7 +92,7 @@ _LINEAR = (ops.add, ops.subtract, ops.negative, ops.multiply, ops.divide, ops.to
 
 
 def _is_finite_scale(factor: Node, other: Node) -> bool:
-    """Whether to multiply a scalar out. A latent factor over a difference would turn cancellation into noise."""
+    """Whether to multiply a scalar out. A latent factor over a difference would lose digits to cancellation."""
     return factor.constant or _holds_sum(other)
 
 

@@ -130,18 +130,20 @@ class Recurrence:
         }
         graph = Unrolled(roots, [*tracers, *self.draws], split)
 
-        def pieces(node: Node) -> list[Node]:
+        def elements(node: Node) -> list[Node]:
             return graph.elements(node) if is_short(node) else [graph.whole(node)]
 
         carries = [
             Carry(*parts)
             for current, first, following in self.carries
-            for parts in zip(split.get(current, [current]), pieces(first), pieces(following))
+            for parts in zip(split.get(current, [current]), elements(first), elements(following))
         ]
         sequences: dict[Node, Node] = {}
         for row, array in self.sequences.items():
             sequences.update(zip(split[row], _columns(array)) if row in split else {row: array})
-        outputs, terms = ([p for node in nodes for p in pieces(node)] for nodes in (self.outputs, self.terms))
+        outputs, terms = (
+            [p for node in nodes for p in elements(node)] for nodes in (self.outputs, self.terms)
+        )
         draws = [graph.whole(node) for node in self.draws]
         found = Recurrence(self.length, self.reverse, carries, sequences, outputs, terms, draws)._scheduled()
         return Results(
@@ -173,7 +175,7 @@ class Recurrence:
         size = sum(math.prod(shape) for _, shape in op.layout)
         flat = folded(Node(op, args, (size,), "float")) if size else const(np.zeros(0))
         if any(c.first.constant and np.isinf(value_of(c.first)).any() for c in self.carries):
-            vouch_for(flat, args)  # As the start of a running maximum, or the log of no weight.
+            vouch_for(flat, args)  # An infinite start is meant, as for a running maximum or a log of zero.
         stored = {node: op.steps(flat, k) for k, node in enumerate([*followings, *outputs])}
         stored.update({node: op.steps(flat, k, before=True) for k, node in enumerate(currents)})
         known.update({node: cast(steps, node.dtype) for node, steps in stored.items() if node in inside})
@@ -245,9 +247,9 @@ def _columns(array: Node) -> list[Node]:
     return [array] if len(array.shape) == 1 else [column(k) for k in range(width)]
 
 
-def _joined(pieces: Sequence[Node], wholes: Sequence[Node], steps: Shape) -> list[Node]:
+def _joined(elements: Sequence[Node], wholes: Sequence[Node], steps: Shape) -> list[Node]:
     """Put back together the arrays that were split."""
-    rest, found = iter(pieces), []
+    rest, found = iter(elements), []
     for whole in wholes:
         if is_short(whole) and whole.shape:
             parts = [movement.reshape(next(rest), (*steps, 1)) for _ in range(whole.size)]
@@ -281,17 +283,19 @@ def _adjoints(node: Node, adjoint: Node) -> Mapping[int, Node]:
     outer = pinned_nodes(walk(node.args))
     pinned = [x for x, arg in zip(inputs, node.args) if arg in outer or absorbs(arg)]
     totals = {result: add_all(parts) for result, parts in seeds.items()}
-    slopes = pull_back(totals, [inputs[k] for k in wanted], True, pinned)
-    slope = dict(zip(wanted, substitute(slopes, dict(zip(inputs[moving:], node.args[moving:])))))
+    adjoints = pull_back(totals, [inputs[k] for k in wanted], True, pinned)
+    adjoint_of = dict(zip(wanted, substitute(adjoints, dict(zip(inputs[moving:], node.args[moving:])))))
     rows, fixed = [k for k in wanted if op.carries <= k < moving], [k for k in wanted if k >= moving]
-    carries = [Carry(x, broadcast(const(0.0), x.shape), slope[k]) for k, x in carried.items()]
+    carries = [Carry(x, broadcast(const(0.0), x.shape), adjoint_of[k]) for k, x in carried.items()]
     # What a step adds at a varying index of a fixed array is added after the loop, for all steps at once.
-    scattered = {k: parts for k in fixed if (parts := _scattered(slope[k]))}
+    scattered = {k: parts for k in fixed if (parts := _scattered(adjoint_of[k]))}
     fixed = [k for k in fixed if k not in scattered]
-    kept = [slope[k] for k in rows] + [
+    kept = [adjoint_of[k] for k in rows] + [
         x for parts in scattered.values() for p in parts for x in (p.values, *p.key)
     ]
-    backwards = Recurrence(op.length, not op.reverse, carries, sequences, kept, [slope[k] for k in fixed])
+    backwards = Recurrence(
+        op.length, not op.reverse, carries, sequences, kept, [adjoint_of[k] for k in fixed]
+    )
     lasts, outputs, sums = backwards.build()
     rest = iter(outputs[len(rows) :])
     for k, parts in scattered.items():

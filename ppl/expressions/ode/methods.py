@@ -131,7 +131,7 @@ class Radau:
     def _newton_matrix(self, span: Span, jacobians: Tensor) -> Tensor:
         blocks = self.STAGES[:, None, :, None] * jacobians.swapaxes(0, 1)[None]
         size = 3 * jacobians.shape[-1]
-        return as_tensor(np.eye(size)) - span.length * blocks.reshape(size, size)
+        return as_tensor(np.eye(size) - span.length * blocks.reshape(size, size))
 
     def _stages(self, system: System, span: Span, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Solve the stage equations for the rows of `values`, which are y and perhaps v, by Newton's method.

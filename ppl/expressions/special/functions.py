@@ -29,11 +29,11 @@ def _scipy_address(name: str) -> int:
     return next(int(address(capsule, signature)) for capsule in capsules if matches(capsule, signature))
 
 
-def _from_scipy(name: str, slope: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+def _from_scipy(name: str, rule: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     """A function of SciPy's, given its derivative in terms of its result and its argument."""
 
     def derivative(y: Node, x: Node) -> Node:
-        return slope(Tensor(y), Tensor(x)).node
+        return rule(Tensor(y), Tensor(x)).node
 
     scalar = functools.partial(_scipy_address, name)
     SPELLINGS[name] = lift(ops.Elementwise(name, ops.from_scipy(name), (derivative,), scalar=scalar))
@@ -44,7 +44,7 @@ def _bell(x: Tensor) -> Tensor:
     return fn.exp(-0.5 * fn.square(x) - LOG_SQRT_2PI)
 
 
-def _i1e_slope(y: Tensor, x: Tensor) -> Tensor:
+def _i1e_derivative(y: Tensor, x: Tensor) -> Tensor:
     return fn.where(x == 0, 0.5, i0e(x) - y / x - fn.sign(x) * y)
 
 
@@ -56,7 +56,7 @@ erfinv = _from_scipy("erfinv", lambda y, x: fn.exp(fn.square(y)) / _TWO_OVER_ROO
 ndtri = _from_scipy("ndtri", lambda y, x: 1 / _bell(y))
 ndtri_exp = _from_scipy("ndtri_exp", lambda y, x: fn.exp(x + 0.5 * fn.square(y) + LOG_SQRT_2PI))
 i0e = _from_scipy("i0e", lambda y, x: i1e(x) - fn.sign(x) * y)
-i1e: Callable[..., Tensor] = _from_scipy("i1e", _i1e_slope)
+i1e: Callable[..., Tensor] = _from_scipy("i1e", _i1e_derivative)
 SPELLINGS.update(i0=lambda x: i0e(x) * fn.exp(abs(x)), i1=lambda x: i1e(x) * fn.exp(abs(x)))
 
 # These have vector code. The inverse Mills ratio is the normal density over its CDF.

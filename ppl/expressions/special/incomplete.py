@@ -80,19 +80,25 @@ def _address() -> int:
     return c_function(_fraction_part, numba.float64(*[numba.float64] * 5))
 
 
-def _slope(part: int, low: float = 0.0, high: float = 0.0) -> Callable[..., Node]:
+def _derivative(part: int, low: float = 0.0, high: float = 0.0) -> Callable[..., Node]:
     """A derivative, times `low` where x < 1/2 and `high` elsewhere."""
 
     def derivative(_: Node, a: Node, b: Node, x: Node, y: Node, __: Node) -> Node:
-        return ops.multiply(ops.where(ops.less(x, 0.5), low, high), _fraction_slope(a, b, x, y, part))
+        return ops.multiply(ops.where(ops.less(x, 0.5), low, high), _fraction_derivative(a, b, x, y, part))
 
     return derivative
 
 
 # x and y move together, so the smaller, which holds the digits, takes the whole derivative.
-_SLOPES = (_slope(_BY_A, 1, 1), _slope(_BY_B, 1, 1), _slope(_BY_X, low=1), _slope(_BY_X, high=-1), None)
-_fraction_slope = ops.Elementwise("beta_fraction_slope", _by_numpy, scalar=_address)
-_fraction = lift(ops.Elementwise("beta_fraction", _by_numpy, _SLOPES, scalar=_address))
+_DERIVATIVES = (
+    _derivative(_BY_A, 1, 1),
+    _derivative(_BY_B, 1, 1),
+    _derivative(_BY_X, low=1),
+    _derivative(_BY_X, high=-1),
+    None,
+)
+_fraction_derivative = ops.Elementwise("beta_fraction_derivative", _by_numpy, scalar=_address)
+_fraction = lift(ops.Elementwise("beta_fraction", _by_numpy, _DERIVATIVES, scalar=_address))
 
 
 def beta_fraction(lower: Tensor, a: Operand, b: Operand, x: Operand, y: Operand) -> Tensor:

@@ -28,14 +28,18 @@ from ppl.workflow.predictive.batches import typed
 STARTS = 4
 ROUNDS = 12
 MOST_CORNERS = 8
+"""Up to this many coordinates, a simplex search follows gradients that have stalled."""
 MOST_REFITS = 24
-NO_GAIN = 1e-6
+"""For how many steps of a density that jumps the other coordinates are fitted afresh."""
+NEGLIGIBLE = 1e-6
+"""A rise in log-density that does not count."""
 _DISTANCES = np.concatenate(
     [np.geomspace(1e-8, 1e-2, 40), np.geomspace(1e-2, 10, 200), np.geomspace(10, 1e4, 40)]
 )
 OFFSETS = np.concatenate([[0], _DISTANCES, -_DISTANCES])
+"""The places that a scan tries, in units of a coordinate's size. The first is where it stands."""
 FAR = 1e4
-"""Standard deviations from a peak."""
+"""A start this many standard deviations from a peak needs other units; see `_quasi_newton`."""
 MOST_SCALED = 1000
 """Up to this many coordinates, each one's curvature is measured, at the cost of one gradient."""
 
@@ -74,10 +78,12 @@ def optimize(
 
 def best_of(modes: Sequence[Mode]) -> Mode:
     top = max(mode.log_density for mode in modes)
-    best = max(modes, key=lambda mode: (mode.log_density >= top - NO_GAIN, mode.converged, mode.log_density))
+    best = max(
+        modes, key=lambda mode: (mode.log_density >= top - NEGLIGIBLE, mode.converged, mode.log_density)
+    )
     if not best.converged:
         warnings.warn(
-            "The best point found is not a smooth maximum. It may be at a kink, or against a wall past which "
+            "The best point found is not a smooth maximum. It may be at a kink, or against a boundary past which "
             "the density is zero or a solver fails; or the density may "
             "have no maximum, as when a hierarchical scale can shrink to zero. Compare the result's restarts.",
             SamplingWarning,
@@ -140,8 +146,8 @@ def _climb(target: Target) -> bool:
     for _ in range(ROUNDS):
         converged = _local(target, smooth, ~jumps)
         flat, blocked = _surroundings(target, smooth)
-        gains = [_scan(target, i) for i in np.flatnonzero(jumps | flat)]
-        if sum(gains) < NO_GAIN and not (jumps.any() and _refit_nearby(target, smooth, jumps)):
+        rises = [_scan(target, i) for i in np.flatnonzero(jumps | flat).tolist()]
+        if sum(rises) < NEGLIGIBLE and not (jumps.any() and _refit_nearby(target, smooth, jumps)):
             return converged and not blocked
     return False
 
@@ -172,19 +178,19 @@ def _surroundings(target: Target, smooth: bool) -> tuple[Array, bool]:
     position, control = target.position.copy(), target.replica.control
     flat = target.log_density_and_gradient(position)[1] == 0 if smooth else np.ones(target.dim, bool)
     control.failures = 0
-    for i in np.flatnonzero(flat | (target.replica.density.fallible and target.dim <= MOST_SCALED)):
+    for i in np.flatnonzero(flat | (target.replica.density.fallible and target.dim <= MOST_SCALED)).tolist():
         left, middle, right = _along(target, i, np.array([-1e-4, 0, 1e-4]))[1]
         flat[i] &= max(left, right) >= middle
     return flat, control.failures > 0
 
 
 def _scan(target: Target, i: int) -> float:
-    """Move one coordinate to the best of many places, near and far, until none is better. Returns the gain."""
+    """Move one coordinate to the best of many places until none is better. Returns the rise in log-density."""
     total = 0.0
     for _ in range(ROUNDS):
         places, values = _along(target, i, OFFSETS)
         best = np.argmax(values)
-        if not values[best] - values[0] > NO_GAIN / 10:
+        if not values[best] - values[0] > NEGLIGIBLE / 10:
             break
         target.position[i], total = places[best], total + values[best] - values[0]
     return total
@@ -193,12 +199,14 @@ def _scan(target: Target, i: int) -> float:
 def _refit_nearby(target: Target, smooth: bool, jumps: Array) -> bool:
     """Whether another step is higher once the other coordinates are fitted to it. If so, move there."""
     start = target.position.copy()
-    best, top = start, target.log_density(start) + NO_GAIN
-    for i in np.flatnonzero(jumps) if smooth and jumps.sum() <= MOST_CORNERS and not jumps.all() else ():
+    best, top = start, target.log_density(start) + NEGLIGIBLE
+    for i in (
+        np.flatnonzero(jumps).tolist() if smooth and jumps.sum() <= MOST_CORNERS and not jumps.all() else ()
+    ):
         places, values = _along(target, i, np.sort(OFFSETS))
         # Between two jumps, which stand out from the changes next to them, the highest place stands for all.
         changes = np.nan_to_num(abs(np.diff(values, prepend=values[0])))
-        edges = np.flatnonzero(changes[1:-1] > 3 * np.minimum(changes[:-2], changes[2:]) + NO_GAIN) + 1
+        edges = np.flatnonzero(changes[1:-1] > 3 * np.minimum(changes[:-2], changes[2:]) + NEGLIGIBLE) + 1
         peaks = [step[np.argmax(values[step])] for step in np.split(np.arange(len(values)), edges)]
         for k in sorted(peaks, key=lambda k: -values[k])[:MOST_REFITS]:
             trial = np.where(np.arange(target.dim) == i, places[k], start)
@@ -209,7 +217,7 @@ def _refit_nearby(target: Target, smooth: bool, jumps: Array) -> bool:
 
 
 def _repeat(search: Callable[[Target, Array], tuple[Array, float, bool]], target: Target) -> bool:
-    """Rounds of a local search, each rescaled at the last one's end, until one gains nothing."""
+    """Rounds of a local search, each rescaled at the last one's end, until one improves nothing."""
     position, value = target.position, -np.inf
     for _ in range(ROUNDS):
         before, (position[:], value, level) = value, search(target, position.copy())
@@ -222,9 +230,9 @@ def _quasi_newton(target: Target, start: Array, free: Array) -> tuple[Array, flo
     """The best point, its value, and whether the start was level: within 0.01 standard deviations of a peak."""
     from scipy.optimize import minimize
 
-    first, slope = target.log_density_and_gradient(start)
-    scales = free * _scales(target.log_density_and_gradient, start, slope)
-    distance = float(abs(scales * slope).max(initial=0))
+    first, first_gradient = target.log_density_and_gradient(start)
+    scales = free * _scales(target.log_density_and_gradient, start, first_gradient)
+    distance = float(abs(scales * first_gradient).max(initial=0))
     # Far down an exponential slope a standard deviation is no step at all, and the density's differences
     # have no digits. There the unit is Newton's step, and the logarithm of the depth is what is lowered.
     far = FAR < distance < np.inf
@@ -249,14 +257,14 @@ def _quasi_newton(target: Target, start: Array, free: Array) -> tuple[Array, flo
     return best, top, distance < 0.01
 
 
-def _scales(function: Callable[[Array], tuple[float, Array]], start: Array, slope: Array) -> Array:
+def _scales(function: Callable[[Array], tuple[float, Array]], start: Array, first_gradient: Array) -> Array:
     """Each coordinate's conditional standard deviation; 1 where it is flat, since a log scale must not leap."""
     scales = np.ones(len(start))
     for i in range(len(start)) if len(start) <= MOST_SCALED else ():
-        moved, step = start.copy(), np.copysign(1e-6 * max(abs(start[i]), 1e-2), slope[i])
+        moved, step = start.copy(), np.copysign(1e-6 * max(abs(start[i]), 1e-2), first_gradient[i])
         moved[i] += step
         value, gradient = function(moved)
-        if np.isfinite(value) and 0 < (curvature := (slope[i] - gradient[i]) / step) < np.inf:
+        if np.isfinite(value) and 0 < (curvature := (first_gradient[i] - gradient[i]) / step) < np.inf:
             scales[i] = min(curvature**-0.5, max(abs(start[i]), 1))
     return scales
 

@@ -129,11 +129,6 @@ CLOSED_FORMS = {
         lambda p: np.sqrt(np.pi) * np.exp(p[0] - T),
         [1.37],
     ),
-    "logistic pulse": (
-        from_zero(lambda t, y, p: 1e3 * (expit(1e5 * (t - p[0])) - expit(1e5 * (t - p[0] - 1e-3))) - y, T),
-        lambda p: np.exp(p[0] + 5e-4 - T),
-        [1.37],
-    ),
 }
 
 
@@ -144,6 +139,16 @@ def test_closed_forms(name):
     np.testing.assert_allclose(values, exact(np.array(p, float)), rtol=2e-5, atol=1e-7)
     expected = central_differences(lambda p: exact(p).sum(), p, 1e-4)
     np.testing.assert_allclose(slope, expected, rtol=1e-4, atol=1e-8)
+
+
+def test_a_pulse_between_two_steep_ramps():
+    def slope(t, y, p):
+        return 1e3 * (expit(1e5 * (t - p[0])) - expit(1e5 * (t - p[0] - 1e-3))) - y
+
+    values, (by_start,) = solved(from_zero(slope, T), [1.37])
+    np.testing.assert_allclose(values, np.exp(1.3705 - T), rtol=2e-5)
+    # During the pulse the sensitivity is 1,000, and the solver's rtol of 1e-6 is relative to that.
+    assert by_start == pytest.approx(values.sum(), abs=1e3 * 1e-6)
 
 
 def robertson(t, y, p):

@@ -146,7 +146,7 @@ def test_a_peak_against_a_wall_is_found_with_a_warning():
     model = ppl.model(
         lambda: ppl.factor("wall", np.where(ppl.prior("x", ppl.Normal(), shape=2) < 1, -np.inf, 0))
     )()
-    with pytest.warns(ppl.SamplingWarning, match="wall"):
+    with pytest.warns(ppl.SamplingWarning, match="boundary"):
         assert np.allclose(ppl.optimize(model, seed=1).values["x"], 1, atol=1e-3)
 
 
