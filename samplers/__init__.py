@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ppl.samplers.discrete.field import FieldSampler
-    from ppl.samplers.discrete.gibbs import Gibbs
-    from ppl.samplers.discrete.single_site import SingleSite
+    from ppl.samplers.discrete.local import Gibbs, SingleSite
     from ppl.samplers.discrete.swap import Swap
     from ppl.samplers.discrete.swendsen_wang import SwendsenWang
     from ppl.samplers.discrete.wolff import Wolff
@@ -21,12 +20,12 @@ if TYPE_CHECKING:
 _MODULES = {
     "Exchange": "exchange",
     "FieldSampler": "discrete.field",
-    "Gibbs": "discrete.gibbs",
+    "Gibbs": "discrete.local",
     "Metropolis": "metropolis",
     "NUTS": "nuts",
     "RandomWalk": "random_walk",
     "SMC": "tempered.smc",
-    "SingleSite": "discrete.single_site",
+    "SingleSite": "discrete.local",
     "Slice": "slice",
     "Swap": "discrete.swap",
     "SwendsenWang": "discrete.swendsen_wang",

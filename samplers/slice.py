@@ -13,7 +13,7 @@ import numpy as np
 
 from ppl import plugin
 from ppl.plugin import Array, Kernel, Record, Sampler, Stream, Target, inline, jit
-from ppl.plugin.discrete import conditionals, load_sites, offer, settle
+from ppl.plugin.discrete import commit_if, conditionals, load_sites, propose
 from ppl.samplers.adaptation.directions import Directions, displace, new_directions, turn, turning_points
 from ppl.samplers.adaptation.history import remember
 from ppl.samplers.adaptation.jumps import Regions, confirm, integer_limits, jump
@@ -150,8 +150,8 @@ def _site_height(state: SiteState, target: Target, site: int, distance: float) -
     """As `_block_height`, from the terms that one integer reaches."""
     if not _place(state, site, distance):
         return -math.inf
-    change = offer(state.sites, site, int(state.trial[site] - state.sites.lowest[site]))
-    settle(state.sites, False)
+    change = propose(state.sites, site, int(state.trial[site] - state.sites.lowest[site]))
+    commit_if(state.sites, False)
     return state.log_density + change
 
 
@@ -163,8 +163,8 @@ def _site_refresh(state: SiteState, target: Target) -> None:
 
 @jit
 def _site_keep(state: SiteState, site: int) -> None:
-    offer(state.sites, site, int(state.position[site] - state.sites.lowest[site]))
-    settle(state.sites, True)
+    propose(state.sites, site, int(state.position[site] - state.sites.lowest[site]))
+    commit_if(state.sites, True)
 
 
 def _sweep(refresh: Callable[..., None], height: Callable[..., float], keep: Callable[..., None]) -> Kernel:

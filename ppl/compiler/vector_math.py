@@ -66,11 +66,16 @@ def exp(x: Value) -> Value:
     return (small * first + first) * second
 
 
+def exp_in_range(x: Value, power: int = 0) -> Value:
+    """exp(x) times 2^power, in the fewest steps. The result must be a normal number: from 1e-307 to 1e307."""
+    shifted, small = _reduced_exp(x)
+    scale = _from_bits((_bits(shifted) + (1023 + power)) << 52)
+    return small * scale + scale
+
+
 def _decay(x: Value) -> Value:
     """exp(-|x|), which cannot overflow and so takes fewer steps."""
-    shifted, small = _reduced_exp((-abs(x) < -746.0).choose(-746.0, -abs(x)))
-    scale = _from_bits((_bits(shifted) + (1023 + 64)) << 52)
-    return (small * scale + scale) * 2.0**-64
+    return exp_in_range((-abs(x) < -746.0).choose(-746.0, -abs(x)), 64) * 2.0**-64
 
 
 def expm1(x: Value) -> Value:

@@ -15,7 +15,7 @@ from ppl.expressions.graph.node import Input, Node, dependents, is_coded, substi
 from ppl.expressions.graph.routines import Routine
 from ppl.expressions.graph.sums import Piece
 from ppl.expressions.random import STREAM
-from ppl.lowering.discrete.tallies import tallied
+from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.lowering.space import Space
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class Density:
         """The sum of some pieces, in the form that is cheapest to evaluate many times."""
         return self.cached(
             ("summed", *pieces),
-            lambda: cheaper_lookups(tallied(self.space, [sums.total(self._reduced(pieces))])[0]),
+            lambda: cheaper_lookups(with_counts(self.space, [sums.total(self._reduced(pieces))])[0]),
         )
 
     def _reduced(self, pieces: Sequence[Piece]) -> list[Piece]:

@@ -27,17 +27,18 @@ def generators(seed: np.random.SeedSequence) -> tuple[np.random.Generator, Array
 
 
 @inline
-def _rotate(word: Any, count: int) -> Any:
-    return (word << U(count)) | (word >> U(64 - count))
+def xoshiro(a: Any, b: Any, c: Any, d: Any) -> tuple[Any, Any, Any, Any, Any]:
+    """64 random bits, and the next four words of a stream. Given SIMD vectors, it steps a stream in each lane."""
+    total, mixed = a + d, b ^ d
+    bits = (total << U(23) | total >> U(41)) + a
+    return bits, a ^ mixed, a ^ b ^ c, a ^ c ^ (b << U(17)), mixed << U(45) | mixed >> U(19)
 
 
 @inline
 def random_bits(rng: Stream) -> Any:
     """64 random bits, as a uint64."""
-    a, b, c, d = rng[0], rng[1], rng[2], rng[3]
-    rng[0], rng[1] = a ^ b ^ d, a ^ b ^ c
-    rng[2], rng[3] = a ^ c ^ (b << U(17)), _rotate(b ^ d, 45)
-    return _rotate(a + d, 23) + a
+    bits, rng[0], rng[1], rng[2], rng[3] = xoshiro(rng[0], rng[1], rng[2], rng[3])
+    return bits
 
 
 @inline

@@ -1,19 +1,18 @@
 """A discrete block's density, site by site: its pairwise form if it has one, and conditionals in any case."""
 
-from typing import Any
-
 from ppl.engine.target import Target
-from ppl.lowering.discrete.forms import Pairwise
-from ppl.lowering.discrete.offers import (
+from ppl.lowering.discrete.conditionals import (
+    Sites,
+    commit_if,
     current_choice,
     is_coupled,
     load_sites,
-    offer,
-    own_gain,
-    settle,
+    own_change,
+    propose,
     sites_of,
     store_sites,
 )
+from ppl.lowering.discrete.forms import FormState, FormUpdate, Pairwise
 from ppl.lowering.discrete.pairs import pairwise_form
 from ppl.modeling.graphs import Graph, Lattice
 
@@ -24,6 +23,6 @@ def pairwise(target: Target) -> Pairwise | None:
     return None if others or part.kind != "field" else pairwise_form(target.replica, part.name)
 
 
-def conditionals(target: Target) -> dict[str, Any]:
-    """The `sites` of a field, or of a block of discrete priors, to keep in a kernel's state."""
+def conditionals(target: Target) -> Sites:
+    """The sites of a field, or of a block of discrete priors, to keep in a kernel's state."""
     return sites_of(target.replica, target.names)

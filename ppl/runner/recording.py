@@ -15,7 +15,7 @@ from ppl.engine.snapshot import restore, snapshot
 from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.node import placeholder
 from ppl.lowering.density import Density, flat
-from ppl.lowering.discrete.tallies import tallied
+from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.modeling.variables import Field
 from ppl.native.memory import Array, aligned
 from ppl.runner.layout import LP, Layout, size_of
@@ -182,7 +182,7 @@ def _bound_program(chain: Chain, names: tuple[str, ...]) -> Context:
 
 def _program(density: Density, names: Sequence[str], cached: bool) -> Program:
     space = density.space
-    nodes = tallied(space, [space.recorded(name) for name in names if name != LP])
+    nodes = with_counts(space, [space.recorded(name) for name in names if name != LP])
     if LP in names:  # Always the last.
         total = _CACHED if cached else density.summed(density.pieces)
         nodes = [*nodes, ops.add(total, sums.total(rolled_pieces(sums.pieces(space.corrections()))))]

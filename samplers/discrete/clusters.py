@@ -6,53 +6,40 @@ favours moving together, whatever its sign; the fields and the site terms decide
 This is Wolff's embedding, with no symmetry assumed.
 """
 
-from typing import Any
-
 import numpy as np
 
-from ppl.plugin import Pairwise, Stream, below, inline
+from ppl.plugin import Array, Stream, below, inline
+from ppl.samplers.discrete.moves import Structure, Unsuitable
 
 
-def obstacle_to_clusters(form: Pairwise) -> str | None:
-    if form.has_total:
+def obstacle_to_clusters(block: Structure) -> str | None:
+    if not block.is_pairwise:
+        return "its log-density is not a sum over sites and pairs. Use 'gibbs'."
+    if block.form.has_total:
         return "a term in its total ties every site to every other. Use 'gibbs', or 'swap' if it is fixed."
-    if not np.isfinite(form.tables).all():
+    if not np.isfinite(block.form.tables).all():
         return "some pairs of values are forbidden. Use 'gibbs'."
     return None
 
 
-def require_clusters(form: Pairwise) -> None:
-    if obstacle := obstacle_to_clusters(form):
-        raise ValueError(obstacle)
+def require_clusters(block: Structure) -> None:
+    if obstacle := obstacle_to_clusters(block):
+        raise Unsuitable(obstacle)
 
 
 @inline
-def split(tables: Any, side: Any, a: Any, b: Any, mirror: Any) -> tuple[Any, Any]:
-    """For an edge with values a and b, twice the cost of reflecting one end alone, and twice a's tilt.
+def embed_edge(tables: Array, side: int, a: int, b: int, reflection: Array) -> tuple[float, float]:
+    """An edge with values a and b as an Ising coupling and a field on a's spin, each times four.
 
-    The tilt is what reflecting that end gains, apart from the cost.
+    Reflecting a's end alone adds (field - coupling) / 2 of these results to the log-density.
     """
-    neither, both = tables[side, a, b], tables[side, mirror[a], mirror[b]]
-    own, other = tables[side, mirror[a], b], tables[side, a, mirror[b]]
+    neither, both = tables[side, a, b], tables[side, reflection[a], reflection[b]]
+    own, other = tables[side, reflection[a], b], tables[side, a, reflection[b]]
     return (neither - own) + (both - other), (both - neither) + (own - other)
 
 
 @inline
-def choose_mirror(mirror: Any, rng: Stream) -> None:
-    q = mirror.size
+def choose_reflection(reflection: Array, q: int, rng: Stream) -> None:
     shift = 1 if q == 2 else below(rng, q)
     for value in range(q):
-        mirror[value] = (shift - value) % q
-
-
-@inline
-def choose_names(names: Any, rng: Stream) -> None:
-    """A reflection, a rotation or an exchange of two values. Each is as likely as its inverse."""
-    q = names.size
-    kind = 0 if q == 2 else below(rng, 3)
-    if kind == 0:
-        choose_mirror(names, rng)
-        return
-    a, b = below(rng, q), below(rng, q)
-    for value in range(q):
-        names[value] = (value + a) % q if kind == 1 else b if value == a else a if value == b else value
+        reflection[value] = (shift - value) % q

@@ -2,96 +2,72 @@
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from ppl.diagnostics import SamplingWarning
-from ppl.plugin import (
-    OK,
-    Array,
-    Sampler,
-    State,
-    Stream,
-    Target,
-    below,
-    inline,
-    jit,
-    log_density,
-    stopped,
-    uniform,
-)
+from ppl.plugin import OK, Array, Stream, Target, below, inline, jit, stopped, uniform
 from ppl.plugin.discrete import (
+    Sites,
+    commit_if,
     conditionals,
     current_choice,
     is_coupled,
     load_sites,
-    offer,
-    own_gain,
-    settle,
+    own_change,
+    propose,
     store_sites,
 )
-from ppl.samplers.discrete.chances import HEAT_BATH, METROPOLIS, chance
-from ppl.samplers.discrete.clusters import choose_names
+from ppl.samplers.discrete.acceptance import HEAT_BATH, METROPOLIS, draw_value, probability
+from ppl.samplers.discrete.moves import Move, MoveState, Structure
 
 
-@dataclass(frozen=True)
-class Conditionals(Sampler):
-    """Each element in turn is drawn from its conditional law or, by `metropolis`, offered another value.
-
-    Where a constraint forbids some changes of one element, pairs of elements are offered new values too, and
-    now and then several pairs at once. With `relabel`, a field's sweep ends by offering to permute the values
-    everywhere. The state's "log_density_change" is what the last step added to the log-density.
-    """
-
-    metropolis: bool = False
-    relabel: bool = False
-    handles = frozenset({"field", "finite"})
-    needs = frozenset[str]()
-
-    def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
-        sites = conditionals(target)
-        relabel = self.relabel and len(target.parts) == 1 and target.parts[0].kind == "field"
-        if relabel:
-            target.density = target.function()
-        return {
-            "position": position,
-            "sites": sites,
-            "metropolis": bool(self.metropolis),
-            "relabelled": np.zeros(position.size * relabel, position.dtype),
-            "names": np.zeros(sites["choices"].max() * relabel, np.uint8),
-            "gains": np.zeros(sites["choices"].max()),
-            "weights": np.zeros(sites["choices"].max()),
-            "log_density_change": 0.0,
-            "blocked": False,  # Whether a change was forbidden by a term in several sites.
-            "free": np.zeros(position.size, bool),  # Which were ever allowed a change, alone or in a pair.
-            "paired": False,
-            "first": True,
-        }
-
-    def kernel(self, target: Target, state: State) -> Callable[..., int]:
-        return sweep_sites
-
-    def warmup(self, target: Target) -> int:
-        return 200
-
-    def report(self, targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
-        if name := next(filter(None, map(_locked, targets, states)), None):
-            warnings.warn(
-                f"A constraint forbade every change of one or two elements of {name!r}, so the chains may have "
-                "missed most of its states, even if they agree. Write the variables so that the constraint "
-                'holds by construction, or make it a finite penalty and use the sampler "tempering".',
-                SamplingWarning,
-                stacklevel=2,
-            )
-        whole = "" if states[0]["sites"]["local"] else ", with a term that is evaluated whole"
-        pairs = " + pairs" * any(state["paired"] for state in states)
-        return {"path": f"general conditionals{pairs}{whole}"}
+class _Conditionals(MoveState):
+    rule: int
+    sites: Sites
+    changed: (
+        Array  # The memory of the whole sampler's `target.changed`, which ignores what its other moves did.
+    )
+    logs: Array  # One site's conditional log-density at each value.
+    sums: Array
+    blocked: bool = False  # Whether a hard constraint on several sites has forbidden a change.
+    free: Array
+    paired: bool = False  # Whether pairs of sites are proposed too.
+    first: bool = True
 
 
-def _locked(target: Target, state: State) -> str | None:
+def conditional_sweep(block: Structure, rule: int) -> Move:
+    """For any block. If a hard constraint forbids some changes of one site, it changes several at once as well."""
+    x, sites = block.position, conditionals(block.target)
+    logs, sums = np.zeros((2, sites.choices.max()))
+    state = _Conditionals(
+        position=x,
+        rule=rule,
+        sites=sites,
+        changed=block.target.cell("changed").reshape(1),
+        logs=logs,
+        sums=sums,
+        free=np.zeros(sites.n, bool),
+    )
+    return Move("general conditionals", sweep_sites, state, _summary)
+
+
+def _summary(targets: Sequence[Target], states: Sequence[_Conditionals]) -> dict[str, str]:
+    if name := next(filter(None, map(_locked, targets, states)), None):
+        warnings.warn(
+            f"A constraint forbade every change of one or two elements of {name!r}, so the chains may have "
+            "missed most of its states, even if they agree. Write the variables so that the constraint "
+            'holds by construction, or make it a finite penalty and use the sampler "tempering".',
+            SamplingWarning,
+            stacklevel=2,
+        )
+    whole = "" if states[0].sites.local else ", with a term that is evaluated whole"
+    pairs = " + pairs" * any(state.paired for state in states)
+    return {"path": f"general conditionals{pairs}{whole}"}
+
+
+def _locked(target: Target, state: _Conditionals) -> str | None:
     """A variable that a constraint has held still. One or two elements alone are offered all their values."""
     spans = [(part.name, part.slice) for part in target.parts] + [(target.names[0], slice(None))]
     for name, span in spans if state["blocked"] else ():
@@ -101,60 +77,53 @@ def _locked(target: Target, state: State) -> str | None:
 
 
 @inline
-def _offer(state: Any, i: int, choice: int) -> float:
-    gain = offer(state.sites, i, choice)
-    if gain > -math.inf:
+def _propose(state: _Conditionals, i: int, choice: int) -> float:
+    change = propose(state.sites, i, choice)
+    if change > -math.inf:
         state.free[i] = True
     elif state.sites.tabled > -math.inf:
         state.blocked = True
-    return gain
+    return change
 
 
 @inline
-def _try_another(state: Any, i: int, rule: int, rng: Stream) -> float:
-    """Offer one of a site's other values. Of two values, that is the heat bath under its own rule."""
+def _try_another(state: _Conditionals, i: int, rng: Stream) -> float:
+    """Propose one of a site's other values. With two values and Barker's rule, that is the heat bath."""
     sites, count = state.sites, state.sites.choices[i]
     other = 0 if count == 2 else below(rng, count - 1)
-    gain = _offer(state, i, other + (other >= current_choice(sites, i)))
-    accepted = uniform(rng) < chance(rule, gain)
-    settle(sites, accepted)
-    return gain if accepted else 0.0
+    change = _propose(state, i, other + (other >= current_choice(sites, i)))
+    accepted = uniform(rng) < probability(state.rule, change)
+    commit_if(sites, accepted)
+    return change if accepted else 0.0
 
 
 @inline
-def _heat_bath(state: Any, i: int, rng: Stream) -> Any:
-    sites, gains, weights = state.sites, state.gains, state.weights
+def _heat_bath(state: _Conditionals, i: int, rng: Stream) -> float:
+    sites, logs = state.sites, state.logs
     count, current, coupled = sites.choices[i], current_choice(sites, i), is_coupled(sites, i)
-    best = total = 0.0
     state.free[i] |= not coupled
     for choice in range(count):
         if choice == current:
-            gains[choice] = 0.0
+            logs[choice] = 0.0
         elif coupled:
-            gains[choice] = _offer(state, i, choice)
-            settle(sites, False)
+            logs[choice] = _propose(state, i, choice)
+            commit_if(sites, False)
         else:
-            gains[choice] = own_gain(sites, i, choice)
-        best = max(best, gains[choice])
-    for choice in range(count):
-        total += math.exp(gains[choice] - best) if gains[choice] != best else 1.0
-        weights[choice] = total
-    chosen, point = 0, uniform(rng) * total
-    for choice in range(count - 1):
-        chosen += weights[choice] < point
+            logs[choice] = own_change(sites, i, choice)
+    chosen = draw_value(logs, state.sums, count, rng)
     if chosen != current:
-        offer(sites, i, chosen)
-        settle(sites, True)
-    return gains[chosen]
+        propose(sites, i, chosen)
+        commit_if(sites, True)
+    return float(logs[chosen])
 
 
 @jit
-def _try_pairs(state: Any, rng: Stream) -> float:
+def _try_pairs(state: _Conditionals, rng: Stream) -> float:
     """Exchange two sites' choices, or draw both anew; one time in three, go on with another two.
 
     Each step is symmetric, and so is a run of them. A run can reach any state, through forbidden ones.
     """
-    sites, gain, steps = state.sites, -math.inf, 0
+    sites, change, steps = state.sites, -math.inf, 0
     while steps == 0 or below(rng, 3) == 0:
         steps += 1
         i, j = below(rng, sites.n), below(rng, sites.n)
@@ -163,48 +132,35 @@ def _try_pairs(state: Any, rng: Stream) -> float:
             a, b = below(rng, sites.choices[i]), below(rng, sites.choices[j])
         changed = i != j and a != current_choice(sites, i), i != j and b != current_choice(sites, j)
         if changed[0] or changed[1]:
-            offer(sites, i, a)
-            gain = offer(sites, j, b)
-            if steps == 1 and gain > -math.inf:
+            propose(sites, i, a)
+            change = propose(sites, j, b)
+            if steps == 1 and change > -math.inf:
                 state.free[i] |= changed[0]
                 state.free[j] |= changed[1]
-    accepted = uniform(rng) < chance(METROPOLIS, gain)
-    settle(sites, accepted)
-    return gain if accepted else 0.0
+    accepted = uniform(rng) < probability(METROPOLIS, change)
+    commit_if(sites, accepted)
+    return change if accepted else 0.0
 
 
-@jit
-def _relabel(state: Any, target: Any, rng: Stream) -> None:
-    x, new = state.position, state.relabelled
-    choose_names(state.names, rng)
-    for i in range(x.size):
-        new[i] = state.names[int(x[i])]
-    gain = log_density(target, new) - log_density(target, x)
-    if uniform(rng) < chance(HEAT_BATH, gain):
-        state.log_density_change += gain
-        for i in range(x.size):
-            x[i] = new[i]
-
-
-def sweep_sites(state: Any, target: Any, rng: Stream) -> int:
-    sites, gain = state.sites, 0.0
-    if target.changed or state.relabelled.size:
+def sweep_sites(state: _Conditionals, target: Target, rng: Stream) -> int:
+    sites, change, stale = state.sites, 0.0, state.changed[0] != 0
+    for i in range(sites.n if target.changed and not stale else 0):
+        stale |= sites.numbers[i] != state.position[i]
+    if stale:
         load_sites(sites, state.position)
     for i in range(sites.n):
         if stopped(target):
             return OK
-        if sites.choices[i] > 2 and not state.metropolis:
-            gain += _heat_bath(state, i, rng)
+        if sites.choices[i] > 2 and state.rule == HEAT_BATH:
+            change += _heat_bath(state, i, rng)
         elif sites.choices[i] > 1:
-            gain += _try_another(state, i, METROPOLIS if state.metropolis else HEAT_BATH, rng)
+            change += _try_another(state, i, rng)
     for _ in range(sites.n * state.paired):
         if stopped(target):
             return OK
-        gain += _try_pairs(state, rng)
+        change += _try_pairs(state, rng)
     if target.tune or state.first:  # Later, which moves are made must not depend on the states met.
         state.paired, state.first = state.blocked and sites.n > 1, False
     store_sites(sites, state.position)
-    state.log_density_change = gain
-    if state.relabelled.size:
-        _relabel(state, target, rng)
+    state.log_density_change = change
     return OK

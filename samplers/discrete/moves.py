@@ -1,124 +1,140 @@
-"""A field sampler as a list of moves, each compiled once and called by its address."""
+"""A discrete sampler is a sweep of moves: ordinary kernels, chosen to suit the structure of its block."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numba import types
 
-from ppl.plugin import OK, Array, Pairwise, Record, Sampler, State, Target, pairwise, refresh_form
-from ppl.plugin.lowlevel import Control, RecordType, Team, c_function, call, pointer
-
-CHAIN = {
-    "tune": False,
-    "threads": 1,
-    "control": Control(),
-    "gain": 0.0,  # What the moves of this step have added to the log-density.
-    "tuned": 0,  # Cluster sweeps made in warm-up, and what they learnt:
-    "reach": 0.0,
-    "clusters": 1.0,
-    "visits": 0.0,
-}
+from ppl import plugin
+from ppl.plugin import Array, Kernel, Pairwise, Record, Sampler, State, Stream, Sweep, Target, Workspace
+from ppl.plugin.discrete import FormUpdate, Lattice
+from ppl.samplers.discrete.checkerboard import Checkerboard, checkerboard_of
+from ppl.samplers.discrete.neighbours import Adjacency, adjacency_of
 
 
-class Move:
-    """A function `(work, x, chain, rng)` that returns OK, with its `work`: tables and scratch.
-
-    All of `work` can be rebuilt from the form. What a chain learns goes in `chain`, which is plain data.
-    """
-
-    def __init__(
-        self, name: str, function: Callable[..., int], work: dict[str, Any], counts_gain: bool = False
-    ) -> None:
-        self.name, self.counts_gain = name, counts_gain
-        self.work = Record({"code": 0} | work)
-        self.work["code"] = c_function(function, _signature(self.work))
-        self.address = self.work.address
+class Unsuitable(ValueError):
+    """Why a sampler cannot move a block. The message follows "cannot move 'x':"."""
 
 
-def _signature(work: Record) -> Any:
-    codes, stream = types.CPointer(types.uint8), types.CPointer(types.uint64)
-    return types.int64(RecordType(work.layout), codes, RecordType(Record(CHAIN).layout), stream)
+class Structure:
+    """What is known of one chain's block. The costly parts are worked out when a move first asks for them."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.position = target, target.position
+        self._form = form = plugin.pairwise(target)
+        self.is_pairwise = form is not None
+        self.has_one_table = bool(
+            form and len(form.tables) == 1 and not form.has_total and np.isfinite(form.tables).all()
+        )
+        """Whether it has site terms, one table of pair terms that forbids nothing, and no more."""
+        self.update = FormUpdate(
+            refresh=form.refresh if form else None, out=form.out if form else np.zeros(0)
+        )
+
+    @property
+    def form(self) -> Pairwise:
+        if self._form is None:
+            raise Unsuitable("its log-density is not a sum over sites and pairs. Use 'gibbs'.")
+        return self._form
+
+    @functools.cached_property
+    def adjacency(self) -> Adjacency:
+        return adjacency_of(self.form)
+
+    @functools.cached_property
+    def checkerboard(self) -> Checkerboard | None:
+        """None unless it has one table, which is symmetric, on a lattice."""
+        if not self.has_one_table:
+            return None
+        graph, table = self.form.graph, self.form.tables[0]
+        if isinstance(graph, Lattice) and graph.n_edges and np.array_equal(table, table.T):
+            return checkerboard_of(graph, self.form.weights[0])
+        return None
 
 
-class PairwiseSampler(Sampler):
-    """The base of the field samplers. A subclass says which `moves` make a sweep.
+class MoveState(Record):
+    """The state of a move that learns nothing is also a `Workspace`, so that checkpoints leave it out."""
 
-    The state's "log_density_change" is what the last step added to the log-density, or NaN if a move does not count it.
-    """
+    position: Array
+    log_density_change: float = math.nan
 
+
+class _Discrete(Sampler):
     handles = frozenset({"field"})
     needs = frozenset[str]()
     provides = frozenset({"log_density_change", "valid_position"})
     joint = False
 
-    def moves(self, form: Pairwise) -> list[Move]:
-        """Raises ValueError, to follow "cannot move x:", if the form does not suit this sampler."""
+
+@dataclass(frozen=True)
+class Move(_Discrete):
+    """A kernel with its first state, for one chain. `summary` makes its part of the report."""
+
+    name: str
+    function: Kernel
+    state: MoveState
+    summary: Callable[[Sequence[Target], Sequence[State]], dict[str, Any]] | None = None
+    needs: frozenset[str] = frozenset()
+
+    def init(self, target: Target, position: Array, rng: np.random.Generator) -> MoveState:
+        return self.state
+
+    def kernel(self, target: Target, state: State) -> Kernel:
+        return self.function
+
+    def report(self, targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
+        return {"path": self.name} | (self.summary(targets, states) if self.summary else {})
+
+
+class _Change(Workspace):
+    value: Array  # The memory of one move's `log_density_change`.
+
+
+class Moves(MoveState):
+    sweep: Sweep
+    update: FormUpdate
+    changes: list[_Change]
+
+
+class MoveSampler(_Discrete):
+    """The base of the samplers of fields and of finite priors. A subclass says which `moves` make an iteration."""
+
+    def moves(self, block: Structure) -> list[Move]:
         raise NotImplementedError
 
-    def general(self) -> Sampler | None:
-        """The sampler to use when there is no pairwise form. None refuses."""
-        return None
+    def sweep(self, block: Structure) -> Sweep:
+        return block.target.fork(*self.moves(block))
 
-    def suits(self, form: Pairwise) -> bool:
-        """False sends even a field that has this form to the `general` sampler."""
-        return True
-
-    def start(
-        self,
-        form: Pairwise,
-        position: Array,
-        rng: np.random.Generator,
-        threads: int = 1,
-        control: Control | None = None,
-    ) -> State:
-        """The first state, from a form and the flat array of codes to update in place."""
-        moves = self.moves(form)
-        for work in (move.work for move in dict.fromkeys(moves) if "team" in move.work):
-            work["team"] = Team(min(threads, len(work["jobs"])))
-        return {
-            "position": position,
-            "moves": moves,
-            "form": {name: form.state()[name] for name in ("refresh", "out")},
-            "chain": CHAIN | {"threads": threads, "control": control or Control()},
-            "counts_gain": all(move.counts_gain for move in moves),
-            "log_density_change": math.nan,
-        }
-
-    def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
-        form = pairwise(target)
-        if (form is None or not self.suits(form)) and (general := self.general()) is not None:
-            return general.init(target, position, rng)
+    def init(self, target: Target, position: Array, rng: np.random.Generator) -> Moves:
+        block = Structure(target)
         try:
-            if form is None:
-                raise ValueError("its log-density is not a sum over sites and pairs. Use 'gibbs'.")
-            return self.start(form, position, rng, target.threads, target.control)
-        except ValueError as error:
+            sweep = self.sweep(block).start(rng)
+        except Unsuitable as error:
             names = ", ".join(map(repr, target.names))
             raise ValueError(f"{type(self).__name__} cannot move {names}: {error}") from None
+        changes = [_Change(value=move.state.cell("log_density_change").reshape(1)) for move in sweep.blocks]
+        return Moves(position=position, sweep=sweep, update=block.update, changes=changes)
 
-    def kernel(self, target: Any, state: State) -> Callable[..., int] | None:
-        general = None if "moves" in state else self.general()
-        return make_moves if general is None else general.kernel(target, state)
+    def kernel(self, target: Target, state: State) -> Kernel:
+        return make_moves
 
     def warmup(self, target: Target) -> int:
         return 200
 
-    def report(self, targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
-        general = None if "moves" in states[0] else self.general()
-        if general is not None:
-            return dict(general.report(targets, states))
-        return {"path": " + ".join(dict.fromkeys(move.name for move in states[0]["moves"]))}
+    def report(self, targets: Sequence[Target], states: Sequence[Moves]) -> dict[str, Any]:
+        reports = plugin.reports([state.sweep for state in states])
+        merged = {key: value for report in reports for key, value in report.items()}
+        return merged | {"path": " + ".join(report["path"] for report in reports if report["path"])}
 
 
-def make_moves(state: Any, target: Any, rng: Any) -> int:
-    chain = state.chain
+def make_moves(state: Moves, target: Target, rng: Stream) -> int:
     if target.changed:
-        refresh_form(state.form, state.position)
-    chain.tune, chain.gain = target.tune, 0.0
-    for move in state.moves:
-        if call(pointer(move, np.int64)[0], (move, state.position, chain, rng)) != OK:
-            return 0
-    state.log_density_change = chain.gain if state.counts_gain else math.nan
-    return OK
+        plugin.refresh_form(state.update, state.position)
+    status = plugin.advance(state.sweep, rng, target.tune, target.changed)
+    state.log_density_change = 0.0
+    for k in range(len(state.changes)):
+        state.log_density_change += state.changes[k].value[0]
+    return status

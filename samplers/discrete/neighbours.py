@@ -1,12 +1,11 @@
-"""The pairwise form by site and by run of edges, for the moves that work on any graph."""
+"""The pairwise form by site and by run of edges, for the moves that graph on any graph."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from ppl.plugin import Array, Pairwise, inline, jit
-from ppl.plugin.discrete import Graph, Lattice
+from ppl.plugin import Array, Pairwise, Workspace, inline, jit
+from ppl.plugin.discrete import FormState, Graph, Lattice
 from ppl.plugin.lowlevel import address, pointer
 
 LONGEST_RUN = 64  # A bit for each edge of a run fits in a word.
@@ -17,23 +16,33 @@ def oriented(form: Pairwise) -> Array:
     return np.stack([form.tables, form.tables.transpose(0, 2, 1)], axis=1).reshape(-1, form.q, form.q).copy()
 
 
-def adjacency(form: Pairwise) -> dict[str, Any]:
+class Adjacency(Workspace):
     """Site i's edges are `first[i]` to `first[i + 1]`, each with its other end, its weight and its side."""
+
+    form: FormState
+    first: Array
+    others: Array
+    weights: Array
+    sides: Array
+    tables: Array  # By side.
+    scaled: Array  # The same times their strengths, after `scale_tables`.
+
+
+def adjacency_of(form: Pairwise) -> Adjacency:
     graph = form.graph
     layers, edges = np.nonzero(np.broadcast_to(form.weights, (len(form.weights), graph.n_edges)))
     ends = graph.edges[edges]
     order = np.argsort(ends.ravel(), kind="stable")
     tables = oriented(form)
-    return {
-        "form": form.state(),
-        "n": graph.n,
-        "first": np.append(0, np.cumsum(np.bincount(ends.ravel(), minlength=graph.n))).astype(np.uint64),
-        "others": ends.ravel()[order ^ 1].astype(np.uint32),
-        "weights": form.weights[layers, edges % max(form.weights.shape[1], 1)][order // 2],
-        "sides": (2 * layers[order // 2] + order % 2).astype(np.uint32),
-        "tables": tables,
-        "scaled": np.zeros_like(tables),
-    }
+    return Adjacency(
+        form=form.state(),
+        first=np.append(0, np.cumsum(np.bincount(ends.ravel(), minlength=graph.n))).astype(np.uint64),
+        others=ends.ravel()[order ^ 1].astype(np.uint32),
+        weights=form.weights[layers, edges % max(form.weights.shape[1], 1)][order // 2],
+        sides=(2 * layers[order // 2] + order % 2).astype(np.uint32),
+        tables=tables,
+        scaled=np.zeros_like(tables),
+    )
 
 
 def edge_runs(graph: Lattice | Graph) -> Array:
@@ -60,9 +69,12 @@ def _ends(graph: Lattice | Graph) -> Iterator[tuple[Array, Array]]:
 
 
 @inline
-def row(table: Array, index: Any) -> Any:
+def row(table: Array, index: int) -> Array:
     """A pointer to a row of a table that has a single one if all are alike."""
-    return pointer(address(table) + np.int64(index) * (len(table) > 1) * 8 * table.shape[1], np.float64)
+    start: Array = pointer(
+        address(table) + np.int64(index) * (len(table) > 1) * 8 * table.shape[1], np.float64
+    )
+    return start
 
 
 @jit
@@ -76,41 +88,41 @@ def is_flat(site: Array) -> bool:
 
 
 @jit
-def scale_tables(work: Any) -> None:
-    """Fold the strengths into `work.scaled`. At strength zero, a forbidden pair is allowed."""
-    size = work.tables.shape[1] ** 2
-    tables, scaled = pointer(address(work.tables), np.float64), pointer(address(work.scaled), np.float64)
-    for side in range(len(work.tables)):
-        strength = work.form.strengths[side // 2]
+def scale_tables(graph: Adjacency) -> None:
+    """Fold the strengths into `graph.scaled`. At strength zero, a forbidden pair is allowed."""
+    size = graph.tables.shape[1] ** 2
+    tables, scaled = pointer(address(graph.tables), np.float64), pointer(address(graph.scaled), np.float64)
+    for side in range(len(graph.tables)):
+        strength = graph.form.strengths[side // 2]
         for place in range(side * size, (side + 1) * size):
             scaled[place] = strength * tables[place] if strength != 0 else 0.0
 
 
 @inline
-def local_terms(work: Any, x: Any, i: int, value: int, skip: int) -> Any:
+def local_terms(graph: Adjacency, x: Array, i: int, value: int, skip: int) -> float:
     """Site i's own term and those of its edges, but for any to site `skip`, if it took a value."""
-    total = row(work.form.site, i)[value]
-    for edge in range(work.first[np.uint64(i)], work.first[np.uint64(i + 1)]):
-        other = work.others[edge]
+    total: float = row(graph.form.site, i)[value]
+    for edge in range(graph.first[np.uint64(i)], graph.first[np.uint64(i + 1)]):
+        other = graph.others[edge]
         if other != skip:
-            total += work.weights[edge] * work.scaled[work.sides[edge], np.uint64(value), x[other]]
+            total += graph.weights[edge] * graph.scaled[graph.sides[edge], np.uint64(value), x[other]]
     return total
 
 
 @inline
-def score(form: Any, i: int, value: int) -> Any:
+def score(form: FormState, i: int, value: int) -> float:
     """What a site's value adds to the total."""
-    return row(form.scores, i)[value] if len(form.scores) else 0.0
+    return float(row(form.scores, i)[value]) if len(form.scores) else 0.0
 
 
 @jit
-def total_score(work: Any, x: Any) -> float:
+def total_score(form: FormState, x: Array, n: int) -> float:
     total = 0.0
-    for i in range(work.n if len(work.form.scores) else 0):
-        total += score(work.form, i, x[i])
+    for i in range(n if len(form.scores) else 0):
+        total += score(form, i, x[i])
     return total
 
 
 @inline
-def penalty(form: Any, total: float) -> Any:
-    return form.penalty[int(total)] if form.counted else form.penalty[0] * total * total
+def penalty(form: FormState, total: float) -> float:
+    return float(form.penalty[int(total)] if form.counted else form.penalty[0] * total * total)

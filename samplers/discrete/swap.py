@@ -1,20 +1,27 @@
 """Kawasaki's move (Phys. Rev. 145, 224, 1966): two sites exchange their values."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ppl.plugin import OK, Pairwise, Stream, below, inline
-from ppl.samplers.discrete.chances import HEAT_BATH, METROPOLIS, byte_buffer, happens, random_bytes
-from ppl.samplers.discrete.local import local_move
-from ppl.samplers.discrete.moves import Move, PairwiseSampler
-from ppl.samplers.discrete.neighbours import adjacency, local_terms, penalty, scale_tables, score, total_score
+from ppl.plugin import OK, Array, Stream, Target, Workspace, below, inline
+from ppl.plugin.lowlevel import address, pointer
+from ppl.samplers.discrete.acceptance import HEAT_BATH, METROPOLIS, accepts, byte_buffer, random_bytes
+from ppl.samplers.discrete.local import local_sweep
+from ppl.samplers.discrete.moves import Move, MoveSampler, MoveState, Structure, Unsuitable
+from ppl.samplers.discrete.neighbours import Adjacency, local_terms, penalty, scale_tables, score, total_score
+
+
+class _Swaps(MoveState, Workspace):
+    graph: Adjacency
+    edges: Array  # The pairs that may swap, or none if any two sites may.
+    conserve: bool
+    noise: Array
 
 
 @dataclass(frozen=True)
-class Swap(PairwiseSampler):
-    """An iteration offers one exchange for each site: between any two, or only between `neighbours`.
+class Swap(MoveSampler):
+    """An iteration proposes one exchange for each site: between any two, or only between `neighbours`.
 
     If the model has no term in the field's total, each value keeps the count that it has at the start: the
     draws are conditional on those counts. If it fixes or penalises a total, other moves join in, and the
@@ -24,53 +31,49 @@ class Swap(PairwiseSampler):
     neighbours: bool = False
     conserve: bool | None = None
 
-    def moves(self, form: Pairwise) -> list[Move]:
+    def moves(self, block: Structure) -> list[Move]:
+        form, x = block.form, block.position
         conserve = not form.has_total if self.conserve is None else bool(self.conserve)
-        work = adjacency(form) | {
-            "neighbours": bool(self.neighbours),
-            "conserve": conserve,
-            "bytes": byte_buffer(form.graph.n),
-        }
         if self.neighbours and not form.graph.n_edges:
-            raise ValueError("it has no edges, so no neighbours to swap. Use Swap(neighbours=False).")
-        work["edges"] = np.array(form.graph.edges if self.neighbours else np.zeros((0, 2), np.int64))
-        swaps = Move("swaps at fixed counts" if conserve else "swaps", sweep_swaps, work, counts_gain=True)
-        return [swaps] if conserve else [swaps, local_move(form, HEAT_BATH)]
+            raise Unsuitable("it has no edges, so no neighbours to swap. Use Swap(neighbours=False).")
+        edges = np.array(form.graph.edges if self.neighbours else np.zeros((0, 2), np.int64))
+        state = _Swaps(
+            position=x, graph=block.adjacency, edges=edges, conserve=conserve, noise=byte_buffer(x.size)
+        )
+        if conserve:
+            return [Move("swaps at fixed counts", sweep_swaps, state)]
+        return [Move("swaps", sweep_swaps, state), local_sweep(block, HEAT_BATH)]
 
 
 @inline
-def _pair_terms(work: Any, x: Any, i: int, j: int) -> Any:
-    return local_terms(work, x, i, x[i], -1) + local_terms(work, x, j, x[j], i)
+def _pair_terms(graph: Adjacency, x: Array, i: int, j: int) -> float:
+    return local_terms(graph, x, i, x[i], -1) + local_terms(graph, x, j, x[j], i)
 
 
-def sweep_swaps(work: Any, x: Any, chain: Any, rng: Stream) -> int:
-    scale_tables(work)
-    form, q, total, noise = (
-        work.form,
-        work.tables.shape[1],
-        total_score(work, x),
-        random_bytes(work.bytes, rng),
-    )
-    for attempt in range(work.n):
-        if work.neighbours:
-            edge = below(rng, len(work.edges))
-            i, j = work.edges[edge, 0], work.edges[edge, 1]
+def sweep_swaps(state: _Swaps, target: Target, rng: Stream) -> int:
+    x, n = pointer(address(state.position), np.uint8), target.dim
+    graph, form, q = state.graph, state.graph.form, state.graph.tables.shape[1]
+    scale_tables(graph)
+    total, noise, state.log_density_change = total_score(form, x, n), random_bytes(state.noise, rng), 0.0
+    for attempt in range(n):
+        if len(state.edges):
+            edge = below(rng, len(state.edges))
+            i, j = state.edges[edge, 0], state.edges[edge, 1]
         else:
-            i, j = below(rng, work.n), below(rng, work.n)
-        a: Any = np.int64(x[i])
-        b: Any = np.int64(x[j])
+            i, j = below(rng, n), below(rng, n)
+        a, b = int(np.int64(x[i])), int(np.int64(x[j]))
         c, d = b, a
-        if not work.conserve and below(rng, 2):  # Other pairs keep a total too, as 0 + 2 = 1 + 1.
+        if not state.conserve and below(rng, 2):  # Other pairs keep a total too, as 0 + 2 = 1 + 1.
             c, d = below(rng, q), below(rng, q)
         if i == j or (a == c and b == d):
             continue
         after = total + (score(form, i, c) - score(form, i, a)) + (score(form, j, d) - score(form, j, b))
-        before = _pair_terms(work, x, i, j) + penalty(form, total)
+        before = _pair_terms(graph, x, i, j) + penalty(form, total)
         x[i], x[j] = c, d
-        gain = _pair_terms(work, x, i, j) + penalty(form, after) - before
-        if happens(METROPOLIS, gain, noise[attempt], rng):
+        change = _pair_terms(graph, x, i, j) + penalty(form, after) - before
+        if accepts(METROPOLIS, change, noise[attempt], rng):
             total = after
-            chain.gain += gain
+            state.log_density_change += change
         else:
             x[i], x[j] = a, b
     return OK

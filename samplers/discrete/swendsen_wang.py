@@ -1,66 +1,97 @@
 """Swendsen and Wang's sweep (Phys. Rev. Lett. 58, 86, 1987): bond the edges, then move every cluster."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from ppl.plugin import OK, Pairwise, Stream, below, inline, jit
-from ppl.plugin.discrete import Lattice
+from ppl.plugin import OK, Array, State, Stream, Target, Workspace, below, inline, jit
+from ppl.plugin.discrete import FormState, Lattice
 from ppl.plugin.lowlevel import address, pointer
-from ppl.samplers.discrete.chances import BOND, HEAT_BATH, byte_buffer, happens, random_bytes
-from ppl.samplers.discrete.clusters import choose_mirror, require_clusters, split
-from ppl.samplers.discrete.moves import Move, PairwiseSampler
+from ppl.samplers.discrete.acceptance import BOND, HEAT_BATH, accepts, byte_buffer, random_bytes
+from ppl.samplers.discrete.clusters import choose_reflection, embed_edge, require_clusters
+from ppl.samplers.discrete.moves import Move, MoveSampler, MoveState, Structure
 from ppl.samplers.discrete.neighbours import edge_runs, is_flat, oriented, row
 
 RARELY = 16
 """Where warm-up finds that clusters add little, a sweep may run only once in this many."""
 
 
+class _Embedding(Workspace):
+    """The Ising model of the current reflection, by side and pair of values."""
+
+    strengths: Array
+    tables: Array
+    reflection: Array
+    bonds: Array
+    edge_fields: Array
+
+
+class _Clusters(Workspace):
+    form: FormState
+    spins: _Embedding
+    potts: bool  # Whether the pair terms are those of a ferromagnetic Potts model, at positive strengths.
+    runs: Array  # From `edge_runs`. The first `rows` of them lie along the rows of a lattice.
+    rows: int
+    parents: Array  # A union-find forest.
+    fields: Array  # On each site's spin; then, at a root, on its cluster.
+    labels: Array
+    noise: Array
+
+
+class _SwendsenWang(MoveState):
+    clusters: _Clusters
+    least_size: float
+    tuned: int = 0  # Sweeps of warm-up, and the mean size of the clusters that they moved.
+    mean_size: float = 0.0
+
+
 @dataclass(frozen=True)
-class SwendsenWang(PairwiseSampler):
+class SwendsenWang(MoveSampler):
     """Right for couplings of either sign and for site terms; quick where neither frustrates the clusters."""
 
-    def moves(self, form: Pairwise) -> list[Move]:
-        return [cluster_move(form)]
+    def moves(self, block: Structure) -> list[Move]:
+        return [cluster_sweep(block)]
 
 
-def cluster_move(form: Pairwise, least_reach: float = 0.0) -> Move:
-    """The sweep. It becomes rare if warm-up finds its reach to be under `least_reach`."""
-    require_clusters(form)
-    n, tables, runs = form.graph.n, oriented(form), edge_runs(form.graph)
-    spins = {
-        "strengths": form.strengths,
-        "tables": tables,
-        "mirror": np.zeros(form.q, np.uint8),
-        "bonds": np.zeros_like(tables),
-        "tilts": np.zeros_like(tables),
-    }
-    corners = form.tables[:, :1, -1:]
-    contrasts = form.tables[:, :1, :1] - corners
-    potts = np.array_equal(form.tables, np.where(np.eye(form.q), form.tables[:, :1, :1], corners))
+def cluster_sweep(block: Structure, least_size: float = 0.0) -> Move:
+    """It becomes rare if warm-up finds that the clusters that move are smaller than `least_size`."""
+    require_clusters(block)
+    form, n = block.form, block.position.size
+    tables, runs = oriented(form), edge_runs(form.graph)
+    equal, unequal = form.tables[:, :1, :1], form.tables[:, :1, -1:]
+    potts = form.q > 2 and np.array_equal(form.tables, np.where(np.eye(form.q), equal, unequal))
     along_rows = (runs[:, 1] - runs[:, 0] == 1) & isinstance(form.graph, Lattice)
-    work = {
-        "n": n,
-        "site": form.site,
-        "weights": form.weights,
-        "spins": spins,
-        "least_reach": float(least_reach),
-        "potts": bool(potts and form.q > 2 and (contrasts[:, 0] * form.weights >= 0).all()),
-        "runs": runs[np.argsort(~along_rows, kind="stable")],
-        "rows": int(along_rows.sum()),
-        "parents": np.zeros(n, np.uint32),
-        "pulls": np.zeros(n),
-        "labels": byte_buffer(n),
-        "bytes": byte_buffer(form.graph.n_edges),
-    }
-    return Move("Swendsen-Wang", sweep_clusters, work)
+    spins = _Embedding(
+        strengths=form.strengths,
+        tables=tables,
+        reflection=np.zeros(form.q, np.uint8),
+        bonds=np.zeros_like(tables),
+        edge_fields=np.zeros_like(tables),
+    )
+    clusters = _Clusters(
+        form=form.state(),
+        spins=spins,
+        potts=bool(potts and ((equal - unequal)[:, 0] * form.weights >= 0).all()),
+        runs=runs[np.argsort(~along_rows, kind="stable")],
+        rows=int(along_rows.sum()),
+        parents=np.zeros(n, np.uint32),
+        fields=np.zeros(n),
+        labels=byte_buffer(n),
+        noise=byte_buffer(form.graph.n_edges),
+    )
+    state = _SwendsenWang(position=block.position, clusters=clusters, least_size=least_size)
+    return Move("Swendsen-Wang", sweep_clusters, state, _summary if least_size else None)
+
+
+def _summary(targets: Sequence[Target], states: Sequence[State]) -> dict[str, Array]:
+    return {"cluster_reach": np.array([state.mean_size for state in states])}
 
 
 @inline
-def _root(parents: Any, site: Any) -> Any:
-    root = parents[parents[parents[site]]]  # Nearly always far enough, so the loop is well predicted.
+def _find(parents: Array, site: int) -> int:
+    root: int = parents[parents[parents[site]]]  # Nearly always far enough, so the loop is well predicted.
     while parents[root] != root:
         parents[root] = parents[parents[root]]
         root = parents[root]
@@ -68,26 +99,28 @@ def _root(parents: Any, site: Any) -> Any:
 
 
 @inline
-def _join(parents: Any, u: Any, v: Any) -> None:
+def _union(parents: Array, u: int, v: int) -> None:
     """Merge two sites' clusters. A parent never comes after its child."""
-    first, second = _root(parents, u), _root(parents, v)
+    first, second = _find(parents, u), _find(parents, v)
     parents[max(first, second)] = parents[u] = parents[v] = min(first, second)
 
 
 @inline
-def _grow(work: Any, x: Any, layer: int, tilted: bool, rng: Stream) -> None:
-    """Bond the edges of one layer, and add their tilts to the sites' pulls."""
-    runs, pulls, spins, q = work.runs, work.pulls, work.spins, work.spins.mirror.size
-    noise, parents = random_bytes(work.bytes, rng), pointer(address(work.parents), np.uint32)
-    weights, varied = row(work.weights, layer), work.weights.shape[1] > 1
+def _grow(clusters: _Clusters, x: Array, layer: int, asymmetric: bool, rng: Stream) -> None:
+    """Bond the edges of one layer, and add their fields to those of the sites."""
+    runs, fields, spins, q = clusters.runs, clusters.fields, clusters.spins, clusters.spins.reflection.size
+    noise, parents = random_bytes(clusters.noise, rng), pointer(address(clusters.parents), np.uint32)
+    weights, varied = row(clusters.form.weights, layer), clusters.form.weights.shape[1] > 1
     bonds = pointer(address(spins.bonds) + 16 * layer * q * q, np.float64)
     for run in range(len(runs)):
         u, v, edge, length = runs[run, 0], runs[run, 1], runs[run, 2], runs[run, 3]
         bonded = np.uint64(0)
         for k in range(length - 1, -1, -1):
             cost = weights[(edge + k) * varied] * bonds[x[u + k] * q + x[v + k]]
-            bonded = bonded + bonded + np.uint64(happens(BOND, cost, noise[edge + k], rng))
-        if layer == 0 and run < work.rows:  # Each site is still alone, and can simply follow the one before.
+            bonded = bonded + bonded + np.uint64(accepts(BOND, cost, noise[edge + k], rng))
+        if (
+            layer == 0 and run < clusters.rows
+        ):  # Each site is still alone, and can simply follow the one before.
             parent = np.int64(parents[u])
             for k in range(length):
                 parent = parent if bonded >> np.uint64(k) & np.uint64(1) else v + k
@@ -95,41 +128,41 @@ def _grow(work: Any, x: Any, layer: int, tilted: bool, rng: Stream) -> None:
         else:
             while bonded:
                 bit = np.int64(trailing_zeros(bonded))
-                _join(parents, u + bit, v + bit)
+                _union(parents, u + bit, v + bit)
                 bonded &= bonded - np.uint64(1)
-        for k in range(length if tilted else 0):
+        for k in range(length if asymmetric else 0):
             weight, a, b = weights[(edge + k) * varied], x[u + k], x[v + k]
-            pulls[u + k] += weight * spins.tilts[2 * layer, a, b]
-            pulls[v + k] += weight * spins.tilts[2 * layer + 1, b, a]
+            fields[u + k] += weight * spins.edge_fields[2 * layer, a, b]
+            fields[v + k] += weight * spins.edge_fields[2 * layer + 1, b, a]
 
 
 @jit
-def _embed(spins: Any, rng: Stream) -> bool:
-    """Choose a reflection, and tabulate the bonds and tilts. Returns whether any tilt is not zero."""
-    mirror, tilted = spins.mirror, False
-    choose_mirror(mirror, rng)
+def _embed(spins: _Embedding, rng: Stream) -> bool:
+    """Choose a reflection, and tabulate the bonds and fields. Returns whether any field is not zero."""
+    reflection, asymmetric = spins.reflection, False
+    choose_reflection(reflection, reflection.size, rng)
     for side in range(len(spins.tables)):
         half = spins.strengths[side // 2] / 2
-        for a in range(mirror.size):
-            for b in range(mirror.size):
-                cost, tilt = split(spins.tables, side, a, b, mirror)
-                spins.bonds[side, a, b], spins.tilts[side, a, b] = half * cost, half * tilt
-                tilted |= tilt != 0
-    return tilted
+        for a in range(reflection.size):
+            for b in range(reflection.size):
+                cost, field = embed_edge(spins.tables, side, a, b, reflection)
+                spins.bonds[side, a, b], spins.edge_fields[side, a, b] = half * cost, half * field
+                asymmetric |= field != 0
+    return asymmetric
 
 
 @jit
-def _bond_equal_values(spins: Any) -> None:
+def _bond_equal_values(spins: _Embedding) -> None:
     """The Potts model's own bonds, after which a cluster may take any value."""
     for side in range(len(spins.tables)):
         cost = spins.strengths[side // 2] * (spins.tables[side, 0, 0] - spins.tables[side, 0, 1])
-        for a in range(spins.mirror.size):
-            for b in range(spins.mirror.size):
+        for a in range(spins.reflection.size):
+            for b in range(spins.reflection.size):
                 spins.bonds[side, a, b] = cost if a == b else 0.0
 
 
 @inline
-def _gather(parents: Any, amounts: Any) -> None:
+def _gather(parents: Array, amounts: Array) -> None:
     """Add up each cluster's amounts at its root."""
     for i in range(parents.size - 1, 0, -1):
         if parents[i] != i:
@@ -137,51 +170,59 @@ def _gather(parents: Any, amounts: Any) -> None:
 
 
 @jit
-def _learn_reach(work: Any, labels: Any, chain: Any) -> None:
+def _learn_size(clusters: _Clusters, labels: Array, state: _SwendsenWang) -> None:
     """Average the size of the moved cluster that holds a site: roughly, how many local sweeps this one saves.
 
     The largest cluster does not count, since moving it only renames the values.
     """
-    sizes, squares, largest = work.pulls, 0.0, 0
-    for i in range(work.n):
+    sizes, squares, largest = clusters.fields, 0.0, 0
+    for i in range(sizes.size):
         sizes[i] = 1.0
-    _gather(work.parents, sizes)
-    for i in range(work.n):
-        if work.parents[i] == i:
+    _gather(clusters.parents, sizes)
+    for i in range(sizes.size):
+        if clusters.parents[i] == i:
             squares += 2 * sizes[i] ** 2 * (labels[i] != 0)
             largest = i if sizes[i] > sizes[largest] else largest
     squares -= 2 * sizes[largest] ** 2 * (labels[largest] != 0)
-    chain.tuned += 1
-    chain.reach += (squares / work.n - chain.reach) * 4 / (chain.tuned + 3)
+    state.tuned += 1
+    state.mean_size += (squares / sizes.size - state.mean_size) * 4 / (state.tuned + 3)
 
 
-def sweep_clusters(work: Any, x: Any, chain: Any, rng: Stream) -> int:
-    if chain.tuned >= RARELY and chain.reach < work.least_reach and below(rng, RARELY):
+def sweep_clusters(state: _SwendsenWang, target: Target, rng: Stream) -> int:
+    if state.tuned >= RARELY and state.mean_size < state.least_size and below(rng, RARELY):
         return OK
-    n, parents, pulls, spins, mirror = work.n, work.parents, work.pulls, work.spins, work.spins.mirror
-    tilted, flat = _embed(spins, rng), is_flat(work.site)
-    recolour = work.potts and flat
-    for layer in range(len(work.weights)):
+    x, n, clusters = pointer(address(state.position), np.uint8), target.dim, state.clusters
+    parents, fields, spins, reflection = (
+        clusters.parents,
+        clusters.fields,
+        clusters.spins,
+        clusters.spins.reflection,
+    )
+    asymmetric, flat = _embed(spins, rng), is_flat(clusters.form.site)
+    recolour = clusters.potts and flat
+    for layer in range(len(clusters.form.weights)):
         recolour &= spins.strengths[layer] >= 0
     if recolour:
         _bond_equal_values(spins)
-    pulled = not recolour and (tilted or not flat)
+    in_field = not recolour and (asymmetric or not flat)
     for i in range(n):
         parents[i] = i
-    for i in range(n if pulled else 0):
-        pulls[i] = row(work.site, i)[mirror[x[i]]] - row(work.site, i)[x[i]]
-    for layer in range(len(work.weights)):
-        _grow(work, x, layer, pulled and tilted, rng)
-    labels = random_bytes(work.labels, rng)
-    if pulled:
-        _gather(parents, pulls)
-    for i in range(n if pulled or recolour else 0):
+    for i in range(n if in_field else 0):
+        fields[i] = row(clusters.form.site, i)[reflection[x[i]]] - row(clusters.form.site, i)[x[i]]
+    for layer in range(len(clusters.form.weights)):
+        _grow(clusters, x, layer, in_field and asymmetric, rng)
+    labels = random_bytes(clusters.labels, rng)
+    if in_field:
+        _gather(parents, fields)
+    for i in range(n if in_field or recolour else 0):
         if parents[i] == i:
-            labels[i] = below(rng, mirror.size) if recolour else happens(HEAT_BATH, pulls[i], labels[i], rng)
+            labels[i] = (
+                below(rng, reflection.size) if recolour else accepts(HEAT_BATH, fields[i], labels[i], rng)
+            )
     keep = 255 if recolour else 1
     for i in range(n):
         label = labels[i] = labels[parents[i]] & keep
-        x[i] = label if recolour else x[i] ^ (x[i] ^ mirror[x[i]]) * label
-    if work.least_reach and chain.tune:
-        _learn_reach(work, labels, chain)
+        x[i] = label if recolour else x[i] ^ (x[i] ^ reflection[x[i]]) * label
+    if state.least_size and target.tune:
+        _learn_size(clusters, labels, state)
     return OK

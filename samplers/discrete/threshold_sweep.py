@@ -5,143 +5,196 @@ probability is rounded.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 from numba import types
 
-from ppl.plugin import OK, Array, Pairwise, Record, Stream, inline, jit, random_bits, uniform
-from ppl.plugin.lowlevel import RecordType, Team, address, aligned, c_function, in_parallel, pointer
-from ppl.samplers.discrete.chances import chance
-from ppl.samplers.discrete.lanes import (
-    LANES,
-    bits,
-    load,
-    load_pairs,
-    load_streams,
-    look_up,
-    next_bits,
-    prefetch,
-    reinterpret,
-    store,
-    store_pairs,
-    where,
+from ppl.plugin import OK, Array, Stream, Target, Workspace, inline, jit, uniform
+from ppl.plugin.lowlevel import (
+    RecordType,
+    Team,
+    address,
+    aligned,
+    c_function,
+    in_parallel,
+    pointer,
+    simd,
+    xoshiro,
 )
-from ppl.samplers.discrete.stencil import Stencil
+from ppl.samplers.discrete.acceptance import probability, random_bytes
+from ppl.samplers.discrete.checkerboard import LANES, Checkerboard, load_pairs, store_pairs
+from ppl.samplers.discrete.moves import Move, MoveState, Structure
 
 LEVELS = 15  # The table has 16 entries for each value. The last never flips: it is for idle lanes.
 BATCH = 64  # Adjacent visits decided before any is stored, since a load that straddles a fresh store stalls.
-HEADER, UNROLLED = 3, 3
+UNITS, BASES, OWN, HEADER = range(4)  # The first rows of a pattern, and their number.
+UNROLLED = 3
 LARGE, PARTS = 2**22, 24  # From this many sites, threads repay the cost of starting them.
 
 
-def threshold_work(form: Pairwise, stencil: Stencil, rule: int) -> dict[str, Any] | None:
-    """The work of `sweep_by_thresholds`, if every local field is one of LEVELS equally spaced ones."""
-    if form.q != 2 or len(form.site) > 1 or not stencil.weights.any():
+class _Part(Workspace):
+    """What one part of a stage writes, apart from its sites."""
+
+    seeds: Array  # Of eight random streams, whose 64 bits serve four lanes each.
+    tie_stream: Array
+    places: Array  # Each lane's place in the table, when there is a tie.
+    results: Array  # Of one batch.
+
+
+class _Schedule(Workspace):
+    codes: Array
+    visits: Array  # These three come from `_rows`.
+    rows: Array
+    offsets: Array
+    batches: Array
+    stages: Array  # The batch at which each part of each stage begins. The parts of a stage may run at once.
+    parts: list[_Part]
+    thresholds: Array  # The probability of a flip, for each value and local field, in 16 bits,
+    remainders: Array  # and what those leave out.
+    ahead: int  # How far on to prefetch.
+    stage: int = 0
+    threads: int
+
+
+class _Job(Workspace):
+    schedule: _Schedule
+    thread: int
+
+
+class Thresholds(MoveState, Workspace):
+    rule: int
+    repeats: int = 1  # Sweeps in a step.
+    site: Array
+    strengths: Array
+    fields: Array  # The local fields that occur.
+    strength: float = (
+        math.nan
+    )  # The thresholds were computed for this strength and these odds of the site term.
+    bias: float = math.nan
+    schedule: _Schedule
+    team: Team
+    worker: int
+    jobs: list[_Job]
+
+
+def threshold_sweep(block: Structure, rule: int) -> Move | None:
+    """None unless every local field is one of LEVELS equally spaced ones."""
+    if not block.has_one_table or block.form.q != 2 or len(block.form.site) > 1:
+        return None
+    form, board = block.form, block.checkerboard
+    if board is None or not board.weights.any():
         return None
     (low, mixed), (_, high) = form.tables[0]
-    # The log-odds of a 1 are the sum over neighbours j of weight * (lean + coupling * x[j]).
-    lean, coupling, active = mixed - low, high + low - 2 * mixed, stencil.units != 0
-    smallest = np.abs(stencil.weights[stencil.weights != 0]).min()
-    lowest = stencil.sums(lean * stencil.weights + np.minimum(coupling * stencil.weights, 0))[active].min()
+    # The log-odds of a 1 are the sum over neighbours j of weight * (odds_at_zero + coupling * x[j]).
+    odds_at_zero, coupling, active = mixed - low, high + low - 2 * mixed, board.units != 0
+    smallest = np.abs(board.weights[board.weights != 0]).min()
+    lowest = board.sums(odds_at_zero * board.weights + np.minimum(coupling * board.weights, 0))[active].min()
     for step in abs(coupling) * smallest / np.array([1, 2]) if coupling else ():
-        weights = stencil.weights * (coupling / step)
-        bases = np.where(active, (lean * stencil.sums(stencil.weights) - lowest) / step, LEVELS)
-        top = (bases + stencil.sums(np.maximum(weights, 0)))[active].max()
+        weights = board.weights * (coupling / step)
+        bases = np.where(active, (odds_at_zero * board.sums(board.weights) - lowest) / step, LEVELS)
+        top = (bases + board.sums(np.maximum(weights, 0)))[active].max()
         if top < LEVELS - 0.5 and all(np.abs(part - part.round()).max() < 1e-12 for part in (weights, bases)):
             break
     else:
         return None
-    n, batches, colours = form.graph.n, *_batches(stencil)
-    # The parts of a stage may run at once. They depend on the size alone, and so do the draws.
+    n, batches, colours = form.graph.n, *_batches(board)
+    # The parts depend on the size alone, and so do the draws.
     stages = (
         np.linspace(colours[:-1], colours[1:], PARTS + 1, axis=1) if n >= LARGE else colours[None, [0, -1]]
     )
-    parts = stages.shape[1] - 1
-    plan = Record(
-        _rows(stencil, bases.round(), weights.round(), n)
-        | {
-            "n": n,
-            "batches": batches,
-            "stages": np.ascontiguousarray(stages, np.int64),
-            "thresholds": aligned(LANES, np.uint16),
-            "remainders": np.zeros(LANES),
-            "seeds": aligned((parts, 40), np.uint64),
-            "ahead": n // form.graph.shape[0] + 2048,  # Past the farthest neighbour.
-            "codes": 0,
-            "stage": 0,
-            "threads": 1,
-        }
-    )
-    jobs = [
-        Record({"plan": plan, "index": k, "results": aligned((BATCH, LANES), np.uint16)})
-        for k in range(parts)
+    parts = [
+        _Part(
+            seeds=aligned(32, np.uint64),
+            tie_stream=aligned(4, np.uint64),
+            places=aligned(LANES, np.uint16),
+            results=aligned((BATCH, LANES), np.uint16),
+        )
+        for _ in range(stages.shape[1] - 1)
     ]
-    return {
-        "plan": plan,
-        "jobs": jobs,
-        "worker": c_function(_sweep_parts, types.int64(RecordType(jobs[0].layout))),
-        "team": Team(1),
-        "site": form.site,
-        "strengths": form.strengths,
-        "rule": rule,
-        "fields": lowest + step * np.arange(round(top) + 1),
-        "strength": math.nan,
-        "bias": math.nan,
-    }
+    visits, rows, offsets = _rows(board, bases.round(), weights.round(), n)
+    schedule = _Schedule(
+        codes=block.position,
+        visits=visits,
+        rows=rows,
+        offsets=offsets,
+        batches=batches,
+        stages=np.ascontiguousarray(stages, np.int64),
+        parts=parts,
+        thresholds=aligned(LANES, np.uint16),
+        remainders=np.zeros(LANES),
+        ahead=n // form.graph.shape[0] + 2048,  # Past the farthest neighbour.
+        threads=min(block.target.threads, len(parts)),
+    )
+    jobs = [_Job(schedule=schedule, thread=k) for k in range(schedule.threads)]
+    state = Thresholds(
+        position=block.position,
+        rule=rule,
+        site=form.site,
+        strengths=form.strengths,
+        fields=lowest + step * np.arange(round(top) + 1),
+        schedule=schedule,
+        team=Team(len(jobs)),
+        worker=c_function(_sweep_parts, types.int64(RecordType(jobs[0].layout))),
+        jobs=jobs,
+    )
+    return Move("lattice thresholds", sweep_by_thresholds, state)
 
 
-def _batches(stencil: Stencil) -> tuple[Array, Array]:
+def _batches(board: Checkerboard) -> tuple[Array, Array]:
     """Rows (first visit, visits, first site), and the row at which each colour begins."""
-    breaks = np.append(np.diff(stencil.starts, prepend=0) != 2 * LANES, True)
-    breaks[::BATCH] = breaks[stencil.colours] = True
+    breaks = np.append(np.diff(board.starts, prepend=0) != 2 * LANES, True)
+    breaks[::BATCH] = breaks[board.colours] = True
     firsts = np.flatnonzero(breaks)
-    rows = np.stack([firsts[:-1], np.diff(firsts), stencil.starts[firsts[:-1]]], axis=1)
-    return rows, np.searchsorted(firsts, stencil.colours)
+    rows = np.stack([firsts[:-1], np.diff(firsts), board.starts[firsts[:-1]]], axis=1)
+    return rows, np.searchsorted(firsts, board.colours)
 
 
-def _rows(stencil: Stencil, bases: Array, weights: Array, n: int) -> dict[str, Array]:
+def _rows(board: Checkerboard, bases: Array, weights: Array, n: int) -> tuple[Array, Array, Array]:
     """Each pattern as rows of factors, whose sum of products leaves the table's index in a lane's high byte.
 
     The rows are its units, its bases, the factor of the lane's own two bytes, then UNROLLED or more for
     neighbours, which an offset of zero ends. The low byte starts at 128: it never carries or borrows.
+    Returns the visits (twice the pattern's first row, plus 1 if it reaches outside), the rows and their offsets.
     """
-    units, lifts = stencil.units[stencil.owners], 256 * (stencil.units == 1) + (stencil.units == 256)
+    units, lifts = board.units[board.owners], 256 * (board.units == 1) + (board.units == 256)
     # A neighbour in the same lane comes with the site's own load.
-    inside = stencil.offsets[:, None] == np.where(units == 1, 1, -1)
-    own, weights = 16 * lifts + stencil.sums(weights * inside) * stencil.units, weights * ~inside
+    inside = board.offsets[:, None] == np.where(units == 1, 1, -1)
+    own, weights = 16 * lifts + board.sums(weights * inside) * board.units, weights * ~inside
     needed = weights.any(axis=1)
-    owners = stencil.owners[needed]
+    owners = board.owners[needed]
     counts = np.bincount(owners, minlength=len(own))
     ends = np.append(0, np.cumsum(HEADER + np.maximum(counts, UNROLLED)))
     heads, rows, offsets = ends[:-1], aligned((ends[-1], LANES), np.int16), np.zeros(ends[-1] + 1, np.int64)
-    rows[heads], rows[heads + 1], rows[heads + 2] = stencil.units, 256 * bases + 128, own
+    rows[heads + UNITS], rows[heads + BASES], rows[heads + OWN] = board.units, 256 * bases + 128, own
     places = heads[owners] + HEADER + np.arange(len(owners)) - np.searchsorted(owners, owners)
-    rows[places], offsets[places] = weights[needed] * lifts[owners], stencil.offsets[needed]
-    visits = 2 * heads[stencil.patterns] + stencil.reaches_outside(n)
-    return {"visits": visits.astype(np.uint32), "rows": rows, "offsets": offsets}
+    rows[places], offsets[places] = weights[needed] * lifts[owners], board.offsets[needed]
+    visits = 2 * heads[board.patterns] + board.reaches_outside(n)
+    return visits.astype(np.uint32), rows, offsets
 
 
 @inline
-def _tabulate(work: Any) -> None:
-    """The chance to flip, for each value and local field, as 16 bits and what they leave."""
-    strength, bias = work.strengths[0], work.site[0, 1] - work.site[0, 0]
-    if strength == work.strength and bias == work.bias:
+def _tabulate(state: Thresholds) -> None:
+    strength, bias = state.strengths[0], state.site[0, 1] - state.site[0, 0]
+    if strength == state.strength and bias == state.bias:
         return
-    work.strength, work.bias = strength, bias
-    for level in range(work.fields.size):
+    state.strength, state.bias = strength, bias
+    for level in range(state.fields.size):
         for value in range(2):
-            scaled = 65536 * chance(work.rule, (1 - 2 * value) * (bias + strength * work.fields[level]))
+            scaled = 65536 * probability(
+                state.rule, (1 - 2 * value) * (bias + strength * state.fields[level])
+            )
             whole = int(min(scaled, 65535.0)) if scaled > 0 else 0
-            work.plan.thresholds[16 * value + level] = whole
-            work.plan.remainders[16 * value + level] = scaled - whole
+            state.schedule.thresholds[16 * value + level] = whole
+            state.schedule.remainders[16 * value + level] = scaled - whole
 
 
 @inline
-def _table_index(codes: int, start: int, n: int, rows: int, offsets: Any, careful: bool) -> tuple[Any, Any]:
+def _table_index(
+    codes: int, start: int, n: int, rows: int, offsets: Array, careful: bool
+) -> tuple[simd.Vector, ...]:
     """A visit's bytes, and each lane's place in the table."""
     own = load_pairs(codes, start, n, careful)
-    total = _factors(rows, 1) + own * _factors(rows, 2)
+    total = _factors(rows, BASES) + own * _factors(rows, OWN)
     for row in range(HEADER, HEADER + UNROLLED):
         total = total + load_pairs(codes, start + offsets[row], n, careful) * _factors(rows, row)
     row = HEADER + UNROLLED
@@ -152,28 +205,34 @@ def _table_index(codes: int, start: int, n: int, rows: int, offsets: Any, carefu
 
 
 @inline
-def _factors(rows: int, row: int) -> Any:
-    return load(rows + 2 * LANES * row, np.uint16, LANES)
+def _factors(rows: int, row: int) -> simd.Vector:
+    return simd.load(rows + 2 * LANES * row, np.uint16, LANES)
 
 
 @jit
-def _settle_ties(plan: Any, ties: int, seeds: int, units: int, result: int) -> None:
-    """The lanes' places are at `seeds`, in front of the stream for ties."""
-    places, rng = pointer(seeds, np.uint16), pointer(seeds + 256, np.uint64)
+def _break_ties(schedule: _Schedule, part: _Part, ties: int, units: int, result: int) -> None:
+    rng = pointer(address(part.tie_stream), np.uint64)
     for lane in range(LANES):
-        if ties >> lane & 1 and uniform(rng) < plan.remainders[places[lane]]:
+        if ties >> lane & 1 and uniform(rng) < schedule.remainders[part.places[lane]]:
             pointer(result, np.uint16)[lane] ^= pointer(units, np.uint16)[lane]
 
 
 @inline
-def _sweep_part(plan: Any, part: int, results: int) -> None:
-    n, codes, all_rows, all_offsets = plan.n, plan.codes, address(plan.rows), address(plan.offsets)
-    table, seeds = load(address(plan.thresholds), np.uint16, LANES), address(plan.seeds) + 320 * part
-    streams, batches = load_streams(seeds, 8), pointer(address(plan.batches), np.int64)
-    ahead = plan.ahead
-    for batch in range(plan.stages[plan.stage, part], plan.stages[plan.stage, part + 1]):
-        first, count, begin = batches[3 * batch], batches[3 * batch + 1], batches[3 * batch + 2]
-        visits = pointer(address(plan.visits) + 4 * first, np.uint32)
+def _sweep_part(schedule: _Schedule, index: int) -> None:
+    n, codes = schedule.codes.size, address(schedule.codes)
+    all_rows, all_offsets = address(schedule.rows), address(schedule.offsets)
+    part, table = schedule.parts[index], simd.load(address(schedule.thresholds), np.uint16, LANES)
+    seeds, results, batches, ahead = (
+        address(part.seeds),
+        address(part.results),
+        schedule.batches,
+        schedule.ahead,
+    )
+    a, b = simd.load(seeds, np.uint64, 8), simd.load(seeds + 64, np.uint64, 8)
+    c, d = simd.load(seeds + 128, np.uint64, 8), simd.load(seeds + 192, np.uint64, 8)
+    for batch in range(schedule.stages[schedule.stage, index], schedule.stages[schedule.stage, index + 1]):
+        first, count, begin = batches[batch, 0], batches[batch, 1], batches[batch, 2]
+        visits = pointer(address(schedule.visits) + 4 * first, np.uint32)
         for visit in range(count):
             start, head = begin + 64 * visit, np.int64(visits[visit]) >> 1
             rows, offsets = all_rows + 64 * head, pointer(all_offsets + 8 * head, np.int64)
@@ -181,34 +240,34 @@ def _sweep_part(plan: Any, part: int, results: int) -> None:
                 own, place = _table_index(codes, start, n, rows, offsets, True)
             else:
                 own, place = _table_index(codes, start, n, rows, offsets, False)
-            prefetch(codes + start + ahead)
-            words, streams = next_bits(streams)
-            noise, threshold = reinterpret(words, np.uint16), look_up(table, place)
-            store(results + 64 * visit, where(noise < threshold, own ^ _factors(rows, 0), own))
-            ties = bits(noise == threshold)
+            simd.prefetch(codes + start + ahead)
+            words, a, b, c, d = xoshiro(a, b, c, d)
+            noise, threshold = simd.reinterpret(words, np.uint16), simd.look_up(table, place)
+            simd.store(results + 64 * visit, simd.where(noise < threshold, own ^ _factors(rows, UNITS), own))
+            ties = simd.bits(noise == threshold)
             if ties:
-                store(seeds, place)
-                _settle_ties(plan, ties, seeds, rows, results + 64 * visit)
+                simd.store(address(part.places), place)
+                _break_ties(schedule, part, ties, rows, results + 64 * visit)
         for visit in range(count):
-            store_pairs(codes, begin + 64 * visit, n, load(results + 64 * visit, np.uint16, LANES))
+            store_pairs(codes, begin + 64 * visit, n, simd.load(results + 64 * visit, np.uint16, LANES))
 
 
-def _sweep_parts(job: Any) -> int:
+def _sweep_parts(job: _Job) -> int:
     """One thread's share of a stage. What it reads of another's bytes either stays the same or is not used."""
-    plan, parts = job.plan, len(job.plan.seeds)
-    for part in range(parts * job.index // plan.threads, parts * (job.index + 1) // plan.threads):
-        _sweep_part(plan, part, address(job.results))
+    schedule, parts = job.schedule, len(job.schedule.parts)
+    for index in range(parts * job.thread // schedule.threads, parts * (job.thread + 1) // schedule.threads):
+        _sweep_part(schedule, index)
     return OK
 
 
-def sweep_by_thresholds(work: Any, x: Any, chain: Any, rng: Stream) -> int:
-    _tabulate(work)
-    plan = work.plan
-    plan.codes, plan.threads = address(x), min(chain.threads, len(plan.seeds))
-    for stage in range(len(plan.stages)):
-        plan.stage = stage
-        for part in range(len(plan.seeds)):
-            for word in range(36):
-                plan.seeds[part, word] = random_bits(rng)
-        in_parallel(work.team, work.worker, work.jobs, plan.threads)
+def sweep_by_thresholds(state: Thresholds, target: Target, rng: Stream) -> int:
+    _tabulate(state)
+    schedule = state.schedule
+    for _ in range(state.repeats):
+        for stage in range(len(schedule.stages)):
+            schedule.stage = stage
+            for index in range(len(schedule.parts)):
+                random_bytes(schedule.parts[index].seeds, rng)
+                random_bytes(schedule.parts[index].tie_stream, rng)
+            in_parallel(state.team, state.worker, state.jobs, schedule.threads)
     return OK

@@ -2,20 +2,48 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from ppl.plugin import OK, Pairwise, State, Stream, Target, below, inline, random_bits, stopped, uniform
+from ppl.plugin import (
+    OK,
+    Array,
+    State,
+    Stream,
+    Target,
+    Workspace,
+    below,
+    inline,
+    metropolis,
+    random_bits,
+    stopped,
+)
 from ppl.plugin.lowlevel import address, pointer
-from ppl.samplers.discrete.chances import BOND, happens
-from ppl.samplers.discrete.clusters import require_clusters, split
-from ppl.samplers.discrete.moves import Move, PairwiseSampler
-from ppl.samplers.discrete.neighbours import adjacency, is_flat, row, scale_tables
+from ppl.samplers.discrete.acceptance import BOND, accepts
+from ppl.samplers.discrete.clusters import embed_edge, require_clusters
+from ppl.samplers.discrete.moves import Move, MoveSampler, MoveState, Structure
+from ppl.samplers.discrete.neighbours import Adjacency, is_flat, row, scale_tables
+
+
+class _Growth(Workspace):
+    graph: Adjacency
+    reflections: Array  # A row for each.
+    symmetric: bool  # Whether they all leave the pair terms as they are.
+    members: Array
+    outside: Array  # 1 for each site that is not in the cluster.
+
+
+class _Wolff(MoveState):
+    growth: _Growth
+    clusters: int  # In an iteration.
+    adaptive: bool
+    tuned: int = 0  # Iterations of warm-up, with their mean numbers of sites visited and of clusters.
+    mean_sites: float = 0.0
+    mean_clusters: float = 0.0
 
 
 @dataclass(frozen=True)
-class Wolff(PairwiseSampler):
+class Wolff(MoveSampler):
     """An iteration grows `clusters` clusters, or at random one more, since a fixed number can be periodic.
 
     By default warm-up finds how many cover the field once, and fixes that. To stop when they have covered
@@ -30,41 +58,39 @@ class Wolff(PairwiseSampler):
         ):
             raise ValueError(f"Wolff's clusters must be a positive integer or None: got {self.clusters!r}.")
 
-    def moves(self, form: Pairwise) -> list[Move]:
-        require_clusters(form)
-        n, values = form.graph.n, np.arange(form.q)
-        mirrors = (values[:, None] - values) % form.q
-        work = adjacency(form) | {
-            "mirrors": mirrors.astype(np.uint8),
+    def moves(self, block: Structure) -> list[Move]:
+        require_clusters(block)
+        tables, n, values = block.form.tables, block.position.size, np.arange(block.form.q)
+        reflections = (values[:, None] - values) % len(values)
+        growth = _Growth(
+            graph=block.adjacency,
+            reflections=reflections.astype(np.uint8),
             # Two neighbouring reflections generate them all.
-            "tilted": any(not np.array_equal(form.tables, form.tables[:, m][..., m]) for m in mirrors[:2]),
-            "clusters": self.clusters or 0,
-            "members": np.zeros(n + 1, np.uint32),
-            "outside": np.ones(n, np.uint8),
-        }
-        return [Move("Wolff", flip_clusters, work)]
+            symmetric=all(np.array_equal(tables, tables[:, r][..., r]) for r in reflections[:2]),
+            members=np.zeros(n + 1, np.uint32),
+            outside=np.ones(n, np.uint8),
+        )
+        state = _Wolff(
+            position=block.position, growth=growth, clusters=self.clusters or 1, adaptive=not self.clusters
+        )
+        return [Move("Wolff", flip_clusters, state, _summary)]
 
-    def report(self, targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
-        counts = [self.clusters or int(state["chain"]["clusters"]) for state in states]
-        return super().report(targets, states) | {"clusters": np.array(counts)}
+
+def _summary(targets: Sequence[Target], states: Sequence[State]) -> dict[str, Array]:
+    return {"clusters": np.array([state.clusters for state in states])}
 
 
 @inline
-def _flip_cluster(work: Any, x: Any, pulled: bool, rng: Stream) -> int:
-    """Grow a cluster, reflect it if its pull allows, and return its size."""
-    first, others, weights, sides = work.first, work.others, work.weights, work.sides
-    members, outside, tables, site, q = (
-        work.members,
-        work.outside,
-        work.scaled,
-        work.form.site,
-        len(work.mirrors),
-    )
-    members[0] = below(rng, work.n)
+def _flip_cluster(growth: _Growth, x: Array, in_field: bool, rng: Stream) -> int:
+    """Grow a cluster, reflect it if the Metropolis rule accepts its field, and return its size."""
+    graph, members, outside, q = growth.graph, growth.members, growth.outside, len(growth.reflections)
+    first, others, weights, sides = graph.first, graph.others, graph.weights, graph.sides
+    tables, site = graph.scaled, graph.form.site
+    members[0] = below(rng, outside.size)
     shift = 1 if q <= 2 else 2 * np.int64(x[members[0]]) + 1 + below(rng, q - 1)  # To any value but its own.
-    mirror = pointer(address(work.mirrors) + shift % q * q, np.uint8)
+    reflection = pointer(address(growth.reflections) + shift % q * q, np.uint8)
     outside[members[0]] = 0
-    done, size, pull, noise = np.uint64(0), np.uint64(1), 0.0, np.uint64(0)
+    done, size, field, noise = np.uint64(0), np.uint64(1), 0.0, np.uint64(0)
     while done < size:
         i = members[done]
         done += np.uint64(1)
@@ -72,43 +98,45 @@ def _flip_cluster(work: Any, x: Any, pulled: bool, rng: Stream) -> int:
         for edge in range(begin, end):
             noise = noise >> np.uint64(8) if (edge - begin) & np.uint64(7) else random_bits(rng)
             other = others[edge]
-            cost = weights[edge] / 2 * split(tables, sides[edge], own, x[other], mirror)[0]
-            joins = np.uint8(happens(BOND, cost, np.uint8(noise), rng)) & outside[other]
+            cost = weights[edge] / 2 * embed_edge(tables, sides[edge], own, x[other], reflection)[0]
+            joins = np.uint8(accepts(BOND, cost, int(np.uint8(noise)), rng)) & outside[other]
             members[size] = other
             outside[other] ^= joins
             size += np.uint64(joins)
-        if pulled:
-            pull += row(site, i)[mirror[own]] - row(site, i)[own]
+        if in_field:
+            field += row(site, i)[reflection[own]] - row(site, i)[own]
             for edge in range(begin, end):
-                pull += weights[edge] / 2 * split(tables, sides[edge], own, x[others[edge]], mirror)[1]
-    accepted = pull >= 0 or uniform(rng) < np.exp(pull)
+                field += (
+                    weights[edge] / 2 * embed_edge(tables, sides[edge], own, x[others[edge]], reflection)[1]
+                )
+    accepted = field >= 0 or metropolis(field, rng)[0]
     for member in range(size):
         i = members[member]
         outside[i] = 1
         if accepted:
-            x[i] = mirror[x[i]]
-    return np.int64(size)  # type: ignore[return-value]
+            x[i] = reflection[x[i]]
+    return int(np.int64(size))
 
 
-def flip_clusters(work: Any, x: Any, chain: Any, rng: Stream) -> int:
-    scale_tables(work)
-    pulled = work.tilted or not is_flat(work.form.site)
-    learning = chain.tune and not work.clusters
-    goal, extra = work.clusters or int(chain.clusters), below(rng, 2)
+def flip_clusters(state: _Wolff, target: Target, rng: Stream) -> int:
+    x, growth = pointer(address(state.position), np.uint8), state.growth
+    scale_tables(growth.graph)
+    in_field = not (growth.symmetric and is_flat(growth.graph.form.site))
+    learning, extra = target.tune and state.adaptive, below(rng, 2)
     count = visited = 0
     while True:
-        if visited >= work.n if learning else count >= goal:
+        if visited >= target.dim if learning else count >= state.clusters:
             if not extra:
                 break
             extra = 0
-        visited += _flip_cluster(work, x, pulled, rng)
+        visited += _flip_cluster(growth, x, in_field, rng)
         count += 1
-        if stopped(chain):
+        if stopped(target):
             return OK
-    if learning:  # Averages that soon forget the start, where clusters may be of quite another size.
-        chain.tuned += 1
-        weight = 8 / (chain.tuned + 7)
-        chain.reach += weight * (visited - chain.reach)
-        chain.visits += weight * (count - chain.visits)
-        chain.clusters = max(1.0, work.n * chain.visits / chain.reach)
+    if learning:  # These averages soon forget the start, where clusters may be of quite another size.
+        state.tuned += 1
+        weight = 8 / (state.tuned + 7)
+        state.mean_sites += weight * (visited - state.mean_sites)
+        state.mean_clusters += weight * (count - state.mean_clusters)
+        state.clusters = max(1, int(target.dim * state.mean_clusters / state.mean_sites))
     return OK

@@ -1,14 +1,33 @@
 """The pairwise form: a field's log-density as plain arrays, so that samplers compile once for all models."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from ppl.compiler.program import invoke
 from ppl.modeling.graphs import Graph, Lattice
 from ppl.native.jit import inline
-from ppl.native.memory import Array
+from ppl.native.memory import Array, address
+from ppl.native.record import Handle, Record
+
+
+class FormUpdate(Record):
+    """What `refresh_form` needs of a `Pairwise`."""
+
+    refresh: Handle | None
+    out: Array
+
+
+class FormState(FormUpdate):
+    """The arrays of a `Pairwise`, for a kernel to read."""
+
+    site: Array
+    strengths: Array
+    weights: Array
+    tables: Array
+    scores: Array
+    penalty: Array
+    counted: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,8 +38,10 @@ class Pairwise:
         + the sum over layers k and edges e = (i, j) of strengths[k] * weights[k, e] * tables[k, x[i], x[j]]
         + a term in the total t, the sum over i of      scores[i, x[i]].
 
-    That term is `penalty[t]` if `counted`, when the scores are whole numbers from 0, and otherwise
-    `penalty[0] * t**2`. An axis over sites or edges has length 1 when all are alike. Every array is
+    The total is a global statistic. Its term is the cardinality potential `penalty[t]` if `counted`, when the
+    scores are whole numbers from 0, and otherwise `penalty[0] * t**2`.
+
+    An axis over sites or edges has length 1 when all are alike. Every array is
     C-contiguous float64. Only `site`, `tables` and `penalty` may hold -inf; a layer whose table does has
     weights of 0 (no edge) or more, and forbids those pairs at any positive strength.
 
@@ -36,7 +57,7 @@ class Pairwise:
     scores: Array = field(default_factory=lambda: np.zeros((0, 0)))  # (sites or 1, q); no rows if no total
     penalty: Array = field(default_factory=lambda: np.zeros(1))
     counted: bool = False
-    refresh: Any = None
+    refresh: Handle | None = None
     """A handle for `invoke(refresh, position, out)` that rewrites the changing arrays, if there are any."""
     out: Array = field(default_factory=lambda: np.zeros(0))
     """The flat buffer that `refresh` writes. The changing arrays can be views of it."""
@@ -49,11 +70,9 @@ class Pairwise:
     def has_total(self) -> bool:
         return len(self.scores) > 0
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> FormState:
         """The arrays by name, for a sampler to keep in its state and its kernel to read."""
-        names = ("site", "strengths", "weights", "tables", "scores", "penalty", "counted", "out")
-        refresh = _NoHandle() if self.refresh is None else self.refresh
-        return {name: getattr(self, name) for name in names} | {"refresh": refresh}
+        return FormState(**{name: value for name, value in vars(self).items() if name != "graph"})
 
     def log_density(self, codes: Array) -> float:
         """The definition above, in NumPy, from the arrays as they stand."""
@@ -69,12 +88,8 @@ class Pairwise:
         return float(value)
 
 
-class _NoHandle:
-    address = 0
-
-
 @inline
-def refresh_form(form: Any, position: Array) -> None:
+def refresh_form(form: FormUpdate, position: Array) -> None:
     """In a kernel, bring the arrays of `Pairwise.state` up to date. Call it when `target.changed`."""
-    if form.refresh != 0:
+    if address(form.refresh):
         invoke(form.refresh, position, form.out)

@@ -5,14 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import types
 
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.movement import Read
 from ppl.expressions.graph.node import Node, const, evaluate, is_coded
 from ppl.expressions.graph.routines import Routine, compiled
-from ppl.native.jit import intrinsic
+from ppl.native import simd
+from ppl.native.jit import inline
 from ppl.native.memory import Array, address_of, pointer
 
 WINDOW = 64
@@ -112,31 +111,34 @@ class Mismatches(Routine):
         )
 
 
-@intrinsic
-def _unequal(_: Any, first: Any, second: Any, bits: Any) -> Any:
+@inline
+def _unequal(first: int, second: int, bits: int) -> int:
     """Among the 64 bytes at two addresses, how many differ where `bits` has a 1."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = ir.VectorType(ir.IntType(8), WINDOW).as_pointer()
-        a, b = (builder.load(builder.inttoptr(word, vector), align=1) for word in args[:2])
-        differing = builder.bitcast(builder.icmp_unsigned("!=", a, b), ir.IntType(WINDOW))
-        return builder.ctpop(builder.and_(differing, args[2]))
-
-    return types.int64(types.int64, types.int64, types.int64), emit
+    equal = simd.load(first, np.uint8, WINDOW) == simd.load(second, np.uint8, WINDOW)
+    return int(simd.count_ones(bits & ~simd.bits(equal)))
 
 
 def _count_mismatches(words: Any) -> int:
-    codes, windows, singles = words[1] + words[8], pointer(words[2], np.int64), pointer(words[4], np.int32)
-    x, side, filled, count = pointer(codes, np.uint8), words[6], words[7], 0
+    """`words` has the addresses of the result and of the argument, and then `Mismatches.sizes`."""
+    result, argument, windows, n_windows = words[0], words[1], pointer(words[2], np.int64), words[3]
+    singles, n_singles, side, filled, start = (
+        pointer(words[4], np.int32),
+        words[5],
+        words[6],
+        words[7],
+        words[8],
+    )
+    codes = argument + start
+    x, count = pointer(codes, np.uint8), 0
     if filled:
-        for k in range(words[3]):
+        for k in range(n_windows):
             count += _unequal(codes + windows[3 * k + side], filled, windows[3 * k + 2])
-        for k in range(words[5]):
+        for k in range(n_singles):
             count += x[singles[2 * k + side]] != pointer(filled, np.uint8)[0]
     else:
-        for k in range(words[3]):
+        for k in range(n_windows):
             count += _unequal(codes + windows[3 * k], codes + windows[3 * k + 1], windows[3 * k + 2])
-        for k in range(words[5]):
+        for k in range(n_singles):
             count += x[singles[2 * k]] != x[singles[2 * k + 1]]
-    pointer(words[0], np.float64)[0] = count
+    pointer(result, np.float64)[0] = count
     return 0

@@ -196,7 +196,7 @@ class Reader:
         return self._moves[node]
 
     def whole(self, piece: Piece) -> Node:
-        """An array that sums to the piece. A factor that all elements share meets their total instead."""
+        """An array that sums to the piece. A scale that depends on the block multiplies the sum, not each element."""
         shared = self.moves(piece.scale)
         return ops.strong_multiply(piece.scale, movement.sum_over(piece.values) if shared else piece.values)
 
@@ -313,7 +313,7 @@ def _respelt(node: Node) -> Node | None:
 
 
 def summands(node: Node) -> list[tuple[Node, Any]] | None:
-    """A sum, join or matrix product at fixed positions, as arrays, each with the sparse matrix it meets."""
+    """A sum, join or matrix product at fixed positions, as arrays, each with the sparse matrix that multiplies it."""
     if not is_total(node) or any(not key.constant for key in _keys(node)):
         return None
     from scipy import sparse

@@ -1,4 +1,4 @@
-"""The pairwise form's term in one total over the sites: a square, or any function of a whole number."""
+"""The pairwise form's term in one global statistic, a total over the sites: a square, or a cardinality potential."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -52,9 +52,9 @@ def take_total(
         return {}, pieces
     node, (scores, *_) = base
     if square := _quadratic(terms, totals):
-        slope, curvature = square
+        derivative, curvature = square
         penalty = movement.reshape(ops.multiply(curvature, 0.5), (1,))
-        return {"scores": scores, "penalty": penalty}, [*left, *sums.pieces([ops.multiply(slope, node)])]
+        return {"scores": scores, "penalty": penalty}, [*left, *sums.pieces([ops.multiply(derivative, node)])]
     counted = _counted(terms, totals, scores, raw.size)
     return (counted, left) if counted else ({}, pieces)
 
@@ -97,7 +97,7 @@ def _function(terms: Sequence[Term], totals: Mapping[Node, _Total], t: Node) -> 
 
 
 def _quadratic(terms: Sequence[Term], totals: Mapping[Node, _Total]) -> tuple[Node, Node] | None:
-    """The slope at zero and the curvature, if the terms are a polynomial of degree two."""
+    """The first and second derivatives at zero, if the terms are a polynomial of degree two."""
     for term in terms:
         degrees = {name: int(slot in term.moving) for name, slot in term.slots.items()}
         order = walk([term.formula])
@@ -111,9 +111,9 @@ def _quadratic(terms: Sequence[Term], totals: Mapping[Node, _Total]) -> tuple[No
             if not polynomial or degrees[node] > 2:
                 return None
     t = placeholder("/total")
-    slope = gradient(_function(terms, totals, t), [t])[0]
-    slope, curvature = substitute([slope, gradient(slope, [t])[0]], {t: const(0.0)})
-    return slope, curvature
+    derivative = gradient(_function(terms, totals, t), [t])[0]
+    derivative, curvature = substitute([derivative, gradient(derivative, [t])[0]], {t: const(0.0)})
+    return derivative, curvature
 
 
 def _counted(

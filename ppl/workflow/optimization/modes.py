@@ -15,7 +15,7 @@ from ppl.engine.sampler import Sampler
 from ppl.engine.target import Target
 from ppl.expressions.graph import sums
 from ppl.lowering.density import Density
-from ppl.lowering.discrete.tallies import tallied
+from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.lowering.jumps import jumping
 from ppl.lowering.replica import Replica
 from ppl.lowering.space import Space, continuous, kind_of, space_of
@@ -98,7 +98,7 @@ def scorer(replica: Replica) -> Context:
 
     def build() -> Program:
         density = _user_density(space)
-        outputs = tallied(space, [space.recorded(name) for name in _recorded(space.model)])
+        outputs = with_counts(space, [space.recorded(name) for name in _recorded(space.model)])
         return Program(value=sums.defined(density.summed(density.pieces)), outputs=outputs)
 
     return replica.bind(space.model.cached(("score", space), build))

@@ -17,7 +17,7 @@ from ppl.engine.sweep import Sweep, advance
 from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.node import const
 from ppl.lowering.density import density_of
-from ppl.lowering.discrete.tallies import tallied
+from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.lowering.space import space_of
 from ppl.modeling.joint import Model
 from ppl.modeling.submodels import fields_alone
@@ -95,7 +95,7 @@ class _Law:
                 # A flip of all sites hides from a sum how slowly the rest changes, but not from its square.
                 total = movement.sum_over(summed)
                 statistics += [total, ops.square(ops.subtract(total, centre))]
-        statistics = tallied(space, statistics)
+        statistics = with_counts(space, statistics)
         self.width = len(statistics)
         self.program = Program(
             value=statistics[0], vector=movement.concatenate([movement.reshape(s, (1,)) for s in statistics])

@@ -1,4 +1,4 @@
-"""General conditionals: each change's gain against NumPy on the whole model."""
+"""General conditionals: each change in log-density against NumPy on the whole model."""
 
 import ctypes
 
@@ -9,7 +9,7 @@ from spellings import SPELLINGS, enumerated, noise, spelt, target_of
 
 import ppl
 from ppl import plugin
-from ppl.plugin.discrete import conditionals, load_sites, offer, settle
+from ppl.plugin.discrete import commit_if, conditionals, load_sites, propose
 from ppl.plugin.lowlevel import RecordType, c_function
 
 
@@ -17,12 +17,12 @@ def _walk(work):
     sites = work.sites
     load_sites(sites, work.position)
     for k in range(len(work.moves)):
-        work.gains[k] = offer(sites, work.moves[k, 0], work.moves[k, 1])
-        settle(sites, work.moves[k, 2] == 1 and work.gains[k] > -np.inf)
+        work.changes[k] = propose(sites, work.moves[k, 0], work.moves[k, 1])
+        commit_if(sites, work.moves[k, 2] == 1 and work.changes[k] > -np.inf)
     return 0
 
 
-def assert_gains_are_exact(target):
+def assert_changes_are_exact(target):
     """Along a random walk of changes, some kept and some undone."""
     states, exact = enumerated(target)
     exact = np.where(np.isnan(exact), -np.inf, exact)
@@ -30,22 +30,22 @@ def assert_gains_are_exact(target):
     where = rng.integers(target.dim, size=300)
     moves = np.stack([where, rng.integers(sites["choices"][where]), rng.integers(2, size=300)], axis=1)
     work = plugin.Record(
-        {"sites": sites, "position": states[row] * 1.0, "moves": moves, "gains": np.zeros(300)}
+        {"sites": sites, "position": states[row] * 1.0, "moves": moves, "changes": np.zeros(300)}
     )
     function = c_function(_walk, types.int64(RecordType(work.layout)))
     ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(function)(work.address)
-    for (site, choice, keep), gain in zip(moves, work["gains"]):
+    for (site, choice, keep), change in zip(moves, work["changes"]):
         choices = np.array(np.unravel_index(row, sites["choices"]))
         choices[site] = choice
         new = np.ravel_multi_index(choices, sites["choices"])
-        assert gain == pytest.approx(exact[new] - exact[row], abs=1e-10)
-        row = new if keep and gain > -np.inf else row
+        assert change == pytest.approx(exact[new] - exact[row], abs=1e-10)
+        row = new if keep and change > -np.inf else row
     return sites["local"]
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_spellings(name):
-    local = assert_gains_are_exact(target_of(spelt(name), a=0.6))
+    local = assert_changes_are_exact(target_of(spelt(name), a=0.6))
     assert local == (name not in ("running sum", "pointers"))
 
 
@@ -122,4 +122,4 @@ PRIORS = {
 @pytest.mark.parametrize("name", PRIORS)
 def test_priors_cost_only_the_terms_that_they_touch(name):
     model = ppl.model(lambda: PRIORS[name](ppl.prior("a", ppl.Normal(0, 1))))()
-    assert assert_gains_are_exact(target_of(model, model.latents[1:], a=0.6))
+    assert assert_changes_are_exact(target_of(model, model.latents[1:], a=0.6))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from lowering.discrete.test_conditionals import assert_gains_are_exact
+from lowering.discrete.test_conditionals import assert_changes_are_exact
 from lowering.discrete.test_pairwise import assert_same_law
 from spellings import enumerated, target_of
 
@@ -68,7 +68,7 @@ def test_random_energies(seed):
     target = target_of(model(), a=0.6)
     if (form := pairwise(target)) is not None:
         assert_same_law(form, target)
-    assert_gains_are_exact(target)
+    assert_changes_are_exact(target)
     states, exact = enumerated(target)
     found = [target.log_density(state) - value for state, value in zip(states[::37], exact[::37])]
     assert np.ptp(found) < 1e-9

@@ -1,49 +1,47 @@
 """Every compiled move, driven on random pairwise forms, against enumeration."""
 
-import ctypes
+import functools
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
-from numba import types
 from scipy import special, stats
 
-from ppl.plugin import OK, Pairwise, Record
-from ppl.plugin.discrete import Graph, Lattice
-from ppl.plugin.lowlevel import RecordType, aligned_copy, c_function
-from ppl.samplers.discrete import chances
-from ppl.samplers.discrete.field import FieldSampler
-from ppl.samplers.discrete.gibbs import Gibbs
-from ppl.samplers.discrete.single_site import SingleSite
-from ppl.samplers.discrete.swap import Swap
-from ppl.samplers.discrete.swendsen_wang import SwendsenWang
-from ppl.samplers.discrete.wolff import Wolff
+import ppl
+from ppl import Graph, Lattice
+from ppl.engine import plan
+from ppl.engine.initialize import start_chain
+from ppl.lowering.density import density_of
+from ppl.lowering.space import space_of
+from ppl.plugin import Assigned, Pairwise, reports
+from ppl.samplers import FieldSampler, Gibbs, SingleSite, Swap, SwendsenWang, Wolff
+from ppl.samplers.discrete import acceptance
 
 ISING = np.array([[[1.0, -1], [-1, 1]]])
 
 
+@functools.cache
+def flat_density(n, q):
+    return density_of(space_of(ppl.model(lambda: ppl.field("x", n, values=range(q)))()))
+
+
 class Chain:
-    """A sampler's kernel, stepped by hand."""
+    """A chain on a field of the right size, whose sampler is handed the form."""
 
     def __init__(self, sampler, form, start, seed=0, threads=1):
-        self.x = aligned_copy(np.array(start), np.uint8)
-        self.state = Record(sampler.start(form, self.x, None, threads))
-        self.path = sampler.report([], [self.state])["path"]
-        self.rng = np.random.SeedSequence(seed).generate_state(4, np.uint64)
-        self.target = Record({"tune": False, "changed": True})
-        records = RecordType(self.state.layout), RecordType(self.target.layout)
-        code = c_function(
-            sampler.kernel(None, self.state), types.int64(*records, types.CPointer(types.uint64))
-        )
-        self.function = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(code)
-        self.arguments = self.state.address, self.target.address, self.rng.ctypes.data
+        density, seed = flat_density(form.graph.n, max(form.q, 2)), np.random.SeedSequence(seed)
+        with mock.patch("ppl.plugin.pairwise", return_value=form):
+            self.chain = start_chain(
+                density, [Assigned(("x",), sampler)], seed, {"x": np.array(start)}, threads
+            )
+        self.x, self.state = self.chain.replica["x"], self.chain.sweep.blocks[0].state
+        self.path = reports([self.chain.sweep])[0]["path"]
 
     def run(self, sweeps, tune=False):
-        self.target["tune"] = tune
         draws = np.empty((sweeps, len(self.x)), np.uint8)
-        for sweep in range(sweeps):
-            assert self.function(*self.arguments) == OK
-            draws[sweep] = self.x
+        self.chain.iterations = 0
+        self.chain.run(sweeps, plan.Plan([], [plan.copy(self.x).along(draws)]), tune=tune, changed=True)
         return draws
 
 
@@ -134,13 +132,14 @@ def test_256_values(sampler):
 
 
 def test_a_wrong_temperature_is_noticed():
-    class Hot(Gibbs):
-        def moves(self, form):
-            return super().moves(
-                Pairwise(form.graph, form.site, 0.9 * form.strengths, form.weights, form.tables)
-            )
+    form = random_form(21, 2, 1)
 
-    assert worst_error(Hot(), random_form(21, 2, 1)) > LIMIT
+    class Hot(Gibbs):
+        def moves(self, block):
+            form.strengths[:] *= 0.9
+            return super().moves(block)
+
+    assert worst_error(Hot(), form) > LIMIT
 
 
 @pytest.mark.parametrize("sampler", [SwendsenWang(), Wolff(), FieldSampler()], ids=repr)
@@ -221,10 +220,10 @@ def test_probabilities_below_sixteen_bits_are_not_rounded():
     assert abs(count - expected) < 4 * np.sqrt(expected)
 
 
-@pytest.mark.parametrize("rule", [chances.HEAT_BATH, chances.METROPOLIS, chances.BOND])
-def test_byte_steps_invert_the_chances(rule):
-    for byte in np.flatnonzero(np.isfinite(chances._STEPS[rule])):
-        assert chances.chance.py_func(rule, chances._STEPS[rule, byte]) == pytest.approx(
+@pytest.mark.parametrize("rule", [acceptance.HEAT_BATH, acceptance.METROPOLIS, acceptance.BOND])
+def test_quantiles_invert_the_probabilities(rule):
+    for byte in np.flatnonzero(np.isfinite(acceptance._QUANTILES[rule])):
+        assert acceptance.probability.py_func(rule, acceptance._QUANTILES[rule, byte]) == pytest.approx(
             byte / 256, abs=1e-15
         )
 
@@ -243,7 +242,7 @@ def test_fixed_total(q):
         assert worst_error(sampler, form) < LIMIT
     for sampler in (Gibbs(), SingleSite(), Wolff(), SwendsenWang()):
         with pytest.raises(ValueError, match="swap"):
-            sampler.moves(form)
+            Chain(sampler, form, np.zeros(form.graph.n))
 
 
 @pytest.mark.parametrize("neighbours", [False, True])
@@ -261,7 +260,7 @@ def test_forbidden_pairs(sampler):
 
 @pytest.mark.parametrize("sampler", [SingleSite(), Gibbs(), Swap()], ids=repr)
 @pytest.mark.parametrize("q", [2, 3])
-def test_gain_follows_outside_changes(sampler, q):
+def test_the_reported_change_follows_outside_changes(sampler, q):
     form, rng = random_form(3, q, 1), np.random.default_rng(0)
     chain = Chain(sampler, form, np.zeros(form.graph.n))
     for _ in range(20):

@@ -7,8 +7,8 @@ from spellings import SPELLINGS, enumerated, noise, spelt, target_of
 import ppl
 from ppl.compiler.program import Program
 from ppl.expressions.graph.node import walk
+from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.lowering.discrete.mismatches import Mismatches
-from ppl.lowering.discrete.tallies import tallied
 
 GRAPHS = [
     ppl.Lattice((9, 15), periodic=True),
@@ -23,7 +23,7 @@ GRAPHS = [
 
 def assert_tallies_agree(target, nodes):
     replica, rng = target.replica, np.random.default_rng(0)
-    cheap = tallied(replica.space, nodes)
+    cheap = with_counts(replica.space, nodes)
     context = replica.bind(Program(outputs=cheap))
     for _ in range(3):
         target.position[:] = rng.integers(target.parts[0].bounds[1] + 1, size=target.dim)
@@ -74,7 +74,7 @@ def test_recording_shares_two_counts_and_builds_no_list_of_edges():
 
     model = ising()
     space = target_of(model).replica.space
-    nodes = tallied(space, [space.recorded("H"), space.recorded("m"), space.user_terms["H"]])
+    nodes = with_counts(space, [space.recorded("H"), space.recorded("m"), space.user_terms["H"]])
     assert sum(isinstance(node.op, Mismatches) for node in walk(nodes)) == 2
     ppl.sample(model, "gibbs", draws=5, warmup=0, chains=1, progress=False)
     assert "edges" not in vars(lattice)

@@ -1,4 +1,4 @@
-"""Sums over a field's sites and edges: from counts where they allow it, else from slices of a lattice."""
+"""Sums over a field's sites and edges: from count statistics if possible, else from slices of a lattice."""
 
 import itertools
 import math
@@ -25,15 +25,15 @@ MOST_COUPLINGS = 3
 """Different couplings, such as +J and -J, whose edges are counted apart."""
 
 
-def tallied(space: Space, nodes: Sequence[Node]) -> list[Node]:
+def with_counts(space: Space, nodes: Sequence[Node]) -> list[Node]:
     """The same expressions, with their sums over fields in a cheaper form."""
     for name, raw in space.raw.items():
         if name in space.model.fields:
-            nodes = substitute(nodes, {}, _Tally(space, raw).rewritten)
+            nodes = substitute(nodes, {}, _Counter(space, raw).rewritten)
     return list(nodes)
 
 
-class _Tally:
+class _Counter:
     def __init__(self, space: Space, raw: Node) -> None:
         self.space, self.raw, self.reader = space, raw, Reader([raw])
         self.expansion, self.q = Expansion(self.reader), len(levels_of(raw))

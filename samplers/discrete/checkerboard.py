@@ -1,4 +1,4 @@
-"""A plan for updating a lattice 32 sites at a time, in place, whatever its kind, sides and boundaries.
+"""A checkerboard schedule, to update a lattice 32 sites at a time, in place, whatever its kind, sides and boundaries.
 
 A visit takes 64 bytes of the flat array as 32 lanes of two sites each, and updates those of one colour: at
 most one in a lane, and never two neighbours. Its pattern lists the flat offsets at which they have
@@ -13,13 +13,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.plugin import Array
+from ppl.plugin import Array, inline
 from ppl.plugin.discrete import Lattice
-from ppl.samplers.discrete.lanes import LANES
+from ppl.plugin.lowlevel import simd
+
+LANES = 32
 
 
 @dataclass(frozen=True)
-class Stencil:
+class Checkerboard:
     starts: Array  # (visits,) the site in lane 0
     patterns: Array  # (visits,)
     colours: Array  # (colours + 1,) where the visits of each colour begin
@@ -48,17 +50,33 @@ class Stencil:
         return sums
 
 
-def stencil_of(lattice: Lattice, weights: Array) -> Stencil:
-    """The plan for a weight on each edge, or for one that they share."""
+@inline
+def load_pairs(codes: int, start: int, n: int, careful: bool) -> simd.Vector:
+    """The 64 sites from `start`, two to a lane. If `careful`, those outside the field read as zero."""
+    if not careful or 0 <= start <= n - 2 * LANES:
+        return simd.load(codes + start, np.uint16, LANES)
+    return simd.reinterpret(simd.load_masked(codes, start, n), np.uint16)
+
+
+@inline
+def store_pairs(codes: int, start: int, n: int, pairs: simd.Vector) -> None:
+    if start <= n - 2 * LANES:
+        simd.store(codes + start, pairs)
+    else:
+        simd.store_masked(codes, start, n, pairs)
+
+
+def checkerboard_of(lattice: Lattice, weights: Array) -> Checkerboard:
+    """The schedule for a weight on each edge, or for one that they share."""
     return _shared(lattice, float(weights[0])) if len(weights) == 1 else _build(lattice, weights)
 
 
 @functools.lru_cache(4)
-def _shared(lattice: Lattice, weight: float) -> Stencil:
+def _shared(lattice: Lattice, weight: float) -> Checkerboard:
     return _build(lattice, np.array([weight]))
 
 
-def _build(lattice: Lattice, weights: Array) -> Stencil:
+def _build(lattice: Lattice, weights: Array) -> Checkerboard:
     alike = len(weights) == 1
     colour = _colouring(lattice).ravel()
     even, odd = colour[:-1:2], colour[1::2]
@@ -81,7 +99,7 @@ def _build(lattice: Lattice, weights: Array) -> Stencil:
     lanes = _unpack(masks[owner, 2 + column]) * (weights[0] if alike else 1.0)
     for index, coupling in enumerate(couplings):
         lanes[column == index] *= coupling
-    return Stencil(
+    return Checkerboard(
         starts=blocks * 2 * LANES,
         patterns=patterns,
         colours=np.cumsum([0, *map(len, visits)]),

@@ -1,7 +1,8 @@
-"""Any discrete block's density as a network of scalar formulas, so that a change costs only what it reaches.
+"""Any discrete block's density as a factor graph, so that a change of one site costs only the factors that it reaches.
 
-All numbers lie in one array: the sites' values, totals, each entry's latest result, data, and what follows
-the other blocks. An entry is one element of a term. It adds either to the log-density or to a total.
+A factor is one element of a term: a scalar formula that adds either to the log-density or to a total, which other
+factors read. All numbers lie in one array: the sites' values and the totals (together, the cells), each factor's
+latest result, data, and what depends on the other blocks.
 """
 
 from collections import defaultdict
@@ -39,8 +40,8 @@ TABULATED = range(64, 2**25)
 """Entries (elements times values) for which a term in one site goes in a table, which vector code fills."""
 
 
-class Network:
-    """What all replicas share. `arrays` is read by the functions in `offers`."""
+class FactorGraph:
+    """What all replicas share. `arrays` holds the fixed fields of `conditionals.Sites`."""
 
     def __init__(self, density: "Density", names: Sequence[str]) -> None:
         self._raws = [density.space.raw[name] for name in names]
@@ -65,6 +66,7 @@ class Network:
             else:
                 rest.append(piece)
         self.has_rest = bool(rest)
+        self.interacting = self.has_rest or any(len(term.ends or ()) != 1 for term in terms)
         self._lay_out(terms, rest, {raw: site_table(parts, raw) for raw, parts in tabulated.items()})
         del self._reader, self._feeders
 
@@ -91,32 +93,32 @@ class Network:
 
     def _lay_out(self, terms: Sequence[Term], rest: Sequence[Piece], tables: dict[Node, Node]) -> None:
         cells = self._size
-        entries = [(term, self._starts[total]) for total, own in self._feeders.items() for term in own or ()]
-        feeders = sum(term.size for term, _ in entries)
-        entries += [(term, -1) for term in terms]
-        count = sum(term.size for term, _ in entries) + bool(rest)
-        # After the cells: the totals' rounding errors, the entries' results, and the total that each fed.
+        factors = [(term, self._starts[total]) for total, own in self._feeders.items() for term in own or ()]
+        feeders = sum(term.size for term, _ in factors)
+        factors += [(term, -1) for term in terms]
+        count = sum(term.size for term, _ in factors) + bool(rest)
+        # After the cells: the totals' rounding errors, the factors' results, and the total that each fed.
         results = 2 * cells - self.sites
         self._size = results + count + feeders
         tables = {raw: sums.defined(table) for raw, table in tables.items()}
-        given = [_stripped(slot).source for term, _ in entries for slot in term.slots.values()]
-        given += [table for term, _ in entries for table in term.tables]
+        given = [_stripped(slot).source for term, _ in factors for slot in term.slots.values()]
+        given += [table for term, _ in factors for table in term.tables]
         given = [node for node in dict.fromkeys([*given, *tables.values()]) if node not in self._starts]
         changing = [node for node in given if not node.constant]
         first_changing = self._size
         for node in [*changing, *given]:
             self._place(node)
-        rows = [self._arguments(term, start) for term, start in entries]
+        rows = [self._arguments(term, start) for term, start in factors]
         if self._size >= 2**31:
             raise MemoryError("The terms of this discrete block have more than 2**31 elements.")
-        self.store = placeholder("/network", (self._size,))
+        self.store = placeholder("/factors", (self._size,))
         self.constants = {at: value_of(node).ravel() for node, at in self._starts.items() if node.constant}
         written = [movement.reshape(node, (node.size,)) for node in changing]
         self.refresh = Program(vector=movement.concatenate(written)) if changing else None
         numbers: dict[tuple[Node, Node], int] = {}
-        formulas = [numbers.setdefault(self._formula(term), len(numbers)) for term, _ in entries]
+        formulas = [numbers.setdefault(self._formula(term), len(numbers)) for term, _ in factors]
         self.programs = [Program(argument=argument, vector=vector) for argument, vector in numbers]
-        watched = [row[:, : len(term.moving)] for row, (term, _) in zip(rows, entries)]
+        watched = [row[:, : len(term.moving)] for row, (term, _) in zip(rows, factors)]
         if rest:
             formulas.append(len(self.programs))
             rows.append(np.zeros((1, 0), np.int32))
@@ -211,8 +213,8 @@ def _deposits(total: Node) -> Iterator[Node]:
     if (parts := summands(total)) is not None:
         for values, matrix in parts:
             if (entries := matrix.tocoo()).nnz:
-                factors = const(entries.data if np.ptp(entries.data) else entries.data[0])
-                pairs.append((ops.multiply(factors, step_to(entries.col)(values)), const(entries.row)))
+                weights = const(entries.data if np.ptp(entries.data) else entries.data[0])
+                pairs.append((ops.multiply(weights, step_to(entries.col)(values)), const(entries.row)))
     for placement, values, key in movement.deposits_of(total) if parts is None else ():
         if key and not key[0].constant:
             pairs.append(
@@ -229,11 +231,11 @@ def _joined(arrays: Sequence[Array]) -> Array:
 
 
 def _readers(watched: Sequence[Array], cells: int) -> dict[str, Array]:
-    """The entries that read each cell, given the cells that each entry reads."""
+    """The factors that read each cell, given the cells that each factor reads."""
     read = _joined(watched)
     widths = np.repeat([rows.shape[1] for rows in watched], [len(rows) for rows in watched]).astype(np.intp)
-    entries = np.repeat(np.arange(len(widths), dtype=np.int32), widths)
+    factors = np.repeat(np.arange(len(widths), dtype=np.int32), widths)
     return {
         "first_reader": np.concatenate([[0], np.cumsum(np.bincount(read, minlength=cells))]),
-        "readers": entries[np.argsort(read, kind="stable")],
+        "readers": factors[np.argsort(read, kind="stable")],
     }
