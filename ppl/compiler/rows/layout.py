@@ -18,6 +18,8 @@ LOOKUP_COST = 48
 def distinct_rows(table: Table) -> Groups | None:
     """The identical rows, if merging them leaves at most four in five."""
     columns = [*table.data.values(), *(column for matrix in table.products.values() for column in matrix.T)]
+    if any(node.op is ops.arctan2 for node in table.nodes):  # It tells -0.0 from 0.0, which compare as equal.
+        columns += [np.signbit(column) for column in table.data.values()]
     # A few rows of a continuous column already differ, so the most telling columns go first.
     columns.sort(key=lambda column: -len(set(column[:64].tolist())))
     return group_by([*columns, *(key for _, key in table.lookups.values())], table.size, 0.8 * table.size)

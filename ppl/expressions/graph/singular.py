@@ -17,6 +17,7 @@ _ROOTS = (ops.sqrt, ops.power, ops.arctan2)
 the zeros under them, such as a point's distance from itself, need not show in the graph."""
 
 _POLES = {"log", "log1p", "gammaln", "digamma", "ndtri", "ndtri_exp", "erfinv"}
+_POSITIVE = (ops.exp, ops.expit, ops.softplus)
 _PRODUCTS = (ops.multiply, ops.strong_multiply, ops.divide, ops.power)
 
 
@@ -58,7 +59,10 @@ def _is_pinned(node: Node, pinned: set[Node]) -> bool:
 
 
 def _has_pole(node: Node, pinned: set[Node]) -> bool:
-    if node.op in (ops.divide, ops.power):
-        base = node.args[node.op is ops.divide]
-        return base in pinned or absorbs(base)
-    return isinstance(node.op, ops.Elementwise) and node.op.name in _POLES and node.args[0] in pinned
+    if not (
+        node.op in (ops.divide, ops.power)
+        or (isinstance(node.op, ops.Elementwise) and node.op.name in _POLES)
+    ):
+        return False
+    x = node.args[node.op is ops.divide]
+    return x.op not in _POSITIVE and (x in pinned or absorbs(x))

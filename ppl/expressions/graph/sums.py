@@ -58,7 +58,7 @@ def _parts(node: Node) -> list[tuple[Node | float, Node]] | None:
     def term(sign: int, arg: Node) -> tuple[int, Node]:
         return sign * (1 if arg.shape else node.size), arg
 
-    if op in (ops.add, ops.subtract):
+    if op in (ops.add, ops.subtract) and not any(map(_is_large_data, args)):
         return [term(1, args[0]), term(1 if op is ops.add else -1, args[1])]
     if op in (ops.negative, ops.to_float) or (op is ops.to_int and args[0].dtype == "bool"):
         return [term(-1 if op is ops.negative else 1, args[0])]
@@ -80,6 +80,13 @@ def _parts(node: Node) -> list[tuple[Node | float, Node]] | None:
     if isinstance(op, Read) and isinstance(op.placement, Strided):
         return _repeated(node, op.placement)
     return None
+
+
+def _is_large_data(node: Node) -> bool:
+    """Data such as time stamps must cancel row by row. Summed apart, they would lose the difference's digits."""
+    if not (node.shape and node.constant):
+        return False
+    return bool(max(LARGEST_HOISTED, 1e4 * node.size) < np.abs(value_of(node)).sum() < np.inf)
 
 
 def _openness(node: Node) -> int:
