@@ -91,6 +91,7 @@ class Block:
             state = self.stats = Record({name: kind() for name, kind in self.sampler.stats.items()})
             self._cells = {name: self.stats.cell(name) for name in self.stats}
             code = Callback(self._step, 3)
+            target.control.steps_in_python = True
         else:
             state = self.state = self.stats = self._as_record(self.state)
             self._supply_functions()
@@ -160,15 +161,14 @@ class Block:
         return any(part.kind != "continuous" for part in self.target.parts)
 
     def _guard(self, kernel: int) -> _Guard:
-        position, limits = self.target.position, np.array(list(self._limits.values()), float)
-
-        def complain(_: int) -> int:
-            self._require_values(position, "kernel")
-            return 0
-
+        limits, complain = np.array(list(self._limits.values()), float), Callback(self._complain, 1)
         return _Guard(
-            kernel=kernel, state=self.state, position=position, limits=limits, complain=Callback(complain, 1)
+            kernel=kernel, state=self.state, position=self.target.position, limits=limits, complain=complain
         )
+
+    def _complain(self, _: int) -> int:
+        self._require_values(self.target.position, "kernel")
+        return 0
 
     def _require_values(self, position: Array, method: str) -> None:
         for name, (start, stop, low, high, discrete) in self._limits.items():

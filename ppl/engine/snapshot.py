@@ -7,12 +7,11 @@ A handle that owns changing state is a `Sweep`, or has the methods `snapshot()` 
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ppl.compiler.program import Context
 from ppl.engine.block import Block
 from ppl.engine.sampler import Sampler
 from ppl.engine.sweep import Sweep
@@ -37,7 +36,11 @@ def snapshot(value: Any, where: str = "state") -> Any:
     if isinstance(value, Mapping) and not isinstance(value, Workspace | Target):
         return {"dict": [[snapshot(k), snapshot(item, f"{where}[{k!r}]")] for k, item in value.items()]}
     if hasattr(value, "address") or callable(value) or isinstance(value, Pointer | Target | Sampler):
-        if any(blocks_in(value)):
+        held = [
+            *getattr(value, "__dict__", {}).values(),
+            *(value.values() if isinstance(value, Record) else ()),
+        ]
+        if any(isinstance(item, Sweep) for item in held):
             raise TypeError(f"{where} owns a Sweep, so it needs the methods snapshot() and restore(data).")
         return {"handle": None}
     if dataclasses.is_dataclass(value):
@@ -76,23 +79,6 @@ def restore(current: Any, saved: Any) -> Any:
     elif kind == "fields":
         return dataclasses.replace(current, **restore(_fields(current), contents))
     return current
-
-
-def blocks_in(value: Any) -> Iterator[Block]:
-    """The blocks of a sweep, and of every sweep that their states hold, directly or in a handle."""
-    pending, seen = [value], set()
-    while pending:
-        if id(item := pending.pop()) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, Sweep):
-            yield from item.blocks
-            pending += [block.state for block in item.blocks]
-        elif isinstance(item, Record | dict | list | tuple) and not isinstance(item, Target):
-            members = item.values() if isinstance(item, Mapping) else item
-            pending += [member for member in members if not isinstance(member, int | float | np.ndarray)]
-        elif (hasattr(item, "address") or hasattr(item, "snapshot")) and not isinstance(item, Context):
-            pending += [*getattr(item, "sweeps", ()), *getattr(item, "__dict__", {}).values()]
 
 
 def _require(condition: bool, otherwise: str) -> None:

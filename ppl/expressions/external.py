@@ -4,6 +4,7 @@ import ctypes
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -165,11 +166,12 @@ class Call(Routine):
     def _new_callback(self) -> Callback:
         sizes = [self.size, *(math.prod(shape) for shape, _ in self.arguments.values())]
         addresses, kinds = ctypes.c_int64 * len(sizes), [ctypes.c_double * size for size in sizes]
+        call = weakref.proxy(self)  # It owns the callback.
 
         def run(words: int) -> int:
             places = addresses.from_address(words)
             out, *arrays = [np.frombuffer(kind.from_address(at)) for kind, at in zip(kinds, places)]
-            self.fill(out, arrays)
+            call.fill(out, arrays)
             return 0
 
         return Callback(run, 1)

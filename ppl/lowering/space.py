@@ -35,7 +35,7 @@ def continuous(model: Model) -> tuple[str, ...]:
 
 def space_of(model: Model, untransformed: Iterable[str] = ()) -> "Space":
     names = frozenset(name for name in untransformed if kind_of(model.variables[name]) == "continuous")
-    return model.cached(("space", names), lambda: Space(model, names))
+    return model.cached(("space", names), lambda: Space(model.alias(), names))
 
 
 class Space:

@@ -72,7 +72,7 @@ class Model:
         } | self.definitions
         self._names = {v.node: name for name, v in variables.items() if isinstance(v, RandomVariable)}
         self._cache: dict[Hashable, Any] = {}
-        self._lock = threading.RLock()
+        self._lock, self._owner = threading.RLock(), True
         gaps = {v.node: v.name for v in self.likelihoods.values() if v.missing is not None}
         for variable in variables.values() if gaps else ():
             uses = [variable.term] if isinstance(variable, Term) else [variable.node]
@@ -92,6 +92,19 @@ class Model:
                 self._cache[key] = build()
             result: T = self._cache[key]
             return result
+
+    def alias(self) -> "Model":
+        """The same model, for what lies in its cache to refer to. Only the original keeps that cache filled.
+
+        So the cache's cycles end with the original, and its data are freed without the cyclic collector.
+        """
+        alias = object.__new__(type(self))
+        vars(alias).update(vars(self), _owner=False)
+        return alias
+
+    def __del__(self) -> None:
+        if vars(self).get("_owner"):
+            self._cache.clear()
 
     def bind(self, nodes: Sequence[Node]) -> list[Node]:
         """Expressions with the observed data, and any `definitions`, in place of their variables."""

@@ -2,7 +2,9 @@
 
 import ctypes
 import threading
+import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from ppl.native.record import Flag, Workspace
@@ -18,12 +20,20 @@ class Control(Workspace):
     """Set by Ctrl-C or by a fatal error. The iteration under way is then discarded."""
     failures: int = 0
     """A count of the routines, such as ODE solves, that could not compute their result."""
+    steps_in_python = False
+    """Whether any of the chain's samplers, however deeply wrapped, has no kernel. Compiled code does not see it."""
 
 
 class Callback:
-    """A Python function of `arity` integers as a C function. If it raises, the caller sees FATAL."""
+    """A Python function of `arity` integers as a C function. If it raises, the caller sees FATAL.
+
+    A method's object is held weakly: it owns the callback, and a cycle would keep its memory from being freed.
+    """
 
     def __init__(self, function: Callable[..., int], arity: int) -> None:
+        if isinstance(function, MethodType):
+            function = MethodType(function.__func__, weakref.proxy(function.__self__))
+
         def guarded(*words: int) -> int:
             try:
                 return function(*words)

@@ -35,8 +35,15 @@ class Remote:
                 )
                 pending[self._executor.submit(_perform, task)] = index
             while pending:
-                for future in futures.wait(pending, TICK, futures.FIRST_EXCEPTION).done:
+                futures.wait(pending, TICK, futures.FIRST_EXCEPTION)
+                # `wait` never reports a future that was cancelled before a worker took it.
+                for future in [future for future in pending if future.done()]:
                     index = pending.pop(future)
+                    if future.cancelled():
+                        raise RuntimeError(
+                            f"The executor cancelled a task of chain {index}, as it does when it is shut down. "
+                            "With checkpoint=, the same call goes on from the last commit on another executor."
+                        )
                     state, raw, worked = future.result()
                     tape.recorders[index].restore(state)
                     for key, rows in raw.items():

@@ -5,7 +5,6 @@ from collections import deque
 from collections.abc import Callable
 
 from ppl.engine.chain import Chain
-from ppl.engine.snapshot import blocks_in
 from ppl.expressions.graph.node import walk
 from ppl.native.pool import TICK, Pool
 from ppl.runner.recording import Tape
@@ -16,7 +15,7 @@ _NOT_WORTH_A_THREAD = 4e-4  # Seconds of work, about twice what it costs to hand
 def holds_gil(chain: Chain) -> bool:
     """Whether a step calls Python, in a sampler or in the model. Threads then only slow each other down."""
     density = chain.replica.density
-    return any(not block.compiled for block in blocks_in(chain.sweep)) or density.cached(
+    return chain.control.steps_in_python or density.cached(
         "calls Python", lambda: any(getattr(node.op, "python", False) for node in walk(density.terms))
     )
 
