@@ -12,7 +12,6 @@ import numpy as np
 
 import ppl
 from ppl.engine import chain
-from ppl.runner import run
 
 
 @ppl.model
@@ -63,14 +62,14 @@ def python_around(model, repeats=200):
 
         return call
 
-    originals = chain.drive, run.adapt
-    chain.drive, run.adapt = map(timed, originals)
+    originals = chain._run, chain.adapt
+    chain._run, chain.adapt = map(timed, originals)
     times = []
     for _ in range(repeats):
         inside[0] = 0.0
         total = seconds(model, cores=1)
         times.append((total, total - inside[0]))
-    chain.drive, run.adapt = originals
+    chain._run, chain.adapt = originals
     return 1e3 * np.array(min(times))
 
 

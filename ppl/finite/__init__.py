@@ -1,6 +1,6 @@
 """Exact analysis of Markov chains on the states 0, ..., n - 1.
 
-A transition matrix is anything dense or from scipy.sparse whose row i holds the chances of moving from i.
+A transition matrix is anything dense or from scipy.sparse whose row i holds the probabilities of moving from i.
 """
 
 from ppl.finite.convergence import asymptotic_variance, distance, spectral_gap

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ppl.finite.equations import is_thin, laplacian, solve_singular
+from ppl.finite.equations import has_small_bandwidth, laplacian, solve_singular
 from ppl.finite.matrices import Matrix, law, per_state, transition_matrix
 from ppl.finite.stationarity import DENSE_STATES, balancing_logs, stationary
 from ppl.finite.structure import period, recurrent_part
@@ -42,14 +42,14 @@ def _symmetric_extremes(matrix: Matrix, lowest: bool) -> Array:
 
     if matrix.shape[0] <= DENSE_STATES:
         return np.linalg.eigvalsh(matrix.toarray())
-    thin = is_thin(matrix)
+    banded = has_small_bandwidth(matrix)
     ends: list[Array] = []
     for count, sign, which in [(2, 1, "LA"), (1, -1, "SA")][: 1 + lowest]:
-        # Gershgorin: an eigenvalue below -λ₂ needs a state that is held less often than (1 - λ₂) / 2.
+        # Gershgorin: an eigenvalue below -λ₂ needs a state whose holding probability is below (1 - λ₂) / 2.
         if ends and 1 - 2 * matrix.diagonal().min() <= ends[0].min():
             break
-        # A thin chain's eigenvalues crowd at the ends, and inversion spreads them out.
-        method = {"sigma": sign * (1 + 1e-12)} if thin else {"which": which}
+        # A banded chain's eigenvalues crowd at the ends, and inversion spreads them out.
+        method = {"sigma": sign * (1 + 1e-12)} if banded else {"which": which}
         ends.append(linalg.eigsh(matrix, count, v0=_start(matrix), return_eigenvectors=False, **method))
     return np.concatenate(ends)
 

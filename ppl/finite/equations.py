@@ -5,7 +5,7 @@ import numpy as np
 from ppl.finite.matrices import Matrix, entries
 from ppl.native.memory import Array
 
-_THIN_BANDWIDTH = 1500
+_SMALL_BANDWIDTH = 1500
 
 
 def laplacian(chain: Matrix) -> Matrix:
@@ -16,7 +16,7 @@ def laplacian(chain: Matrix) -> Matrix:
     return sparse.csr_array(sparse.diags_array(moves.sum(axis=1)) - moves)
 
 
-def is_thin(matrix: Matrix) -> bool:
+def has_small_bandwidth(matrix: Matrix) -> bool:
     """Whether the graph has narrow cuts, as paths and grids do.
 
     Such a matrix factorises with little fill. One without them, such as a hypercube's, would fill the
@@ -25,20 +25,20 @@ def is_thin(matrix: Matrix) -> bool:
     from scipy.sparse import csgraph
 
     links = (abs(matrix) + abs(matrix.T)).tocsr()
-    ordinary = np.diff(links.indptr) <= _THIN_BANDWIDTH  # A hub adds only its own row to the factors.
-    if (~ordinary).sum() > _THIN_BANDWIDTH or not ordinary.any():
+    ordinary = np.diff(links.indptr) <= _SMALL_BANDWIDTH  # A hub adds only its own row to the factors.
+    if (~ordinary).sum() > _SMALL_BANDWIDTH or not ordinary.any():
         return False
     links = links[ordinary][:, ordinary]
     place = np.argsort(csgraph.reverse_cuthill_mckee(links, symmetric_mode=True))
     rows, columns, _ = entries(links)
-    return bool(np.max(place[rows] - place[columns], initial=0) <= _THIN_BANDWIDTH)
+    return bool(np.max(place[rows] - place[columns], initial=0) <= _SMALL_BANDWIDTH)
 
 
 def solve(matrix: Matrix, right: Array) -> Array:
     from scipy import sparse
     from scipy.sparse import linalg
 
-    if is_thin(matrix):
+    if has_small_bandwidth(matrix):
         return np.asarray(linalg.spsolve(matrix.tocsc(), right))
     scaling = sparse.diags_array(1 / matrix.diagonal())
     solution, _ = linalg.gcrotmk(matrix, right, rtol=1e-11, M=scaling, maxiter=200)

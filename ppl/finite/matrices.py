@@ -21,10 +21,10 @@ def transition_matrix(matrix: Matrix) -> Matrix:
     result = sparse.csr_array(matrix, dtype=float, copy=True)
     result.sum_duplicates()
     result.eliminate_zeros()
-    rows, columns, chances = entries(result)
-    for bad in np.flatnonzero(~((chances > 0) & np.isfinite(chances)))[:1]:
+    rows, columns, probabilities = entries(result)
+    for bad in np.flatnonzero(~((probabilities > 0) & np.isfinite(probabilities)))[:1]:
         raise ValueError(
-            f"The transition matrix has {chances[bad]} in row {rows[bad]}, column {columns[bad]}, "
+            f"The transition matrix has {probabilities[bad]} in row {rows[bad]}, column {columns[bad]}, "
             "which is not a probability."
         )
     sums = result.sum(axis=1)
@@ -38,7 +38,7 @@ def transition_matrix(matrix: Matrix) -> Matrix:
 def metropolis_matrix(weights: ArrayLike, proposal: Matrix, *, log: bool = False) -> Matrix:
     """The transition matrix of Metropolis-Hastings, for a target known up to a constant.
 
-    A move from i to j is proposed with chance Q[i, j] and accepted with min(1, w[j] Q[j, i] / w[i] Q[i, j]).
+    A move from i to j is proposed with probability Q[i, j] and accepted with min(1, w[j] Q[j, i] / w[i] Q[i, j]).
     With `log`, the weights are logarithms. A state of weight zero accepts any move. It is an error if the
     chain cannot reach every state of positive weight from every other.
     """
@@ -52,8 +52,12 @@ def metropolis_matrix(weights: ArrayLike, proposal: Matrix, *, log: bool = False
         ratio = logs[columns] - logs[rows] + np.log(reverse_entries(proposal) / forward)
     ratio[np.isneginf(logs[rows])] = 0.0
     ratio = np.minimum(ratio, 0.0)
-    chances = np.concatenate([forward * np.exp(ratio), -forward * np.expm1(ratio)])  # Accepted, rejected.
-    result = sparse.csr_array((chances, (np.tile(rows, 2), np.concatenate([columns, rows]))), proposal.shape)
+    probabilities = np.concatenate(
+        [forward * np.exp(ratio), -forward * np.expm1(ratio)]
+    )  # Accepted, rejected.
+    result = sparse.csr_array(
+        (probabilities, (np.tile(rows, 2), np.concatenate([columns, rows]))), proposal.shape
+    )
     result.eliminate_zeros()
     return result
 
