@@ -26,7 +26,7 @@ def agree(draws: Array) -> bool:
     mixing = screen(spaced(draws))
     # Short chains understate their autocorrelation time, hence the factor.
     time = np.fmin(2 * np.maximum(mixing.time_within, 1), mixing.length / max(4, mixing.length**0.5 / 2))
-    limit = mixing.chance_limit(time, _FALSE_ALARMS / max(1, mixing.between.size))
+    limit = mixing.between_limit(time, _FALSE_ALARMS / max(1, mixing.between.size))
     return not np.any(mixing.between > np.maximum(limit, _HARMLESS))
 
 

@@ -1,4 +1,7 @@
-"""R-hat, effective sample size and Monte Carlo standard error of arrays (chain, draw, ...), as in ArviZ."""
+"""R-hat, effective sample size and Monte Carlo standard error of arrays (chain, draw, ...).
+
+The definitions are those of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), arXiv:1903.08008.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,19 +1,27 @@
 """The check that follows every run: what went wrong, in which variables, and what to do about it."""
 
+import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ppl.diagnostics.convergence import ess, rhat
-from ppl.diagnostics.mixing import chunks, columns, screen, spaced
+from ppl.diagnostics.mixing import chi_squared_limit, chunks, columns, screen, spaced
 from ppl.native.memory import Array
 
 _MIN_DRAWS = 20  # Fewer are plainly a trial run, of which the estimators can say nothing.
 _NAMED = 3  # Variables that one warning names.
 _CONFIRMED = 8  # Suspects that get the exact diagnostics.
 _SATURATED_SHARE = 0.01
-_WALL_SHARE = 0.5  # Tuning keeps a smooth density's divergences well below this.
+_CONSTRAINT_SHARE = 0.5  # Tuning keeps a smooth density's divergences well below this.
+_FALSE_ALARMS = 0.001  # The probability that a healthy run is said not to have converged.
+_ESS_A_CHAIN, _ESS_IN_ALL = 100, 400
+
+Namer: TypeAlias = Callable[[str, int], str]
+"""From a variable's name and an element's flat index, the words for that element."""
 
 
 class SamplingWarning(UserWarning):
@@ -26,49 +34,106 @@ def check_health(
     *,
     continuous: Collection[str] | None = None,
     switches: Mapping[str, str] | None = None,
+    label: Namer | None = None,
+    invalid: str | None = None,
+    quench: bool = False,
 ) -> list[str]:
     """A message for each fault of a run; none if it is healthy. All arrays are (chain, draw, ...).
 
     `continuous` names the continuous latent variables, each of which must move in every chain. Without it,
     a chain is stuck only if nothing in it moves. Otherwise constants, and elements with NaN, are passed over.
-    `switches` maps discrete latent variables to a continuous one whose prior depends on them.
+    `switches` maps discrete latent variables to a continuous one whose prior depends on them. `label` names
+    an element, by default by its index. `invalid` says which parameter leaves its range, if one is known to.
+    A `quench` had no warm-up, on purpose.
     """
+    label = label or (lambda name, column: indexed(name, draws[name].shape[2:], column))
+    smooth = {name: draws[name] for name in draws if not continuous or name in continuous}
     judged = {name: x for name, x in draws.items() if x.size and x.shape[1] >= _MIN_DRAWS}
     return [
-        *_divergences({name: draws[name] for name in draws if not continuous or name in continuous}, stats),
+        *_divergences(smooth, stats, label, invalid),
         *_failed_solves(stats),
         *_saturated_trees(stats),
-        *(_stuck_chains(judged, continuous) or _poor_mixing(judged)),
+        *(_stuck_chains(judged, continuous) or _poor_mixing(judged, label, quench)),
         *_held_switches(judged, switches or {}),
     ]
+
+
+def check_frozen_field(name: str, draws: Array) -> list[str]:
+    """A message if a field has the same state in all draws of a chain."""
+    return _frozen(name, _still_chains(draws) if draws.shape[1] >= _MIN_DRAWS else ())
+
+
+def check_frequencies(name: str, frequencies: Array, draws: int, label: Namer) -> list[str]:
+    """The faults that show in a field's averages, of shape (chain, ..., value), each over this many draws.
+
+    Chains agree at a site if their frequencies differ no more than they would at the ESS that is wanted.
+    """
+    if draws < _MIN_DRAWS:
+        return []
+    by_value = np.moveaxis(frequencies, -1, 0).reshape(frequencies.shape[-1], len(frequencies), -1)
+    chains, sites = by_value.shape[1:]
+    if chains > 1:
+        ratios = functools.reduce(np.fmax, (between_over_within(p, p * (1 - p)) for p in by_value))
+        limit = chi_squared_limit(chains - 1, _FALSE_ALARMS / (sites * len(by_value)))
+        if count := np.count_nonzero(ratios > limit / min(_ESS_A_CHAIN, draws / 4)):
+            return [
+                f"The chains' averages of {name} disagree at {count:,} of {sites:,} sites, most of all at "
+                f"{label(name, int(np.nanargmax(ratios)))}, so they do not give the probabilities. Run with more "
+                'warmup and draws; if the chains are frozen in different states, try the sampler "tempering".'
+            ]
+    return _frozen(name, np.flatnonzero((by_value.max(0) == 1).all(1)).tolist())
+
+
+def between_over_within(means: Array, variances: Array) -> Array:
+    """For each column, the variance of the chains' means over their mean variance. NaN for a constant."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.asarray(means.var(0, ddof=1) / variances.mean(0))
+
+
+def _frozen(name: str, chains: Collection[int]) -> list[str]:
+    return [
+        f"The field {name} never changed in {_chains(chains)}. That is right only if one state holds nearly all "
+        'the probability; otherwise the sampler is frozen. To tell, start elsewhere or use "tempering".'
+    ] * bool(chains)
+
+
+def _chains(chains: Collection[int]) -> str:
+    return f"chain{'s' * (len(chains) > 1)} {', '.join(map(str, sorted(chains)))}"
 
 
 def _flags(stats: Mapping[str, Array], name: str) -> Iterator[tuple[str, Array]]:
     """Each block's statistic of this name, with words that say which block it is."""
     for key, flags in stats.items():
         if key == name or key.endswith(f"_{name}"):
-            yield (f" of the block {key.removesuffix(f'_{name}')}" if key != name else ""), flags != 0
+            yield (f" of the block {key.removesuffix(f'_{name}')}" if key != name else ""), flags > 0
 
 
-def _divergences(draws: Mapping[str, Array], stats: Mapping[str, Array]) -> Iterator[str]:
+def _divergences(
+    draws: Mapping[str, Array], stats: Mapping[str, Array], label: Namer, invalid: str | None
+) -> Iterator[str]:
     for block, flags in _flags(stats, "diverging"):
-        if flags.mean() > _WALL_SHARE:
+        count = f"{flags.sum()} of {flags.size} transitions{block} diverged, so the draws may be biased."
+        if invalid and flags.any():
             yield (
-                f"{flags.sum()} of {flags.size} transitions{block} diverged, so the draws may be biased. "
-                "So many usually means a wall, past which the log-density is -inf or has no gradient: a "
-                "parameter that can leave its range, or a bound that the data set, as in Uniform(0, top). "
+                f"{count} Close to the draws, a parameter leaves its range: {invalid}. Such points have no "
+                "density, which cuts the posterior off. Keep the parameter in range, with a link function "
+                "(scipy.special.expit for a probability, np.exp for a rate or a scale) or with bounded priors."
+            )
+        elif flags.mean() > _CONSTRAINT_SHARE:
+            yield (
+                f"{count} So many usually means a hard constraint, a wall past which the log-density is -inf or "
+                "has no gradient, such as a bound that the data set in Uniform(0, top). "
                 'Put that bound in the prior, with ppl.Truncated or ppl.Ordered, or use the sampler "slice".'
             )
         elif flags.any():
             yield (
-                f"{flags.sum()} of {flags.size} transitions{block} diverged, so the draws may be biased. "
-                f"{_whereabouts(draws, flags)}If a scale near zero squeezes other variables, non-centre "
+                f"{count} {_whereabouts(draws, flags, label)}If a scale near zero squeezes other variables, non-centre "
                 "their prior; otherwise tighten vague priors, or raise target_accept, as in "
                 "ppl.samplers.NUTS(target_accept=0.95)."
             )
 
 
-def _whereabouts(draws: Mapping[str, Array], flags: Array) -> str:
+def _whereabouts(draws: Mapping[str, Array], flags: Array, label: Namer) -> str:
     """Which variables are unusually high or low at the flagged draws, by their quartiles."""
     flagged = np.flatnonzero(flags)
     flagged, usual = flagged[:: len(flagged) // 128 + 1], np.arange(0, flags.size, flags.size // 256 + 1)
@@ -79,13 +144,13 @@ def _whereabouts(draws: Mapping[str, Array], flags: Array) -> str:
             parts = chunks(columns(array)[chain, draw][None])
             leaning = np.concatenate([_leaning(series[:, 0], len(flagged)) for series in parts])
             worst = int(np.argmax(np.abs(leaning)))
-            leanings[_label(name, array, worst)] = leaning[worst]
+            leanings[label(name, worst)] = leaning[worst]
             count += len(leaning)
     if not leanings:
         return ""
-    ranked = sorted(leanings, key=lambda label: -abs(leanings[label]))[:_NAMED]
-    chance = math.sqrt((2 * math.log(count) + 4) * (1 / len(flagged) + 1 / len(usual)))
-    clear = [label for label in ranked if abs(leanings[label]) > max(chance, abs(leanings[ranked[0]]) / 2)]
+    ranked = sorted(leanings, key=lambda x: -abs(leanings[x]))[:_NAMED]
+    noise = math.sqrt((2 * math.log(count) + 4) * (1 / len(flagged) + 1 / len(usual)))
+    clear = [x for x in ranked if abs(leanings[x]) > max(noise, abs(leanings[ranked[0]]) / 2)]
     where = " and ".join(f"{x} is {'high' if leanings[x] > 0 else 'low'}" for x in clear or ranked[:1])
     return f"{'They' if clear else 'If anywhere, they'} gather where {where}. "
 
@@ -98,7 +163,7 @@ def _leaning(values: Array, flagged: int) -> Array:
 
 
 def _failed_solves(stats: Mapping[str, Array]) -> Iterator[str]:
-    if count := int(np.sum(stats.get("failed_solves", 0))):
+    if count := int(np.nansum(stats.get("failed_solves", 0))):
         yield (
             f"A differential equation or a matrix factorisation failed at {count:,} proposed points, which were "
             "rejected. That cuts off part of the posterior, so the draws may be biased. Raise odeint's max_steps, "
@@ -128,9 +193,8 @@ def _stuck_chains(draws: Mapping[str, Array], continuous: Collection[str] | None
             chains |= still
     if not chains:
         return []
-    where = f"chain{'s' * (len(chains) > 1)} {', '.join(map(str, sorted(chains)))}"
     return [
-        f"{_listed(names)} never moved in {where}: stuck draws do not represent the target. Make the "
+        f"{_listed(names)} never moved in {_chains(chains)}: stuck draws do not represent the target. Make the "
         "proposal's steps smaller, lengthen the warm-up, or start elsewhere with init."
     ]
 
@@ -151,19 +215,20 @@ def _still_chains(array: Array) -> set[int]:
     return {int(chain) for chain in candidates if (array[chain] == array[chain, 0]).all()}
 
 
-def _poor_mixing(draws: Mapping[str, Array]) -> list[str]:
+def _poor_mixing(draws: Mapping[str, Array], label: Namer, quench: bool) -> list[str]:
     """Screen every element, then put the worst to the rank-normalised diagnostics."""
     if not draws:
         return []
-    count = sum(math.prod(array.shape[2:]) for array in draws.values())
-    wanted = min(400, 100 * len(next(iter(draws.values()))))
-    # The least of many noisy estimates lies well below their common truth.
-    floor = wanted * math.exp(-0.2 * math.sqrt(2 * math.log(count)))
+    wanted = min(_ESS_IN_ALL, _ESS_A_CHAIN * len(next(iter(draws.values()))))
     suspects = []
     for name, array in draws.items():
+        # The least of many noisy estimates lies well below their common truth. Only the variable's own elements
+        # count here, so that a large one does not lower the standard for a scalar.
+        count = math.prod(array.shape[2:])
+        floor = wanted * math.exp(-0.2 * math.sqrt(2 * math.log(count)))
         mixing = screen(spaced(array))
         time = np.clip(mixing.time_within, 1, max(1, mixing.halves * mixing.length / wanted))
-        limits = np.maximum(mixing.chance_limit(time, 0.001 / count), 1.01**2 - 1)
+        limits = np.maximum(mixing.between_limit(time, _FALSE_ALARMS / (count * len(draws))), 1.01**2 - 1)
         # Above 1 is a fault, were the screen exact. An infinite time was only too long to sum.
         with np.errstate(divide="ignore"):
             guess = np.fmin(floor, mixing.halves / mixing.between)
@@ -172,17 +237,23 @@ def _poor_mixing(draws: Mapping[str, Array]) -> list[str]:
         worst = np.flatnonzero(severity > 0.75)
         for place, column in enumerate(worst[np.argsort(-severity[worst])[:_CONFIRMED]]):
             limit = math.sqrt(1 + np.fmax.reduce(limits[:, column]))
-            suspects.append((place, -severity[column], name, int(column), limit))
+            suspects.append((place, -severity[column], name, int(column), limit, floor))
     high: dict[str, tuple[float, str]] = {}
     low: dict[str, tuple[float, str]] = {}
-    for _, _, name, column, limit in sorted(suspects)[:_CONFIRMED]:
+    for _, _, name, column, limit, floor in sorted(suspects)[:_CONFIRMED]:
         if name in high:
             continue
-        series, label = spaced(draws[name])[:, :, column], _label(name, draws[name], column)
+        series, element = spaced(draws[name])[:, :, column], label(name, column)
         if (value := rhat(series)) > limit:
-            high[name] = (-value, f"{label} ({value:.3f})")
+            high[name] = (-value, f"{element} ({value:.3f})")
         if (value := np.fmin(ess(series), ess(series, "tail"))) < floor:
-            low.setdefault(name, (value, f"{label} ({value:.0f})"))
+            low.setdefault(name, (value, f"{element} ({value:.0f})"))
+    if quench and high:
+        return [
+            f"With warmup=0 the draws follow the chains from their starts, and R-hat is high for "
+            f"{_worst_first(high)}. They show that relaxation. For averages at equilibrium, use a warm-up, or "
+            "drop the first ppl.suggest_burn_in(idata) draws."
+        ]
     return [*_disagreement(high), *_few_draws(low, wanted)]
 
 
@@ -211,6 +282,8 @@ def _listed(items: list[str]) -> str:
     return ", ".join(items[:_NAMED]) + " and others" * (len(items) > _NAMED)
 
 
-def _label(name: str, array: Array, column: int) -> str:
-    index = ", ".join(str(i) for i in np.unravel_index(column, array.shape[2:]))
-    return f"{name}[{index}]" if index else name
+def indexed(name: str, shape: tuple[int, ...], column: int, labels: Sequence[Any] = ()) -> str:
+    """An element as ArviZ writes it: `x[3, Leeds]`. `labels` has those of each axis, or None for positions."""
+    places = zip_longest(np.unravel_index(column, shape), labels)
+    index = ", ".join(str(place if own is None else own[place]) for place, own in places)
+    return f"{name}[{index}]" if shape else name

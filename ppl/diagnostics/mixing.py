@@ -45,12 +45,18 @@ class Mixing:
         size = self.halves * self.length
         return size / np.maximum(self.time, 1 / math.log10(size))
 
-    def chance_limit(self, time: Array | float, probability: float) -> Array:
+    def between_limit(self, time: Array | float, probability: float) -> Array:
         """What `between` exceeds with this probability, in converged chains of this autocorrelation time."""
-        # Wilson and Hilferty's cube for the chi-squared quantile spares every run an import of SciPy.
-        spread = 2 / (9 * (self.halves - 1))
-        quantile = (1 - spread - NormalDist().inv_cdf(probability) * math.sqrt(spread)) ** 3
-        return np.asarray(quantile * time / self.length)
+        return np.asarray(chi_squared_limit(self.halves - 1, probability) * time / self.length)
+
+
+def chi_squared_limit(degrees: int, probability: float) -> float:
+    """What a chi-squared variable over its degrees of freedom exceeds with this probability.
+
+    Wilson and Hilferty's approximation (1931) spares every run an import of SciPy.
+    """
+    spread = 2 / (9 * degrees)
+    return (1 - spread - NormalDist().inv_cdf(probability) * math.sqrt(spread)) ** 3
 
 
 def columns(draws: Array) -> Array:
@@ -59,8 +65,11 @@ def columns(draws: Array) -> Array:
 
 
 def spaced(draws: Array) -> Array:
-    """The columns of a long run at a few thousand evenly spaced draws, which are enough to see a fault."""
-    return columns(draws[:, :: max(1, draws.shape[1] // _SPACED_DRAWS)])
+    """The columns of a long run at a few thousand evenly spaced draws, which are enough to see a fault.
+
+    The step is odd, or a chain that alternates between two states would be seen in one of them only.
+    """
+    return columns(draws[:, :: max(0, draws.shape[1] // _SPACED_DRAWS - 1) | 1])
 
 
 def chunks(draws: Array) -> Iterator[Array]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from ppl.engine.chain import Chain
 from ppl.engine.dispersal import disperse
+from ppl.engine.explain import invalid_parameter
 from ppl.engine.sampler import Assigned
 from ppl.engine.sweep import Sweep
 from ppl.expressions.graph.data import first
@@ -214,6 +215,8 @@ def _sources(replica: Replica, node: Node, mask: Array) -> Iterator[tuple[Node, 
 
 def _blame(replica: Replica, faults: Mapping[str, Array]) -> str:
     model = replica.space.model
+    if found := invalid_parameter(replica):
+        return f"At the last point tried, {found}."
     for name, values in faults.items():
         uses = ", ".join(map(repr, model.depends_on([model.terms[name]])[:6])) or "the data alone"
         value = first(~np.isfinite(values), values)

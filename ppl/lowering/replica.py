@@ -52,6 +52,15 @@ class Replica:
         """Expressions at the current values, by NumPy."""
         return evaluate(nodes, self.arrays)
 
+    def user_values(self) -> dict[str, Array]:
+        """A copy of each latent variable on the user's scale."""
+        model = self.space.model
+        priors = dict(zip(model.priors, self.evaluate([self.space.values[name] for name in model.priors])))
+        return {
+            name: priors[name].copy() if name in priors else model.fields[name].values[self[name]]
+            for name in model.latents
+        }
+
     def copy_from(self, other: "Replica") -> None:
         for name in self.space.raw:
             self[name][...] = other[name]

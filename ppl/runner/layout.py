@@ -1,5 +1,6 @@
 """What is stored of a run: tracks of rows, one row a draw, whose columns are variables and statistics."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from ppl.expressions.graph.node import Shape
 from ppl.lowering.density import Density
 from ppl.modeling.dimensions import check_name
 from ppl.modeling.joint import Model
+from ppl.modeling.variables import Field
 from ppl.native.memory import Array
 from ppl.runner.job import Job
 
@@ -53,6 +55,31 @@ class Track(NamedTuple):
             yield column, rows[..., start:end].view(stored).reshape(*rows.shape[:2], *column.shape)
             start = end
 
+    def joined(self, other: "Track") -> "Track":
+        """A track with the columns of both. One that they do not share is float64, and NaN where it is missing."""
+        shared = set(self.columns) & set(other.columns)
+        columns = [c if c in shared else c._replace(dtype="float64") for c in (*self.columns, *other.columns)]
+        return Track(self.every, tuple({column[:2]: column for column in columns}.values()))
+
+    def converted(self, rows: Array, source: "Track") -> Array:
+        """Rows of another track, as rows of this one."""
+        if source == self:
+            return rows
+        known = {column[:2]: values for column, values in source.split(rows)}
+        result = np.empty((*rows.shape[:2], self.width), np.uint8)
+        for column, values in self.split(result):
+            values[...] = known.get(column[:2], np.nan)
+        return result
+
+
+class Average(NamedTuple):
+    """A variable of which a running sum is kept: for a field, a count of each of its `values` at each site."""
+
+    name: str
+    shape: Shape
+    dims: tuple[str, ...]
+    values: Array | None
+
 
 class Layout:
     """The `tracks` of a job, by name, and where a chain finds each: in `programs`, `fields` or "stats".
@@ -81,11 +108,15 @@ class Layout:
         if columns := self._stat_columns():
             self.tracks["stats"] = Track(base, columns)
 
+        self.averages = [
+            Average(v.name, v.shape, v.dims, v.values if isinstance(v, Field) else None)
+            for v in (model.variables[name] for name in job.average)
+        ]
         self.judged = (*_judged(model), *lp)
         kept = self.programs.get(f"values{base}", ())
         self.watch_program = kept if set(self.judged) <= set(kept) else self.judged
         self.watched = _spaced_elements(model, self.judged, self.watch_program)
-        self.unkept = _unkept(model, self.judged, set(kept))
+        self.unkept = _unkept(job, self.judged, set(kept))
 
     def _column(self, name: str) -> Column:
         if name == LP:
@@ -136,6 +167,13 @@ def size_of(model: Model, name: str) -> int:
     return 1 if name == LP else model.variables[name].node.size
 
 
+def coprime_step(size: int, most: int) -> int:
+    """A step that picks at most this many elements. It shares no factor with the size, so it misses no column."""
+    return next(
+        k for k in itertools.count(max(1, math.ceil(size / most))) if not size or math.gcd(k, size) == 1
+    )
+
+
 def _judged(model: Model) -> list[str]:
     """The latent variables; but a field by way of the energies and the derived quantities."""
     has_field = len(model.priors) < len(model.latents)
@@ -152,13 +190,17 @@ def _spaced_elements(model: Model, judged: Sequence[str], program: Sequence[str]
     room = WATCHED_ELEMENTS
     for left, name in zip(range(len(judged), 0, -1), sorted(judged, key=lambda name: len(spans[name]))):
         share = max(1, room // left)  # The small come first, and leave what they do not use to the large.
-        spans[name] = spans[name][:: max(1, math.ceil(len(spans[name]) / share))]
+        spans[name] = spans[name][:: coprime_step(len(spans[name]), share)]
         room -= len(spans[name])
     return {name: spans[name] for name in judged}
 
 
-def _unkept(model: Model, judged: Sequence[str], kept: set[str]) -> list[str]:
-    """What must be watched after the warm-up too, since the kept draws say nothing of it."""
+def _unkept(job: Job, judged: Sequence[str], kept: set[str]) -> list[str]:
+    """What must be watched after the warm-up too, since the kept draws say nothing of it.
+
+    One kept energy or derived quantity stands for a field, but each prior and each average needs its own check.
+    """
     names = [name for name in judged if name != LP]
-    summarised = any(name in kept and name not in model.priors for name in names)
-    return [name for name in names if name not in kept and (name in model.priors or not summarised)]
+    summarised = any(name in kept and name not in job.model.priors for name in names)
+    needed = {*job.model.priors, *job.average} if summarised else set(names)
+    return [name for name in names if name not in kept and name in needed]

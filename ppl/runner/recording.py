@@ -21,6 +21,8 @@ from ppl.native.memory import Array, aligned
 from ppl.runner.layout import LP, Layout, size_of
 
 WATCH = "watch"
+NOT_AN_INTEGER = -(2**63)
+"""What is stored for a whole number that overflowed or is NaN."""
 _CACHED = placeholder("/cached log-density")
 _DECODED_AT_ONCE = 2**18
 
@@ -56,7 +58,7 @@ class Recorder:
             self.sources["stats"] = self._statistics()
         if layout.judged and (layout.job.warmup is None or layout.unkept):
             self.sources[WATCH] = self._watched()
-        self.sums: dict[str, Array] = {}
+        self.sums: list[Array] = []
         self.averaging = [action for name in layout.job.average for action in self._average(name)]
 
     def _statistics(self) -> Source:
@@ -74,13 +76,14 @@ class Recorder:
     def _average(self, name: str) -> list[Action]:
         variable = self.layout.job.model.variables[name]
         if isinstance(variable, Field):
-            self.sums[name] = aligned((len(variable.support), variable.node.size))
-            return [plan.count(self.chain.replica[name]).at(self.sums[name])]
-        self.sums[name], scratch = aligned(variable.node.size), aligned(variable.node.size)
-        return [plan.evaluate(self._program((name,))).at(scratch), plan.add(scratch).at(self.sums[name])]
+            self.sums.append(counts := aligned((len(variable.support), variable.node.size)))
+            return [plan.count(self.chain.replica[name]).at(counts)]
+        sums, scratch = aligned(variable.node.size), aligned(variable.node.size)
+        self.sums.append(sums)
+        return [plan.evaluate(self._program((name,))).at(scratch), plan.add(scratch).at(sums)]
 
     def _arrays(self) -> list[Array]:
-        return [self.chain.stream, self.chain.control.cell("failures").reshape(1), *self.sums.values()]
+        return [self.chain.stream, self.chain.control.cell("failures").reshape(1), *self.sums]
 
     def snapshot(self) -> Any:
         """All that the chain needs to go on from here."""
@@ -148,7 +151,8 @@ class Tape:
             elif key in layout.programs and any(c.dtype != "float64" for c in track.columns):
                 for column, values in track.split(rows):
                     if column.dtype != "float64":
-                        values[...] = values.view(np.float64)
+                        floats = values.view(np.float64)
+                        values[...] = np.where(abs(floats) < 2.0**63, floats, NOT_AN_INTEGER)
             finished[key] = rows
         return finished
 

@@ -1,4 +1,4 @@
-"""Whether a result will fit in memory."""
+"""Whether a run will fit in memory."""
 
 import contextlib
 import functools
@@ -7,7 +7,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from ppl.modeling.joint import Model
+
 USABLE_SHARE = 0.8
+CHAINS = "the chains themselves"
+_SITE_BYTES, _SITE_BYTES_TO_SAVE, _ELEMENT_BYTES = 9, 6, 256
+"""What the default samplers hold of a site, what a snapshot adds, and what they hold of a prior's element."""
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -23,12 +28,24 @@ def total_memory() -> float:
     return min(limits)
 
 
+def chain_bytes(model: Model, saved: bool) -> int:
+    """Roughly what one chain takes, from the model's shapes alone. A `saved` chain is copied after each round."""
+    site = _SITE_BYTES + _SITE_BYTES_TO_SAVE * saved
+    each = {name: site if name in model.fields else _ELEMENT_BYTES for name in model.latents}
+    return 8192 + sum(size * model.variables[name].node.size for name, size in each.items())
+
+
 def require_memory(sizes: Mapping[str, int]) -> None:
-    """Refuse to store these bytes, listed by what they are of, if they will not fit."""
+    """Refuse to allocate these bytes, listed by what they are for, if they will not fit."""
     if (needed := sum(sizes.values())) > USABLE_SHARE * total_memory():
+        largest = max(sizes, key=sizes.__getitem__)
+        advice = (
+            "Run fewer chains= at a time, or a smaller model."
+            if sizes.get(CHAINS, 0) > USABLE_SHARE * total_memory() or largest == CHAINS
+            else "Take fewer draws with a larger thin=, store less with keep=[names] or keep={name: every}, store "
+            "means with average=, or stream the draws to disk with checkpoint=."
+        )
         raise MemoryError(
-            f"The run would take {needed / 1e9:,.1f} GB, mostly for {max(sizes, key=sizes.__getitem__)}, and "
-            f"this machine has {total_memory() / 1e9:,.1f} GB. Take fewer draws with a larger thin=, store "
-            "less with keep=[names] or keep={name: every}, store means with average=, or stream the draws to "
-            "disk with checkpoint=."
+            f"The run would take {needed / 1e9:,.1f} GB, mostly for {largest}, and this machine has "
+            f"{total_memory() / 1e9:,.1f} GB. {advice}"
         )

@@ -12,14 +12,15 @@ import numpy as np
 
 from ppl.expressions.graph.node import value_of
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Field
 from ppl.native.memory import Array
-from ppl.runner.layout import STATS, Track
+from ppl.runner.layout import STATS, Average, Track
 
 Groups: TypeAlias = dict[str, dict[str, Array]]
 
 
 class Store(Protocol):
+    tracks: dict[str, Track]
+
     def read(self, key: str, chains: int, width: int) -> Array: ...
 
 
@@ -69,13 +70,11 @@ def labelled(
     return xr.Dataset(variables, xr.Coordinates(coords) if coords else None, dict(attrs))
 
 
-def read_groups(
-    store: Store, tracks: Mapping[str, Track], chains: int, draws: int, prefix: str = ""
-) -> Groups:
-    """The first `draws` draws of everything stored. With the prefix "warmup_", those of the warm-up."""
+def read_groups(store: Store, chains: int, draws: int | None = None, prefix: str = "") -> Groups:
+    """Everything stored, or its first `draws` draws. With the prefix "warmup_", those of the warm-up."""
     groups: Groups = {}
-    for key, track in tracks.items():
-        rows = store.read(prefix + key, chains, track.width)[:, : draws // track.every]
+    for key, track in store.tracks.items():
+        rows = store.read(prefix + key, chains, track.width)[:, : draws and draws // track.every]
         for column, values in track.split(rows):
             typed = values != 0 if column.dtype == "bool" else values
             groups.setdefault(column.group, {})[column.name] = typed
@@ -83,33 +82,50 @@ def read_groups(
 
 
 def draw_datasets(
-    groups: Groups, tracks: Mapping[str, Track], labels: Mapping[str, Array], attrs: Mapping[str, Any]
+    store: Store, groups: Groups, labels: Mapping[str, Array], attrs: Mapping[str, Any], prefix: str = ""
 ) -> dict[str, Any]:
     """A Dataset for each group. A draw has the same label in all, however far it was thinned."""
-    every = {column.group: track.every for track in tracks.values() for column in track.columns}
-    axes = {c.name: c.dims for track in tracks.values() for c in track.columns if c.group != STATS}
+    tracks = store.tracks.values()
+    every = {column.group: track.every for track in tracks for column in track.columns}
+    axes = {c.name: c.dims for track in tracks for c in track.columns if c.group != STATS}
     datasets = {}
     for group, arrays in groups.items():
-        (chains, count), step = next(iter(arrays.values())).shape[:2], every[group]
+        (chains, count), step = max(array.shape[:2] for array in arrays.values()), every[group]
+        arrays = {name: _padded(array, count) for name, array in arrays.items()}
         leading = {"chain": np.arange(chains), "draw": np.arange(step - 1, count * step, step)}
-        datasets[group] = labelled(arrays, leading, {} if group == STATS else axes, labels, attrs)
+        datasets[prefix + group] = labelled(arrays, leading, {} if group == STATS else axes, labels, attrs)
     return datasets
 
 
-def mean_dataset(model: Model, sums: Sequence[Mapping[str, Array]], counts: Sequence[int]) -> Any:
-    """Each chain's averages. A field's are the shares of its values, along a further last axis."""
-    means, axes, labels = {}, {}, dict(model.dimensions.labels)
-    for name in sums[0]:
-        variable, mean = model.variables[name], np.stack([own[name] for own in sums])
-        for own, count in zip(mean, counts):
-            own /= count or np.nan
-        if isinstance(variable, Field):
-            means[name] = np.moveaxis(mean.reshape(len(mean), -1, *variable.shape), 1, -1)
-            axes[name] = (*variable.dims, f"{name}_value")
-            labels[f"{name}_value"] = variable.values
+def _padded(array: Array, count: int) -> Array:
+    """A statistic that a later release no longer records is NaN in that release's draws."""
+    missing = count - array.shape[1]
+    return np.hstack([array, np.full((len(array), missing), np.nan)]) if missing else array
+
+
+def means(
+    averages: Sequence[Average], sums: Sequence[Sequence[Array]], counts: Sequence[int]
+) -> dict[str, Array]:
+    """Each chain's averages, from its sums and its number of draws. A field's are the frequencies of its values."""
+    found = {}
+    for (name, shape, _, values), own in zip(averages, zip(*sums)):
+        mean = np.stack(own)
+        for row, count in zip(mean, counts):
+            row /= count or np.nan
+        if values is None:
+            found[name] = mean.reshape(len(mean), *shape)
         else:
-            means[name], axes[name] = mean.reshape(len(mean), *variable.shape), variable.dims
-    return labelled(means, {"chain": np.arange(len(sums))}, axes, labels, {})
+            found[name] = np.moveaxis(mean.reshape(len(mean), -1, *shape), 1, -1)
+    return found
+
+
+def mean_dataset(
+    averages: Sequence[Average], arrays: Mapping[str, Array], labels: Mapping[str, Array]
+) -> Any:
+    values = {f"{name}_value": own for name, *_, own in averages if own is not None}
+    axes = {name: (*dims, *[f"{name}_value"] * (own is not None)) for name, _, dims, own in averages}
+    chains = np.arange(len(next(iter(arrays.values()))))
+    return labelled(arrays, {"chain": chains}, axes, {**labels, **values}, {})
 
 
 def attribute(value: Any) -> Any:

@@ -1,17 +1,29 @@
 """Judging a run by its draws: whether it is precise enough to stop, and what to warn of."""
 
-import math
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
-from ppl.diagnostics import check_health
+import numpy as np
+
+from ppl.diagnostics import health
+from ppl.diagnostics.mixing import columns
+from ppl.engine.explain import invalid_parameter_nearby
+from ppl.engine.initialize import current_log_density
 from ppl.lowering.space import continuous
+from ppl.modeling.joint import Model
 from ppl.native.memory import Array
 from ppl.runner.failures import failures_matter
-from ppl.runner.layout import STATS
+from ppl.runner.layout import STATS, coprime_step
 from ppl.runner.precision import Precision, next_length, shortfall
-from ppl.runner.results import Groups, read_groups
+from ppl.runner.recording import NOT_AN_INTEGER
+from ppl.runner.results import Groups, means, read_groups
 from ppl.runner.run import Run
 
-SITES = 16
+SPACED_SITES, DISCORDANT_SITES, GLANCED_DRAWS = 16, 2, 24
+"""A kept field is judged at some evenly spaced sites, and at those where a few of its draws disagree most."""
+_SAME = "/same as the first site"  # No variable's name has a slash.
 
 
 def draw_until(run: Run, draws: int, until: Precision) -> tuple[int, str]:
@@ -38,11 +50,15 @@ def draw_until(run: Run, draws: int, until: Precision) -> tuple[int, str]:
         draws = run.at.goal = longer
 
 
-def groups_of(run: Run, draws: int, prefix: str = "") -> Groups:
-    return read_groups(run.store, run.layout.tracks, run.job.chains, draws, prefix)
+def groups_of(run: Run, draws: int) -> Groups:
+    return read_groups(run.store, run.job.chains, draws)
 
 
-def complaints(run: Run, groups: Groups) -> list[str]:
+def means_of(run: Run) -> dict[str, Array]:
+    return means(run.layout.averages, [recorder.sums for recorder in run.recorders], run.averaged)
+
+
+def warnings_of(run: Run, groups: Groups) -> list[str]:
     """A message for each fault of a finished run."""
     messages = []
     if not run.at.agreed:
@@ -51,12 +67,74 @@ def complaints(run: Run, groups: Groups) -> list[str]:
             "the draws may still depend on where they started. Give a longer warmup=, or use a sampler that "
             'mixes better; if the chains sit in different modes, try "tempering".'
         )
-    stats = dict(groups.get(STATS, {}))
-    failed = "failed_solves" in stats and stats["failed_solves"].any()
+    model, stats, quench = run.job.model, dict(groups.get(STATS, {})), run.job.warmup == 0
+    failed = np.nansum(stats.get("failed_solves", 0))
     if failed and not failures_matter(run.layout.density, groups.get("posterior", {})):
         del stats["failed_solves"]
-    judged = _kept(run, groups) | _unkept(run) | _sites(run, groups)
-    return messages + check_health(judged, stats, continuous=_continuous(run), switches=_switches(run))
+    stored = {name: x for group, own in groups.items() if group != STATS for name, x in own.items()}
+    judged = _kept(run, groups) | _unkept(run)
+    elements: dict[str, Sequence[int]] = {
+        name: range(0, model.variables[name].node.size, run.layout.watched[name].step)
+        for name in run.layout.unkept
+    }
+    for name in run.layout.fields.values():
+        elements[name], sites = _sites(stored[name])
+        # A move that permutes the values mixes each site, even of a pattern that never changes.
+        judged |= {name: sites, name + _SAME: sites == sites[..., :1]}
+    label = functools.partial(_label, model, elements)
+    messages += health.check_health(
+        judged,
+        stats,
+        continuous=_continuous(run),
+        switches=_switches(run),
+        label=label,
+        invalid=_invalid_parameter(run, stats),
+        quench=quench,
+    )
+    means, site = means_of(run), functools.partial(_label, model, {})
+    for name in () if quench else model.fields:
+        if name in means:
+            messages += health.check_frequencies(name, means[name], run.averaged[0], site)
+        elif name in stored:
+            messages += health.check_frozen_field(name, stored[name])
+    return [*messages, *_lost_integers(model, stored)]
+
+
+def _label(model: Model, elements: Mapping[str, Sequence[int]], name: str, column: int) -> str:
+    """The words for a column of what was judged. `elements` says which those are, where they are a selection."""
+    if name.endswith(_SAME):
+        own, first = (_label(model, elements, name.removesuffix(_SAME), k) for k in (column, 0))
+        return f"({own} == {first})"
+    if name not in model.variables:
+        return name
+    variable = model.variables[name]
+    labels: list[Any] = [model.dimensions.labels.get(dim) for dim in variable.dims]
+    if name in model.fields and len(labels) == 1 and labels[0] is None:
+        labels = [model.fields[name].graph.nodes]
+    return health.indexed(
+        name, variable.shape, elements[name][column] if name in elements else column, labels
+    )
+
+
+def _invalid_parameter(run: Run, stats: Mapping[str, Array]) -> str | None:
+    """After divergences, a parameter that leaves its range close to where some chain is."""
+    if run.restored and any(name.endswith("diverging") and (x > 0).any() for name, x in stats.items()):
+        for sweep in run.sweeps[:4]:
+            log_density = functools.partial(current_log_density, sweep)
+            # The user's own function may refuse a point, which must not cost the draws.
+            with contextlib.suppress(Exception):
+                if found := invalid_parameter_nearby(sweep.replica, log_density):
+                    return found
+    return None
+
+
+def _lost_integers(model: Model, stored: Mapping[str, Array]) -> Iterator[str]:
+    for name in sorted(model.derived.keys() & stored.keys()):
+        if stored[name].dtype == np.int64 and (count := np.count_nonzero(stored[name] == NOT_AN_INTEGER)):
+            yield (
+                f"{name} is a whole number, but {count:,} of its values are not finite or exceed 2**63, and are "
+                f"stored as {NOT_AN_INTEGER}. Multiply it by 1.0 to store it as floats."
+            )
 
 
 def _kept(run: Run, groups: Groups) -> dict[str, Array]:
@@ -68,29 +146,24 @@ def _kept(run: Run, groups: Groups) -> dict[str, Array]:
     return kept
 
 
-def _sites(run: Run, groups: Groups) -> dict[str, Array]:
-    """A few sites of each kept field. Chains that are held in different states can have equal energies."""
-    found: dict[str, Array] = {}
-    for name, draws in (item for group in groups.values() for item in group.items()):
-        if name in run.layout.fields.values():
-            sites = math.prod(draws.shape[2:])
-            step = sites // SITES | 1  # Odd, to meet both sublattices.
-            label, spaced = f"{name}.flat[::{step}]", draws.reshape(*draws.shape[:2], sites)[..., ::step]
-            # Permuting the values mixes each site, even of a pattern that never changes.
-            found |= {label: spaced, f"({label} == {name}.flat[0])": spaced == spaced[..., :1]}
-    return found
+def _sites(draws: Array) -> tuple[list[int], Array]:
+    """Some sites of a kept field, and their draws. Chains that are held in different states can have equal energies."""
+    flat = columns(draws)
+    sites = list(range(0, flat.shape[2], coprime_step(flat.shape[2], SPACED_SITES)))
+    if len(flat) > 1 and flat.shape[1] >= GLANCED_DRAWS:
+        glance = flat[:, :: flat.shape[1] // GLANCED_DRAWS | 1]
+        means = glance.mean(1, np.float32)
+        ratios = health.between_over_within(means, np.square(glance).mean(1, np.float32) - means**2 + 1e-6)
+        sites += np.argsort(-ratios)[:DISCORDANT_SITES].tolist()
+    sites = list(dict.fromkeys(sites))
+    return sites, flat[..., sites]
 
 
 def _unkept(run: Run) -> dict[str, Array]:
-    """The watched draws of what is not kept, under names that say which elements they are."""
-    found, start, unkept = {}, 0, set(run.layout.unkept)
-    for name, span in run.layout.watched.items() if unkept else ():
-        draws, start = run.watch[..., start : start + len(span)], start + len(span)
-        if name in unkept and span.step > 1:
-            found[f"{name}.flat[::{span.step}]"] = draws
-        elif name in unkept:
-            found[name] = draws.reshape(*draws.shape[:2], *run.job.model.variables[name].shape)
-    return found
+    """The watched draws (chain, draw, element) of what is not kept."""
+    ends = np.cumsum([len(span) for span in run.layout.watched.values()], dtype=int)
+    watched = dict(zip(run.layout.watched, np.split(run.watch, ends, axis=2))) if run.layout.unkept else {}
+    return {name: watched[name] for name in run.layout.unkept}
 
 
 def _continuous(run: Run) -> dict[str, None]:

@@ -8,29 +8,32 @@ import contextlib
 import math
 import signal
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from concurrent import futures
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 
 from ppl.diagnostics import agree
 from ppl.engine.chain import warm_up
-from ppl.engine.initialize import current_log_density
 from ppl.native.memory import Array
 from ppl.native.pool import available_cores
 from ppl.runner.executors.remote import Remote
 from ppl.runner.executors.threads import Threads, holds_gil
+from ppl.runner.job import Job
 from ppl.runner.layout import Layout
 from ppl.runner.progress import Progress
 from ppl.runner.recording import WATCH, Recorder, Round, Tape
-from ppl.runner.resources import require_memory
+from ppl.runner.resources import CHAINS, chain_bytes, require_memory
+from ppl.runner.storage import resuming
 from ppl.runner.storage.checkpoint import Checkpoint
-from ppl.runner.storage.fingerprint import require_same_density
 from ppl.runner.storage.memory import MemoryStore
 
+REWARMED = "rewarmed_at"
+"""The attribute that lists the draws after which a resumed run had to warm up again."""
 STAGES = 5
 """Of a warm-up that the run chooses. Each is twice as long as the last, so the cap is 31 times the first."""
 WATCHED_DRAWS = 2048
@@ -42,7 +45,7 @@ its end, so rounds lengthen to a tenth of the time so far, and at most to ten ti
 
 @dataclass
 class Position:
-    """How far all chains are, in iterations."""
+    """How far all chains are, in iterations. Checkpoints rely on the order of the fields: add new ones last."""
 
     warmed: int = 0
     warm: bool = False
@@ -50,6 +53,13 @@ class Position:
     drawn: int = 0
     goal: int = 0
     """The number of draws that a stopping rule last asked for."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        """The stored position. A field that has been renamed since is known by its place."""
+        stored, names = checkpoint.state["position"], [field.name for field in fields(cls)]
+        renamed = zip((n for n in names if n not in stored), (x for k, x in stored.items() if k not in names))
+        return cls(**{name: stored[name] for name in names if name in stored}, **dict(renamed))
 
 
 class Run:
@@ -68,7 +78,7 @@ class Run:
         progress: bool,
     ) -> None:
         self.layout, self.job, self.checkpoint = layout, layout.job, checkpoint
-        self.store = checkpoint or MemoryStore()
+        self.store = checkpoint or MemoryStore(layout.tracks)
         self.at, self._draws = Position(), draws
         self._in_rounds = checkpoint is not None or executor is not None
         self._round_length, self._seconds = 1.0, 0.0
@@ -76,29 +86,37 @@ class Run:
         self.require_memory(draws)
 
         chains, usable = self.job.chains, cores or available_cores()
-        threads = max(1, usable // chains) if executor is None else 1
-        self.recorders = [Recorder(layout, self.job.chain(layout.density, k, threads)) for k in range(chains)]
-        self.chains = [recorder.chain for recorder in self.recorders]
-        self.sweeps = [chain.sweep for chain in self.chains]
-        self._unwatch()
+        self._threads = max(1, usable // chains) if executor is None else 1
+        self._start_chains(self.job)
         self.averaged = [0] * chains
         """How many draws are in each chain's sums. They differ after Ctrl-C."""
-        if checkpoint and checkpoint.state:
-            self._restore(checkpoint.state)
-        else:
-            self.save()
+        self.restored = True
+        """False while the samplers' states are not those of the stored run. A new warm-up then precedes any draw."""
+        self.notes: list[str] = []
+        if checkpoint:
+            self._form = resuming.state_form(self.recorders[0])
+            if checkpoint.state:
+                self._resume(checkpoint)
+            else:
+                self.save()
 
         python = holds_gil(self.chains[0])
         workers = 1 if python and cores is None else min(usable, chains)
-        self._crew = Threads(workers, not python) if executor is None else Remote(executor, cores or 1)
+        self._executor = Threads(workers, not python) if executor is None else Remote(executor, cores or 1)
         self._progress = Progress(progress, chains * (self.at.warmed + self.at.drawn))
 
+    def _start_chains(self, job: Job) -> None:
+        self.chains = [job.chain(self.layout.density, k, self._threads) for k in range(job.chains)]
+        self.recorders = [Recorder(self.layout, chain) for chain in self.chains]
+        self.sweeps = [chain.sweep for chain in self.chains]
+        self._unwatch()
+
     def close(self) -> None:
-        self._crew.close()
+        self._executor.close()
         self._progress.close()
 
     def require_memory(self, draws: int) -> None:
-        """Refuse to go on to this many draws if they will not fit, with the warm-up's and the averages."""
+        """Refuse to go on to this many draws if they will not fit, with the chains and all else that is stored."""
         job, sizes = self.job, Counter[str]()
         # Rounds are joined at the end, for which they are held twice.
         copies = 2 if self._in_rounds or self.at.drawn else 1
@@ -107,11 +125,10 @@ class Run:
             if job.save_warmup:
                 saved = self.layout.sizes(self._stage_end // job.thin)
                 sizes["the warm-up draws (save_warmup)"] = 2 * sum(saved.values())
-        for name in job.average:  # The sums, and then the means.
-            field = job.model.fields.get(name)
-            cells = job.model.variables[name].node.size * (2 * len(field.support) if field else 3)
+        for name, shape, _, values in self.layout.averages:  # The sums, and then the means.
+            cells = math.prod(shape) * (3 if values is None else 2 * len(values))
             sizes[f"the average of {name!r}"] = 8 * job.chains * cells
-        sizes["the chains themselves"] = job.chains * 8192
+        sizes[CHAINS] = job.chains * chain_bytes(job.model, self._in_rounds)
         require_memory(sizes)
 
     def warm_up(self) -> None:
@@ -119,6 +136,8 @@ class Run:
         if self.at.warm:
             self._stage_end = self.at.warmed
             return
+        if not self.restored:
+            self._restart()
         first = self.sweeps[0].warmup() if self.job.warmup is None else self.job.warmup
         judging = self.job.warmup is None and first > 0 and bool(self.layout.judged)
         for stage in range(STAGES if judging else 1):
@@ -151,6 +170,9 @@ class Run:
     def draw(self, draws: int) -> None:
         """Go on until each chain has this many draws."""
         self._draws, job = draws, self.job
+        if not self.restored and self.at.drawn < draws * job.thin:
+            self.at.warm = False
+            self.warm_up()
         while self.at.drawn < draws * job.thin:
             self._save_if_due()
             self._round(False, draws * job.thin, 0, job.thin * job.base * bool(self.layout.unkept))
@@ -162,7 +184,7 @@ class Run:
         before, every = (_watch_every(at - watch_from, watch_unit) for at in (start, end))
         tape = Tape(self.recorders, Round(tune, start, end, watch_from, every))
         try:
-            seconds = self._crew.run(tape, lambda: self._show(tape))
+            seconds = self._executor.run(tape, lambda: self._show(tape))
         except KeyboardInterrupt:
             self._store(tape)
             raise
@@ -211,30 +233,46 @@ class Run:
 
     def save(self) -> None:
         """Commit the checkpoint, if there is one. Every chain must be at the end of a round."""
-        if self.checkpoint:
-            self.checkpoint.commit(
-                {
-                    "position": asdict(self.at),
-                    "watch": self.watch,
-                    "log_densities": [*map(current_log_density, self.sweeps)],
-                    "chains": [recorder.snapshot() for recorder in self.recorders],
-                }
-            )
+        if self.checkpoint and self.restored:
+            started = time.monotonic()
+            chains = resuming.chain_state(self.checkpoint, self.recorders, self._form)
+            self.checkpoint.commit({"position": asdict(self.at), "watch": self.watch, **chains})
+            self.checkpoint.schedule(time.monotonic() - started)
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        assert self.checkpoint
-        self.at, self.watch = Position(**state["position"]), state["watch"]
+    def _resume(self, checkpoint: Checkpoint) -> None:
+        self.at = Position.of(checkpoint)
         self.averaged = [self.at.drawn // self.job.thin] * self.job.chains
-        for recorder, saved in zip(self.recorders, state["chains"]):
-            try:
-                recorder.restore(saved)
-            except (ValueError, TypeError) as error:
-                raise ValueError(
-                    f"The run in {self.checkpoint.folder} cannot go on. {error} Its draws are intact: "
-                    "ppl.read_checkpoint returns them."
-                ) from error
-        found = [*map(current_log_density, self.sweeps)]
-        require_same_density(self.checkpoint.folder, state["log_densities"], found)
+        self.restored = resuming.restore_chains(checkpoint, self.recorders, self._form)
+        if self.restored:
+            self.watch = checkpoint.state["watch"]
+        self._restore_sums(checkpoint)
+
+    def _restore_sums(self, checkpoint: Checkpoint) -> None:
+        for recorder, stored in zip(self.recorders, resuming.stored_sums(checkpoint)):
+            for sums, values in zip(recorder.sums, stored, strict=True):
+                sums[...] = values
+
+    def _restart(self) -> None:
+        """Make new chains at the stored values. Their random streams are new too, so that no number is used twice."""
+        checkpoint, job, draws = self.checkpoint, self.job, self.at.drawn // self.job.thin
+        assert checkpoint
+        attrs = checkpoint.about["attrs"]
+        attrs[REWARMED] = [*attrs.get(REWARMED, ()), draws]
+        job = replace(job, seed=int(np.random.default_rng([job.seed, len(attrs[REWARMED])]).integers(2**63)))
+        origin = "the stored values"
+        try:
+            self._start_chains(replace(job, inits=resuming.stored_values(checkpoint, job.model)))
+        except ValueError:
+            origin = "new starts, since a stored value was rounded onto the edge of its support,"
+            self._start_chains(job)
+        self._restore_sums(checkpoint)
+        checkpoint.widen(draws)
+        self.at.warmed, self.restored = 0, True
+        self.notes.append(
+            "The checkpoint was written by another version of ppl or of a sampler, whose state cannot be restored. "
+            f"Its {draws:,} draws a chain are kept, and the chains went on from {origin} after a new warm-up. What "
+            "the samplers report, such as an evidence, rests on the new draws alone."
+        )
 
 
 def _watch_every(iterations: int, unit: int) -> int:

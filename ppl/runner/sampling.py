@@ -23,9 +23,9 @@ from ppl.runner import results, review
 from ppl.runner.job import Job, checked_count, checked_flag
 from ppl.runner.layout import Layout, per_block
 from ppl.runner.precision import Precision, check_precision
-from ppl.runner.run import Run
+from ppl.runner.run import REWARMED, Position, Run
+from ppl.runner.storage import resuming
 from ppl.runner.storage.checkpoint import STATE, Checkpoint, checked_folder, open_for_writing
-from ppl.runner.storage.fingerprint import fingerprint, require_same_run
 
 
 def sample(
@@ -98,7 +98,7 @@ def sample(
             job = dataclasses.replace(job, seed=stored.about["seed"])
         layout = Layout(job, job.density)
         if stored:
-            _claim(stored, layout)
+            resuming.claim(stored, layout, sampler, _settings(job))
         stack.enter_context(one_blas_thread())
         run = stack.enter_context(contextlib.closing(Run(layout, draws, cores, executor, stored, progress)))
         outcome = _complete(run, draws, until)
@@ -110,18 +110,19 @@ def sample(
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Any:
-    """The draws in a checkpoint, as InferenceData. It needs no model, and the run may still be going."""
+    """The draws and averages in a checkpoint, as InferenceData. It needs no model, and the run may still be going."""
     stored = Checkpoint(checked_folder(path))
     if not stored.about:
         raise FileNotFoundError(f"There is no checkpoint at {stored.folder}: it has no {STATE}.")
-    about, position = stored.about, stored.state["position"]
-    draws, groups = position["drawn"] // about["thin"], {}
-    attrs = about["attrs"] | {"draws": draws, "warmup": position["warmed"]}
-    phases = {"": draws, "warmup_": position["warmed"] // about["thin"]}
-    for prefix in phases if about["save_warmup"] else [""]:
-        arrays = results.read_groups(stored, stored.tracks, about["chains"], phases[prefix], prefix)
-        datasets = results.draw_datasets(arrays, stored.tracks, dict(about["labels"]), attrs)
-        groups.update({prefix + name: dataset for name, dataset in datasets.items()})
+    about, at = stored.about, Position.of(stored)
+    draws, labels = at.drawn // about["thin"], dict(about["labels"])
+    attrs, groups = about["attrs"] | {"draws": draws, "warmup": at.warmed}, dict[str, Any]()
+    for prefix in ("", "warmup_") if about["save_warmup"] else ("",):
+        arrays = results.read_groups(stored, about["chains"], prefix=prefix)
+        groups |= results.draw_datasets(stored, arrays, labels, attrs, prefix)
+    if averages := resuming.stored_averages(stored):
+        means = results.means(averages, resuming.stored_sums(stored), [draws] * about["chains"])
+        groups["posterior_mean"] = results.mean_dataset(averages, means, labels)
     return results.inference_data(groups, attrs)
 
 
@@ -130,24 +131,6 @@ class _Outcome:
     groups: results.Groups
     attrs: dict[str, Any]
     warnings: list[str]
-
-
-def _claim(stored: Checkpoint, layout: Layout) -> None:
-    """Label a new checkpoint as this run's, or make sure that an old one is."""
-    job, settings = layout.job, _settings(layout.job)
-    if not stored.about:
-        about = {name: getattr(job, name) for name in ("chains", "seed", "thin", "save_warmup")}
-        about["labels"] = list(job.model.dimensions.labels.items())
-        stored.describe(about | {"attrs": settings, "fingerprint": fingerprint(job)}, layout.tracks)
-        return
-    release = "inference_library_version"
-    same_release = stored.about["attrs"][release] == settings[release]
-    require_same_run(stored.folder, stored.about["fingerprint"], fingerprint(job), same_release)
-    if stored.tracks != layout.tracks:
-        raise ValueError(
-            f"The run in {stored.folder} cannot go on: it stored other statistics than this one would. Its "
-            "draws are intact: ppl.read_checkpoint returns them."
-        )
 
 
 def _complete(run: Run, draws: int, until: Precision | None) -> _Outcome:
@@ -166,21 +149,26 @@ def _complete(run: Run, draws: int, until: Precision | None) -> _Outcome:
                 f"{draws}. Ask for at least as many as it has."
             )
         groups = review.groups_of(run, draws)
-        outcome = _Outcome(groups, _settings(job), [short] * bool(short) + review.complaints(run, groups))
+        outcome = _Outcome(groups, _settings(job), [short] * bool(short) + review.warnings_of(run, groups))
         interrupted = False
     except KeyboardInterrupt:
         draws, interrupted = run.at.drawn // job.thin, True
-        when = f"after {draws:,} draws a chain" if run.at.warm else "in warm-up, before the first draw"
+        when = (
+            f"after {draws:,} draws a chain" if run.at.warm or draws else "in warm-up, before the first draw"
+        )
         advice = " The same call goes on from the checkpoint." * bool(run.checkpoint)
         message = f"Sampling was interrupted {when}. The result holds the draws so far, unchecked.{advice}"
         outcome = _Outcome(review.groups_of(run, draws), _settings(job), [message])
-    attrs = outcome.attrs
+    attrs, outcome.warnings = outcome.attrs, run.notes + outcome.warnings
+    if run.checkpoint and REWARMED in run.checkpoint.about["attrs"]:
+        attrs[REWARMED] = run.checkpoint.about["attrs"][REWARMED]
     attrs.update(draws=draws, warmup=run.at.warmed, interrupted=int(interrupted), sampling_time=0.0)
     if job.warmup is None:
         attrs["warmup_agreed"] = int(run.at.agreed)
     if until is not None:
         attrs.update(until=repr(until), precision_reached=int(not short and not interrupted))
-    found = [] if interrupted else reports(run.sweeps)  # A step that was stopped leaves its state half made.
+    # A step that was stopped leaves its state half made.
+    found = reports(run.sweeps) if run.restored and not interrupted else []
     for names, report in zip(per_block(job.assigned, found, attrs), found):
         attrs.update({names[key]: results.attribute(value) for key, value in report.items()})
     return outcome
@@ -205,14 +193,12 @@ def _named(sampler: Any) -> str:
 
 
 def _result(run: Run, outcome: _Outcome) -> Any:
-    job, tracks, labels = run.job, run.layout.tracks, run.job.model.dimensions.labels
-    groups = results.draw_datasets(outcome.groups, tracks, labels, outcome.attrs)
+    job, labels = run.job, run.job.model.dimensions.labels
+    groups = results.draw_datasets(run.store, outcome.groups, labels, outcome.attrs)
     if job.save_warmup:
-        early = review.groups_of(run, run.at.warmed // job.thin, "warmup_")
-        for name, dataset in results.draw_datasets(early, tracks, labels, outcome.attrs).items():
-            groups[f"warmup_{name}"] = dataset
+        early = results.read_groups(run.store, job.chains, prefix="warmup_")
+        groups |= results.draw_datasets(run.store, early, labels, outcome.attrs, "warmup_")
     if job.average:
-        sums = [recorder.sums for recorder in run.recorders]
-        groups["posterior_mean"] = results.mean_dataset(job.model, sums, run.averaged)
+        groups["posterior_mean"] = results.mean_dataset(run.layout.averages, review.means_of(run), labels)
     groups["observed_data"] = results.observed_data(job.model)
     return results.inference_data(groups, outcome.attrs)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ppl.diagnostics import SamplingWarning, agree, check_health, suggest_burn_in
+from ppl.diagnostics import SamplingWarning, agree, check_health, ess, suggest_burn_in
 
 
 @pytest.mark.parametrize("shape", [(4, 1000), (1, 1000), (4, 1000, 2000), (2, 50_000, 2), (32, 200, 3)])
@@ -84,3 +84,16 @@ def test_suggested_burn_in_covers_the_transient(autoregression, result):
     assert count < 500
     with pytest.warns(SamplingWarning, match="no burn-in is enough"):
         assert suggest_burn_in(result(x=x + 5 * np.arange(4)[:, None])) == 1000
+
+
+def test_a_large_variable_does_not_lower_the_standard_for_a_scalar(autoregression):
+    rho = autoregression(0.87, (4, 1000))
+    assert 200 < min(ess(rho), ess(rho, "tail")) < 400
+    messages = check_health({"effects": autoregression(0, (4, 1000, 3800), seed=1), "rho": rho}, {})
+    assert "(ESS) is low for rho" in messages[-1]
+
+
+def test_a_long_chain_that_alternates_is_seen_in_both_states(autoregression):
+    x = autoregression(0, (4, 4000))
+    x[0, 1::2] += 10
+    assert "R-hat is high for x" in check_health({"x": x}, {})[0]

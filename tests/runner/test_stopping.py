@@ -39,11 +39,11 @@ def test_chains_that_never_agree_reach_the_cap_and_warn(model, sampler, init, fi
 
 
 def test_what_is_watched_is_bounded_and_independent_of_rounds(monkeypatch, tmp_path, request):
-    watched, complaints = [], ppl.runner.review.complaints
+    watched, complaints = [], ppl.runner.review.warnings_of
     monkeypatch.setattr(run, "WATCHED_DRAWS", 16)
     monkeypatch.setattr(
         ppl.runner.review,
-        "complaints",
+        "warnings_of",
         lambda own, groups: watched.append(own.watch) or complaints(own, groups),
     )
     options = dict(sampler="random-walk", warmup=0, draws=200, seed=1, chains=2)
@@ -98,7 +98,15 @@ def test_latents_must_mix_even_if_they_are_not_kept():
 
     until = ppl.Precision(mcse={"size": 0.1}, max_draws=4000)
     with pytest.warns(ppl.SamplingWarning, match="short of its precision: the ESS of x"):
-        ppl.sample(folded(), init=APART, warmup=200, keep=["size"], until=until, seed=1)
+        ppl.sample(
+            folded(),
+            ppl.samplers.Metropolis(ppl.Normal(0, 1)),
+            init=APART,
+            warmup=200,
+            keep=["size"],
+            until=until,
+            seed=1,
+        )
 
 
 def test_a_run_that_would_outgrow_memory_returns_what_it_has(monkeypatch):

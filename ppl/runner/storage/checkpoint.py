@@ -41,18 +41,36 @@ class Checkpoint:
         self.about: dict[str, Any] = {}
         self.state: dict[str, Any] = {}
         self.tracks: dict[str, Track] = {}
-        self._files: dict[str, dict[str, int]] = {}  # Each one's offset, rows and checksum.
+        self.incoming: Mapping[str, Track] = {}
+        """The tracks as this run records them. They differ from the stored ones if another release began those."""
+        self._files: dict[str, dict[str, Any]] = {}  # Each one's offset, rows and checksum.
         self._unsynced: set[str] = set()
         self._due = 0.0
         if (folder / STATE).exists():
             self._load()
 
-    def describe(self, about: Mapping[str, Any], tracks: Mapping[str, Track]) -> None:
-        """Say what a new checkpoint is of."""
-        self.about, self.tracks = dict(about), dict(tracks)
-
     def append(self, key: str, rows: Array) -> None:
         """Add bytes (chain, draw, width) to a track. They count from the next commit."""
+        stem = key.removeprefix("warmup_")
+        self._write(key, self.tracks[stem].converted(rows, self.incoming[stem]))
+
+    def widen(self, draws: int) -> None:
+        """Give the tracks, which hold this many draws, the `incoming` columns too: another release's statistics.
+
+        A track that changes goes to a new file, so that the last commit stays whole.
+        """
+        chains = self.about["chains"]
+        for stem, track in self.incoming.items():
+            old = self.tracks.get(stem, Track(track.every, ()))
+            self.tracks[stem] = new = old.joined(track)
+            for key in {stem} | ({f"warmup_{stem}"} & self._files.keys()) if new != old else ():
+                rows = self.read(key, chains, old.width)
+                rows = rows if old.columns else np.empty((chains, draws // track.every, 0), np.uint8)
+                name, offset = self._path(key).stem + "+", len(_header(new, 0, chains))
+                self._files[key] = {"file": name, "offset": offset, "rows": 0, "crc32": 0}
+                self._write(key, new.converted(rows, old))
+
+    def _write(self, key: str, rows: Array) -> None:
         chains, count, width = rows.shape
         track = self.tracks[key.removeprefix("warmup_")]
         entry = self._files.get(key) or {"offset": len(_header(track, 0, chains)), "rows": 0, "crc32": 0}
@@ -82,7 +100,8 @@ class Checkpoint:
         return time.monotonic() >= self._due
 
     def commit(self, state: Mapping[str, Any]) -> None:
-        started, arrays = time.monotonic(), dict[str, Any]()
+        """Make the rows so far count, together with this state."""
+        arrays: dict[str, Any] = {}
 
         def set_aside(array: Array) -> dict[str, str]:
             arrays[name := f"array{len(arrays)}"] = array
@@ -98,11 +117,13 @@ class Checkpoint:
             _sync(self.folder / UNFINISHED)
             os.replace(self.folder / UNFINISHED, self.folder / STATE)
             _sync(self.folder)
-        now = time.monotonic()
-        self._due = now + min(max(COMMIT_SECONDS, (now - started) / COMMIT_SHARE), LONGEST_WAIT)
+
+    def schedule(self, seconds: float) -> None:
+        """Set when the next commit is due, given how long the last one took."""
+        self._due = time.monotonic() + min(max(COMMIT_SECONDS, seconds / COMMIT_SHARE), LONGEST_WAIT)
 
     def _path(self, key: str) -> Path:
-        return self.folder / f"{key}.npy"
+        return self.folder / f"{self._files.get(key, {}).get('file', key)}.npy"
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

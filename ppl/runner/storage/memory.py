@@ -3,12 +3,14 @@
 import numpy as np
 
 from ppl.native.memory import Array
+from ppl.runner.layout import Track
 
 
 class MemoryStore:
     """Rows are bytes (chain, draw, width). A run of one round is never copied."""
 
-    def __init__(self) -> None:
+    def __init__(self, tracks: dict[str, Track]) -> None:
+        self.tracks = tracks
         self._parts: dict[str, list[Array]] = {}
 
     def append(self, key: str, rows: Array) -> None:

@@ -1,0 +1,55 @@
+"""Saying in the user's terms why the log-density is not finite: which parameter of which term left its range."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ppl.expressions.graph.data import first
+from ppl.lowering.replica import Replica
+from ppl.lowering.space import continuous
+
+_DIRECTIONS = 32
+_STEPS = 2.0 ** np.arange(-30, 10)
+_REACHED = 5.0  # A drop in log-density, of about three standard deviations, beyond which a search ends.
+
+
+def invalid_parameter(replica: Replica) -> str | None:
+    """A parameter of a distribution that is out of its range at the replica's values, if there is one."""
+    model = replica.space.model
+    for name, variable in model.distributed.items():
+        for dist in variable.dist.family():
+            for parameter, (value, domain, *_) in dist.parameters.items():
+                if (valid := domain.contains(value).node).constant:
+                    continue
+                values, inside = replica.evaluate(replica.space.express([value.node, valid]))
+                if not inside.all():
+                    bad = domain.violations(values) if np.isfinite(values).all() else ~np.isfinite(values)
+                    fault = domain.fault(bad, values) if bad.any() else f"is {first(~bad, values)}"
+                    return (
+                        f"in {variable.noun} {name!r}, {type(dist).__name__}'s {parameter} must be {domain}, "
+                        f"but {fault}"
+                    )
+    return None
+
+
+def invalid_parameter_nearby(replica: Replica, log_density: Callable[[], float]) -> str | None:
+    """As `invalid_parameter`, at points that a chain could reach from here. The replica is left as it was.
+
+    It walks out along random directions in doubling steps, until the density is low or zero.
+    """
+    rng, start, level = np.random.default_rng(0), replica.reals.copy(), log_density()
+    names = continuous(replica.space.model)
+    try:
+        for attempt in range(_DIRECTIONS if names else 0):
+            moved, direction = replica.slices[names[rng.integers(len(names))]], np.zeros(start.size)
+            for span in [replica.slices[name] for name in names] if attempt % 4 == 3 else [moved]:
+                direction[span] = rng.normal(size=span.stop - span.start)
+            for step in _STEPS * rng.uniform(1, 2):
+                replica.reals[:] = start + step * direction
+                if not (value := log_density()) > level - _REACHED:
+                    break
+            if not np.isfinite(value) and (found := invalid_parameter(replica)):
+                return found
+        return None
+    finally:
+        replica.reals[:] = start
