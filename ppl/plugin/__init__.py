@@ -13,7 +13,7 @@ from ppl.engine.registry import find_sampler
 from ppl.engine.sampler import Assigned, Kernel, Sampler, SamplerSpec, State
 from ppl.engine.sweep import Sweep, adapt, advance, reports
 from ppl.engine.target import Target
-from ppl.lowering.discrete.forms import Pairwise, refresh_form
+from ppl.lowering.discrete.forms import FormState, Pairwise, refresh_form
 from ppl.native.failure import Callback
 from ppl.native.jit import inline, jit
 from ppl.native.memory import Array

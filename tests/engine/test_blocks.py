@@ -7,6 +7,7 @@ from typing import Any
 import numba
 import numpy as np
 import pytest
+from run_models import ising
 
 import ppl
 from ppl import plugin
@@ -54,6 +55,42 @@ def test_python_samplers_get_blocks_and_transforms():
     for draws, exact in ((scale, 3), (x[..., 0], 1.5), (x[..., 1] ** 2, 4)):
         assert abs(draws.mean() - exact) < 4 * ppl.diagnostics.mcse(draws) < 0.2 * exact
     assert {"scale_size", "x_size"} <= set(result.sample_stats)
+
+
+class Undeclared(ppl.Sampler):
+    """Its state has entries whose names mean something to the runner only if `provides` has them."""
+
+    handles, joint = {"field"}, False
+
+    def init(self, target, position, rng):
+        return {"position": position, "gain": 0.0, "log_density_change": 0.0, "log_density": 7.0}
+
+    def kernel(self, target, state):
+        return flip_each
+
+
+def flip_each(state, target, rng):
+    x, current = state.position, plugin.log_density(target, state.position)
+    for i in range(target.dim):
+        x[i] ^= 1
+        proposed = plugin.log_density(target, x)
+        if plugin.uniform(rng) * (1 + np.exp(current - proposed)) < 1:
+            current = proposed
+        else:
+            x[i] ^= 1
+    return plugin.OK
+
+
+def test_no_undeclared_key_steers_the_runner():
+    assert ppl.anneal(ising(1.0, 6), Undeclared(), seed=1).values["H"] == -72
+    result = ppl.sample(ising(0.3, 4), Undeclared(), draws=20, warmup=5, seed=1)
+    np.testing.assert_allclose(result.sample_stats["lp"], -0.3 * result.posterior["H"])
+
+
+def test_a_promise_needs_its_field():
+    with pytest.raises(ValueError, match="declares 'log_density', but its state has no such float"):
+        sampler = type("Boastful", (Undeclared,), {"provides": {"log_density"}, "init": ppl.Sampler.init})
+        ppl.sample(ising(), sampler())
 
 
 def test_tuning_ends_at_the_first_kept_draw():

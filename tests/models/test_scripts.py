@@ -1,10 +1,14 @@
 """The scripts run, save their figures, and print numbers that agree with the exact ones."""
 
 import importlib
+import pkgutil
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+
+import ppl.models
 
 NUMBER = r"(-?\d[\d.]*)"
 
@@ -14,7 +18,7 @@ def run(tmp_path, monkeypatch, capsys):
     def main(name):
         monkeypatch.chdir(tmp_path)
         importlib.import_module(f"ppl.models.{name}").main()
-        assert (tmp_path / "figures" / f"{name}.png").stat().st_size > 10_000
+        assert min(figure.stat().st_size for figure in tmp_path.glob(f"figures/{name}*.png")) > 10_000
         return capsys.readouterr().out
 
     return main
@@ -24,12 +28,20 @@ def table(pattern, text):
     return np.array(re.findall(pattern.replace("#", NUMBER), text), float).T
 
 
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [("pi", 3), ("finite_chain", 1), ("autoregression", 6), ("mixture", 3), ("linear_fit", 3)],
-)
+ESTIMATES = {
+    "pi": 3,
+    "finite_chain": 1,
+    "autoregression": 6,
+    "mixture": 3,
+    "linear_fit": 3,
+    "change_point": 1,
+}
+RECOVERED = {"change_point": 3, "gaussian_process": 1, "survival": 3, "varying_slopes": 4, "volatility": 3}
+
+
+@pytest.mark.parametrize(("name", "count"), ESTIMATES.items())
 def test_estimates_agree(run, name, count):
-    mean, error, exact = table(r"# ± #(?:, exact)? +#", run(name))
+    mean, error, exact = table(r"# ± #(?:, exact(?:ly)?)? +#", run(name))
     assert len(mean) == count
     assert (abs(mean - exact) < 4 * error).all()
 
@@ -38,3 +50,38 @@ def test_errors_fall_at_their_rates(run):
     slope, exact = table(r"e-\d+ +# +#", run("integration"))
     assert len(slope) == 12
     np.testing.assert_allclose(slope, exact, atol=0.08)  # Four standard errors of a slope from 40 repeats.
+
+
+@pytest.mark.parametrize(("name", "count"), RECOVERED.items())
+def test_simulated_parameters_are_recovered(run, name, count):
+    true, mean, low, high = table(r"# +# +# to +#", run(name))[:, :count]
+    assert len(true) == count
+    assert (abs(mean - true) < high - low).all()  # A 95% interval is four standard deviations wide.
+
+
+def test_annealing_finds_the_ground_state(run):
+    found, exact = table(r": +#", run("ground_state"))
+    assert found == exact
+
+
+def test_two_samplers_agree_on_the_ising_model(run):
+    heat_bath, default, infinite = table(r": +#", run("ising"))
+    assert default == pytest.approx(infinite, abs=0.005)  # The edge of the lattice adds a little disorder.
+    assert heat_bath == pytest.approx(default, abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_specific_heat_is_exact(run):
+    mean, error, exact = table(r"# ± # +# +[\d.]+ ±", run("phase_transition"))
+    assert len(mean) == 3 and (abs(mean - exact) < 4 * error).all()
+
+
+@pytest.mark.slow
+def test_the_prior_mends_most_wrong_labels(run):
+    ((fitted,), (nearest,)) = table(r"wrong labels: #%.*: #%", run("segmentation"))
+    assert fitted < nearest / 3
+
+
+def test_every_script_is_run():
+    scripts = {module.name for module in pkgutil.iter_modules(ppl.models.__path__)} - {"figures", "recovery"}
+    assert scripts == {*ESTIMATES, *RECOVERED, *re.findall(r'run\("(\w+)"', Path(__file__).read_text())}

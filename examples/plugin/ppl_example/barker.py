@@ -19,12 +19,12 @@ class Barker(ppl.Sampler):
 
     def step(self, target, state, rng, tune):
         x, size, rate = state["position"], state["step_size"], 0.0
-        logp, slope = target.log_density_and_gradient(x)
+        logp, grad = target.log_density_and_gradient(x)
         move = size * rng.normal(size=target.dim)
-        move = np.where(rng.logistic(size=target.dim) < move * slope, move, -move)
-        new_logp, new_slope = target.log_density_and_gradient(x + move)
+        move = np.where(rng.logistic(size=target.dim) < move * grad, move, -move)
+        new_logp, new_grad = target.log_density_and_gradient(x + move)
         if np.isfinite(new_logp):
-            hastings = np.sum(np.logaddexp(0, -move * slope) - np.logaddexp(0, move * new_slope))
+            hastings = np.sum(np.logaddexp(0, -move * grad) - np.logaddexp(0, move * new_grad))
             rate = np.exp(min(0.0, new_logp - logp + hastings))
         if rng.random() < rate:
             x = x + move

@@ -13,10 +13,11 @@ class CompiledBarker(ppl.Sampler):
     target_accept: float = 0.5
 
     needs = {"gradient"}
+    provides = {"log_density"}
     stats = {"acceptance_rate": float}
 
     def init(self, target, position, rng):
-        scratch = {name: np.zeros(target.dim) for name in ("slope", "new", "new_slope")}
+        scratch = {name: np.zeros(target.dim) for name in ("grad", "new", "new_grad")}
         numbers = {"log_density": 0.0, "step_size": 0.5, "target_accept": float(self.target_accept)}
         return {"position": position, **scratch, **numbers}
 
@@ -25,22 +26,22 @@ class CompiledBarker(ppl.Sampler):
 
 
 def barker(state, target, rng):
-    x, slope, new, new_slope = state.position, state.slope, state.new, state.new_slope
+    x, grad, new, new_grad = state.position, state.grad, state.new, state.new_grad
     if target.changed:
-        state.log_density = plugin.log_density_and_gradient(target, x, slope)
+        state.log_density = plugin.log_density_and_gradient(target, x, grad)
     for i in range(target.dim):
         move = state.step_size * plugin.normal(rng)
-        new[i] = x[i] + (move if plugin.uniform(rng) * (1 + np.exp(-move * slope[i])) < 1 else -move)
-    new_logp = plugin.log_density_and_gradient(target, new, new_slope)
-    gain = new_logp - state.log_density
+        new[i] = x[i] + (move if plugin.uniform(rng) * (1 + np.exp(-move * grad[i])) < 1 else -move)
+    new_logp = plugin.log_density_and_gradient(target, new, new_grad)
+    log_ratio = new_logp - state.log_density
     for i in range(target.dim):
         move = new[i] - x[i]
-        gain += np.logaddexp(0.0, -move * slope[i]) - np.logaddexp(0.0, move * new_slope[i])
-    state.acceptance_rate = np.exp(min(0.0, gain)) if np.isfinite(new_logp) else 0.0
-    if plugin.uniform(rng) < state.acceptance_rate:
+        log_ratio += np.logaddexp(0.0, -move * grad[i]) - np.logaddexp(0.0, move * new_grad[i])
+    accepted, state.acceptance_rate = plugin.metropolis(log_ratio, rng)
+    if accepted:
         state.log_density = new_logp
         for i in range(target.dim):
-            x[i], slope[i] = new[i], new_slope[i]
+            x[i], grad[i] = new[i], new_grad[i]
     if target.tune:
         state.step_size *= np.exp(0.1 * (state.acceptance_rate - state.target_accept))
     return plugin.OK
