@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ppl.samplers.discrete.swendsen_wang import SwendsenWang
     from ppl.samplers.discrete.wolff import Wolff
     from ppl.samplers.exchange import Exchange
+    from ppl.samplers.independence import Independence
     from ppl.samplers.metropolis import Metropolis
     from ppl.samplers.nuts import NUTS
     from ppl.samplers.random_walk import RandomWalk
@@ -21,6 +22,7 @@ _MODULES = {
     "Exchange": "exchange",
     "FieldSampler": "discrete.field",
     "Gibbs": "discrete.local",
+    "Independence": "independence",
     "Metropolis": "metropolis",
     "NUTS": "nuts",
     "RandomWalk": "random_walk",
@@ -38,6 +40,7 @@ __all__ = [
     "Exchange",
     "FieldSampler",
     "Gibbs",
+    "Independence",
     "Metropolis",
     "RandomWalk",
     "SingleSite",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from ppl.distributions.mixture import Mixture, ZeroInflated
 from ppl.engine.registry import builtin, find_sampler
 from ppl.engine.sampler import KINDS, NEEDS, PROVIDES, Assigned, Sampler, SamplerSpec
 from ppl.lowering.density import density_of
@@ -22,7 +23,10 @@ _NOUNS = {
 
 
 def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) -> list[Assigned]:
-    """Blocks that cover some latent variables (by default, all). Those that `spec` leaves out get the default."""
+    """Blocks that cover some latent variables (by default, all). Those that `spec` leaves out get the default.
+
+    A default can be two blocks on one variable, which then take turns.
+    """
     names = dict.fromkeys(model.latents if among is None else among)
     kinds = {name: kind_of(model.variables[name]) for name in names}
     blocks: list[Assigned] = []
@@ -85,12 +89,25 @@ def _defaults(space: Space, kinds: Mapping[str, str]) -> list[Assigned]:
             )
         in_normaliser = inside and not inside.isdisjoint(space.moved_by([name]))
         groups.setdefault(("exchange", "") if in_normaliser else (DEFAULTS[kind], kind), []).append(name)
-    blocks = []
+    blocks, mixtures = [], []
     for (choice, _), names in groups.items():
+        mixtures += [name for name in names if choice in ("nuts", "slice") and _has_modes(space, name)]
         rough = _without_gradient(space, names) if choice == "nuts" else []
         blocks += _blocks(space.model, [name for name in names if name not in rough], builtin(choice))
         blocks += _blocks(space.model, rough, builtin("slice")) if rough else []
-    return blocks
+    return blocks + [Assigned((name,), builtin("independence")) for name in mixtures]
+
+
+def _has_modes(space: Space, name: str) -> bool:
+    """Whether a prior is a mixture that can be drawn from. Local moves might never cross between its parts."""
+    dist = space.model.priors[name].dist
+    members = [dist] if dist.event_ndim else dist.family()
+    try:
+        return any(isinstance(member, Mixture | ZeroInflated) for member in members) and bool(
+            space.prior_draw(name)
+        )
+    except ValueError:
+        return False
 
 
 def _without_gradient(space: Space, names: list[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """What a sampler sees: the density of its own block of variables, given the others."""
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,6 +34,9 @@ class Part(NamedTuple):
     shape: Shape  # As held there, which for a simplex is not its own.
     bounds: tuple[float, float]  # Of what is held there: infinite if transformed, 0 to q - 1 for a field.
     on_surface: bool  # Whether equations tie the numbers held there, as for an untransformed simplex.
+    events: (
+        int  # Into how many equal pieces the slice falls that are independent under a prior. 1 for a field.
+    )
 
 
 class Pointer(NamedTuple):
@@ -86,7 +90,13 @@ class Target(Record):
             span = slice(ends[raw.op.codes], ends[raw.op.codes] + raw.size)
             ends[raw.op.codes] = span.stop
             tied = name in space.untransformed and space.model.priors[name].dist.support.is_surface(raw.shape)
-            parts.append(Part(name, kind, span, raw.shape, raw.op.bounds, tied))
+            prior = space.working.priors.get(name)
+            events = (
+                prior.node.size // math.prod(prior.shape[len(prior.shape) - prior.dist.event_ndim :])
+                if prior
+                else 1
+            )
+            parts.append(Part(name, kind, span, raw.shape, raw.op.bounds, tied, events))
         return tuple(parts)
 
     @property
@@ -104,7 +114,9 @@ class Target(Record):
         return self._forks[key][1]
 
     def function(self, need: str = "log_density") -> Context | ShardedContext:
-        """The compiled "log_density", "gradient" or "log_likelihood", as a handle for `invoke`."""
+        """The compiled "log_density", "gradient", "log_likelihood" or "prior_draw", as a handle for `invoke`."""
+        if need == "prior_draw":
+            return self._prior_draw
         density = self.replica.density
         return self._function(
             density.split(self.names)[1] if need == "log_likelihood" else density, need == "gradient"

@@ -23,6 +23,7 @@ class Replica:
         self.control = Control() if control is None else control
         self.arrays = {node: aligned_copy(np.asarray(x, float)) for node, x in density.parameters.items()}
         raws = {name: self.space.raw[name] for name in (*order, *self.space.raw)}
+        self.order = list(raws)
         reals, codes = (sum(r.size for r in raws.values() if is_coded(r) == coded) for coded in (False, True))
         boundary = 8 * reals + (-8 * reals % CACHE_LINE if codes else 0)
         self.buffer = aligned(boundary + codes + -codes % 8, np.uint8)

@@ -111,7 +111,7 @@ class Rung(Record):
         restore(self.sweep, data)
 
     def _reference_block(self) -> list[Assigned]:
-        return [Assigned(tuple(name for names, _ in self.assigned for name in names), _Reference(self.path))]
+        return [Assigned(tuple(self.replica.order), _Reference(self.path))]
 
     @functools.cached_property
     def _redrawing(self) -> Sweep:

@@ -153,9 +153,6 @@ def test_ranks_are_uniform(row):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::ppl.SamplingWarning")
-@pytest.mark.xfail(
-    reason="The default samplers' moves are local, and do not cross the gap from 0 to about 40."
-)
 def test_a_prior_with_distant_modes():
     assert calibration(ppl.ZeroInflatedPoisson(0.5, 40)) > LEVEL
 
