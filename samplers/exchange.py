@@ -1,11 +1,14 @@
 """The exchange algorithm (Murray, Ghahramani and MacKay, 2006), for variables on which a field's Z depends.
 
 A proposal comes with an auxiliary field, drawn from the field's own law at the proposed values. The ratio
-of that field's weights under the old and the new values takes the place of the ratio of the two Z.
+of that field's weights under the old and the new values takes the place of the ratio of the two Z. The
+auxiliary field comes from a Markov chain that starts at the current field, as in double Metropolis-Hastings
+(Liang, 2010). That is exact only if the chain forgets its start, so pilot runs measure how long it must be.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -13,13 +16,14 @@ from typing import Any
 import numpy as np
 
 from ppl import plugin
-from ppl.diagnostics import ess
-from ppl.plugin import OK, Array, Kernel, Sampler, State, Stream, Target, copy_all, inline
+from ppl.diagnostics import SamplingWarning
+from ppl.plugin import OK, Array, Kernel, Record, Sampler, Stream, Target, copy_all, inline
 from ppl.plugin.auxiliary import Auxiliary
-from ppl.plugin.chains import Chain, Plan, plan
+from ppl.plugin.chains import Chain, Pilot, Plan, plan, spread_out
 from ppl.plugin.lowlevel import invoke, new_stream
 from ppl.samplers.adaptation.directions import Directions, displace, new_directions, turn, turning_points
 from ppl.samplers.adaptation.history import remember
+from ppl.samplers.adaptation.jumps import Regions
 from ppl.samplers.discrete.field import FieldSampler
 
 TARGET_ACCEPT = 0.35
@@ -27,17 +31,36 @@ FEWEST_PROPOSALS = 3
 """In an iteration. With fewer, a single parameter lags behind the hidden field that it follows."""
 FIRST_SWEEPS, FEWEST_SWEEPS = 16, 8
 SHORTEST_WARMUP = 20
-MEMORIES = 3
-"""Sweeps for each unit of the autocorrelation time. That is twice the time in which a memory falls by e, so
+AUTOCORRELATION_TIMES = 3
+"""The auxiliary field's sweeps, in integrated autocorrelation times. In each, a correlation falls by e^2. So
 about e^-6 of the start remains, and the posterior's variance is too large by that share."""
-PILOT_TIMES = 16
-"""How many autocorrelation times the second half of a pilot run must span."""
-SHORTEST_PILOT = 128
-"""Sweeps in that half. The mean of fewer strays so far that good runs may never seem to settle on it."""
 RESTARTS = 16
-"""Pilot runs from the current field. Their mean then strays by a quarter of a standard deviation."""
-PART = 32
-"""Pilot sweeps between returns to Python, which sees Ctrl-C only then."""
+"""Pilot runs from the current field. The error of their mean is a quarter of a standard deviation."""
+PILOTS = 7
+"""At how many of the values that the chains visited the sweeps are measured."""
+RESERVOIR = 128
+NEGLIGIBLE, NOTICEABLE = 0.005, 0.02
+"""Shares of the draws: below the first they get no pilot, and above the second they get one after the run."""
+
+
+class ExchangeState(Record):
+    position: Array
+    previous: Array
+    proposal: Array
+    is_integer: Array
+    regions: Regions[Directions]
+    auxiliary: Auxiliary
+    auxiliary_sweeps: int
+    pilot_stream: Array
+    reservoir: Array
+    """A uniform sample of the positions of the last `seen` iterations (Vitter, 1985). It steers no draw."""
+    seen: int = 0
+    measured: Array
+    """The range of each element over the positions that the last pilots stood for, as rows (low, high)."""
+    acceptance_rate: float = 0.0
+
+    def visited(self) -> Array:
+        return np.vstack([self.reservoir[: self.seen], self.position])
 
 
 @dataclass(frozen=True)
@@ -64,25 +87,24 @@ class Exchange(Sampler):
             if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
                 raise ValueError(f"Exchange's {name} must be a whole number of at least 1, not {value!r}.")
 
-    def init(self, target: Target, position: Array, rng: np.random.Generator) -> State:
-        auxiliary = Auxiliary(target, FieldSampler(cluster=True), rng)
-        whole = np.zeros(target.dim, bool)
+    def init(self, target: Target, position: Array, rng: np.random.Generator) -> ExchangeState:
+        is_integer = np.zeros(target.dim, bool)
         for part in target.parts:
-            whole[part.slice] = part.kind != "continuous"
-        return dict(
-            regions=new_directions(Directions, target, turning=not whole.any()),
+            is_integer[part.slice] = part.kind != "continuous"
+        return ExchangeState(
             position=position,
             previous=position.copy(),
             proposal=position.copy(),
-            whole=whole,
-            auxiliary={
-                name: getattr(auxiliary, name) for name in ("sweep", "density", "parameters", "fields")
-            },
+            is_integer=is_integer,
+            regions=new_directions(Directions, target, turning=not is_integer.any()),
+            auxiliary=Auxiliary(target, FieldSampler(cluster=True), rng),
             auxiliary_sweeps=int(self.sweeps or min(FIRST_SWEEPS, self.max_sweeps)),
             pilot_stream=new_stream(np.random.SeedSequence(rng.integers(2**63, size=2).tolist())),
+            reservoir=np.zeros((0 if self.sweeps else RESERVOIR, target.dim)),
+            measured=np.zeros((2, target.dim)),
         )
 
-    def kernel(self, target: Target, state: State) -> Kernel:
+    def kernel(self, target: Target, state: ExchangeState) -> Kernel:
         return exchange
 
     def warmup(self, target: Target) -> int:
@@ -91,7 +113,9 @@ class Exchange(Sampler):
     def windows(self, target: Target, length: int) -> list[int]:
         return [*turning_points(length * 3 // 4), length // 2]
 
-    def adapt(self, targets: Sequence[Target], states: Sequence[State], done: int, length: int) -> None:
+    def adapt(
+        self, targets: Sequence[Target], states: Sequence[ExchangeState], done: int, length: int
+    ) -> None:
         if self.sweeps is None and length < SHORTEST_WARMUP:
             raise ValueError(
                 f"Exchange needs a warm-up of at least {SHORTEST_WARMUP} iterations, to learn how long the "
@@ -99,131 +123,148 @@ class Exchange(Sampler):
             )
         ends = turning_points(length * 3 // 4)
         if ends and done in (0, *ends):
-            turn([state["regions"] for state in states], ends, done)
-        if self.sweeps is None and done in (length // 2, length):
+            turn([state.regions for state in states], ends, done)
+        if self.sweeps is not None or done not in (length // 2, length):
+            return
+        if done < length:
             # Halfway the chains may still be far out, where slow mixing is no reason to refuse.
-            most = self.max_sweeps if done == length else min(self.max_sweeps, 4 * FIRST_SWEEPS)
-            needed = [_sweeps_needed(target, state, most) for target, state in zip(targets, states)]
-            if done == length and max(needed) > most:
-                raise ValueError(_refusal(targets[needed.index(max(needed))], states[0], most))
-            earlier = states[0]["auxiliary_sweeps"] if done == length else 0
-            for state in states:
-                state["auxiliary_sweeps"] = min(max(*needed, earlier, FEWEST_SWEEPS), most)
-
-    def report(self, targets: Sequence[Target], states: Sequence[State]) -> Mapping[str, Any]:
-        paths = [report["path"] for report in plugin.reports([states[0]["auxiliary"]["sweep"]])]
-        return {"auxiliary_sweeps": states[0]["auxiliary_sweeps"], "auxiliary_path": "; ".join(paths)}
-
-
-def _refusal(target: Target, state: State, most: int) -> str:
-    values = target.constrain(target.position)
-    at = ", ".join(f"{name} = {np.array2string(x, precision=3, threshold=6)}" for name, x in values.items())
-    fields = ", ".join(repr(own.names[0]) for own in state["auxiliary"]["sweep"].targets)
-    return (
-        f"Exchange cannot account for Z: at {at}, the law of {fields} alone does not forget its start within "
-        f"{most} sweeps, so the posterior would be wrong. Give a prior that keeps away from such values, or "
-        "allow more with Exchange(max_sweeps=)."
-    )
-
-
-def _sweeps_needed(target: Target, state: State, most: int) -> int:
-    """How long the auxiliary field takes to forget the current one; more than `most` if it is not seen to."""
-    pilot = _Pilot(target, state)
-    order, noise = pilot.extremes()
-    # Runs from the current field, order and noise must come to agree: one run would not show that it is stuck.
-    for series in pilot.runs([pilot.current, order, noise], PILOT_TIMES * max(2 * most / MEMORIES, 16)):
-        late = series[:, series.shape[1] // 2 :]
-        with np.errstate(invalid="ignore"):  # A statistic that is constant but for rounding tells nothing.
-            varies = np.ptp(late, axis=(0, 1)) > 1e-9 * np.maximum(np.abs(late).max((0, 1)), 1)
-        late = late[..., varies]
-        time = np.nanmax(len(late) * late.shape[1] / ess(late, "mean"), initial=1)
-        trapped = noise is pilot.current and not varies.any()  # By a constraint that no move gets round.
-        if late.shape[1] >= max(PILOT_TIMES * time, SHORTEST_PILOT) and not trapped:
-            break
-    else:
-        return most + 1
-    # A real picture is no typical draw. Runs from it swing far out before they settle, on a time of their own.
-    for series in pilot.runs([pilot.current] * RESTARTS, most):
-        away = np.abs(series[..., varies].mean(0) - late.mean((0, 1))) > late.std((0, 1))
-        settled = int(np.flatnonzero(away.any(1)).max(initial=-1)) + 1
-        if series.shape[1] >= 2 * max(settled, time):
-            return settled + max(settled, math.ceil(MEMORIES * time))
-    return most + 1
-
-
-class _Pilot:
-    """Runs of the auxiliary field at a chain's values, that record what a move in each direction would weigh."""
-
-    def __init__(self, target: Target, state: State) -> None:
-        self.state, self.auxiliary, position = state, state["auxiliary"], target.position
-        (region,) = state["regions"].all
-        steps = region.directions if region.directions.size else np.eye(target.dim)
-        steps = np.where(state["whole"], steps, steps * region.spreads[:, None])
-        steps *= np.where([[target.log_density(position + step) > -np.inf] for step in steps], 1, -1)
-        self.points = np.vstack([position + steps, position])
-        self.auxiliary["parameters"]()
-        self.auxiliary["fields"]()
-        self.codes: Array = self.auxiliary["sweep"].replica.codes
-        self.current = self.codes.copy()
-
-    def extremes(self) -> Iterator[Array]:
-        """One value everywhere, and noise; or the current field in place of either that is forbidden."""
-        rng = np.random.default_rng(self.state["pilot_stream"])
-        for noisy in (False, True):
-            for own in self.auxiliary["sweep"].targets:
-                own.position[:] = rng.integers(own.parts[0].bounds[1] + 1, size=own.dim) if noisy else 0
-            yield self.codes.copy() if self.auxiliary["density"]() > -np.inf else self.current
-
-    def runs(self, starts: Sequence[Array], longest: float) -> Iterator[Array]:
-        """The runs so far, as (run, step, direction). They double in length until they reach `longest`."""
-        fields, series = [start.copy() for start in starts], np.zeros((len(starts), 0, self.points.shape[1]))
-        chain, position = Chain(self.auxiliary["sweep"], self.state["pilot_stream"]), self.state["position"]
-        while series.shape[1] < longest:
-            new = np.zeros((len(fields), max(series.shape[1], PART), series.shape[2]))
-            for field, rows in zip(fields, new):
-                self.codes[:] = field
-                recording = _Recording(
-                    density=self.auxiliary["density"],
-                    parameters=self.auxiliary["parameters"],
-                    position=position,
-                    points=self.points,
-                    rows=rows,
+            most = min(self.max_sweeps, 4 * FIRST_SWEEPS)
+            needed, _ = _most_needed(targets, states, [state.position[None] for state in states], 2, most)
+            needed = min(needed, most)
+        else:
+            visited = [state.visited() for state in states]
+            needed, where = _most_needed(targets, states, visited, PILOTS, self.max_sweeps)
+            if needed > self.max_sweeps:
+                raise ValueError(
+                    f"Exchange cannot account for Z: {where} does not forget its start within {self.max_sweeps} "
+                    "sweeps, so the posterior would be wrong. Give a prior that keeps away from such values, "
+                    "or allow more with Exchange(max_sweeps=)."
                 )
-                recorded = Plan(after=[plan.hook(_record, recording)])
-                for _ in range(len(rows) // PART):
-                    chain.run(PART, recorded, changed=True)
-                field[:] = self.codes
-            yield (series := np.concatenate([series, new], axis=1))
+            # With fewer sweeps than so far, the chains could get to values that these pilots have not seen.
+            needed = max(needed, states[0].auxiliary_sweeps)
+            for state in states:
+                state.measured[:] = np.quantile(np.vstack(visited), (NEGLIGIBLE, 1 - NEGLIGIBLE), axis=0)
+        for state in states:
+            state.auxiliary_sweeps, state.seen = int(min(max(needed, FEWEST_SWEEPS), self.max_sweeps)), 0
+
+    def report(self, targets: Sequence[Target], states: Sequence[ExchangeState]) -> Mapping[str, Any]:
+        if self.sweeps is None:
+            self._check_kept_draws(targets, states)
+        paths = [report["path"] for report in plugin.reports([states[0].auxiliary.sweep])]
+        return {"auxiliary_sweeps": states[0].auxiliary_sweeps, "auxiliary_path": "; ".join(paths)}
+
+    def _check_kept_draws(self, targets: Sequence[Target], states: Sequence[ExchangeState]) -> None:
+        """Warn if the kept draws went where warm-up did not, and had too few sweeps there.
+
+        Too few sweeps flatten the likelihood, so the chains visit such values too often rather than too seldom.
+        """
+        visited, (low, high) = [state.visited() for state in states], states[0].measured
+        beyond = [np.hstack([points < low, points > high]) for points in visited]
+        if np.vstack(beyond).mean(0).max() < NOTICEABLE:
+            return
+        outside = [points[flags.any(1)] for points, flags in zip(visited, beyond)]
+        share, used = sum(map(len, outside)) / sum(map(len, visited)), states[0].auxiliary_sweeps
+        needed, where = _most_needed(targets, states, outside, 3, self.max_sweeps, share)
+        if needed > 2 * used:  # Else at most e^-3 of the start remains, and the measure is no more precise.
+            count = f"about {needed:.0f}" if needed <= self.max_sweeps else f"over {self.max_sweeps}"
+            warnings.warn(
+                f"The posterior may be wrong: {share:.0%} of the draws lie beyond those of the warm-up, and "
+                f"{where} needs {count} sweeps to forget its start, where Exchange made {used}. Give a longer "
+                "warmup=, more with Exchange(sweeps=), or a prior that keeps away from such values.",
+                SamplingWarning,
+                stacklevel=2,
+            )
+
+
+def _most_needed(
+    targets: Sequence[Target],
+    states: Sequence[ExchangeState],
+    visited: Sequence[Array],
+    pilots: int,
+    most: int,
+    share: float = 1.0,
+) -> tuple[float, str]:
+    """The most sweeps that pilots among each chain's `visited` positions call for, and a phrase for where.
+
+    The positions stand for this `share` of the draws.
+    """
+    points, owners = np.vstack(visited), np.repeat(range(len(visited)), list(map(len, visited)))
+    worst, at = 0.0, 0
+    for row, own_share in spread_out(points, pilots).items():
+        if share * own_share >= NEGLIGIBLE and worst <= most:
+            needed = _sweeps_needed(targets[owners[row]], states[owners[row]], points[row], most)
+            worst, at = max((worst, at), (needed, row))
+    values = targets[owners[at]].constrain(points[at])
+    shown = ", ".join(
+        f"{name} = {np.array2string(x, precision=3, threshold=6)}" for name, x in values.items()
+    )
+    return worst, f"at {shown}, the law of {', '.join(map(repr, states[0].auxiliary.names))} alone"
+
+
+def _sweeps_needed(target: Target, state: ExchangeState, point: Array, most: int) -> float:
+    """How long the auxiliary field takes to forget the current one at a position; infinite if it is not seen to."""
+    pilot = _pilot_at(target, state, point)
+    current = state.auxiliary.sweep.replica.codes.copy()
+    noise = pilot.noise()
+    noise = current.copy() if noise is None else noise
+    longest = 32 * max(most / AUTOCORRELATION_TIMES, 8)
+    if (found := pilot.equilibrate([current.copy(), pilot.ordered(noise), noise], longest)) is None:
+        return math.inf
+    # Real data are not a typical draw of the law, so runs from them can take much longer to reach equilibrium.
+    for series in pilot.runs([current.copy() for _ in range(RESTARTS)], most):
+        settled = _settling_time((series - found.mean) / found.sd)
+        if series.shape[1] >= 2 * max(settled, found.time):
+            return settled + max(settled, math.ceil(AUTOCORRELATION_TIMES * found.time))
+    return math.inf
+
+
+def _settling_time(offsets: Array) -> int:
+    """The sweeps until the mean over runs of (run, sweep, statistic) is within 1 of zero, and stays there.
+
+    A single run cannot take it away again, since in equilibrium too a run is now and then on a rare excursion.
+    """
+    total, farthest = offsets.sum(0), np.take_along_axis(offsets, np.abs(offsets).argmax(0)[None], 0)[0]
+    start = np.flatnonzero((np.abs(total - farthest) > len(offsets) - 1).any(1)).max(initial=-1) + 1
+    within = (np.abs(total[start:]) <= len(offsets)).all(1)
+    return int(start + np.append(within, True).argmax())
+
+
+def _pilot_at(target: Target, state: ExchangeState, point: Array) -> Pilot:
+    """Its statistics are the auxiliary field's part in the log acceptance ratio of a move along each direction."""
+    auxiliary, (region,), own = state.auxiliary, state.regions.all, state.position.copy()
+    steps = region.directions if region.directions.size else np.eye(target.dim)
+    steps = np.where(state.is_integer, steps, steps * region.spreads[:, None])
+    steps *= np.where([[target.log_density(point + step) > -np.inf] for step in steps], 1, -1)
+    weights, actions = np.zeros(len(steps) + 1), []
+    try:
+        for k, moved in enumerate([*point + steps, point]):  # The point comes last, for the next sweep.
+            state.position[:] = moved
+            auxiliary.follow()
+            actions += [plan.load(auxiliary.parameters).at(auxiliary.parameters.copy())]
+            actions += [plan.value(auxiliary.log_density).at(weights[k:])]
+    finally:
+        state.position[:] = own
+    chain, store = Chain(auxiliary.sweep, state.pilot_stream), plan.copy(weights)
+    recording = Plan(after=[*actions, store])
+
+    def trace(_: int, count: int) -> Array:
+        store.along(rows := np.zeros((count, len(weights))))
+        chain.run(count, recording, changed=True)
+        return rows[:, :-1] - rows[:, -1:]
+
+    return Pilot([chain], trace, auxiliary.log_density, np.random.default_rng(state.pilot_stream))
 
 
 @inline
-def _weight_at(density: plugin.Handle, parameters: plugin.Copies, position: Array, point: Array) -> float:
+def _weight_at(auxiliary: Auxiliary, position: Array, point: Array) -> float:
     """Move the block to a point, and return the auxiliary field's log-weight there."""
     for i in range(position.size):
         position[i] = point[i]
-    copy_all(parameters)
-    return invoke(density, 0, 0)
+    invoke(auxiliary.read_parameters, 0, auxiliary.parameters)
+    return invoke(auxiliary.density, 0, 0)
 
 
-class _Recording(plugin.Record):
-    density: plugin.Handle
-    parameters: plugin.Copies
-    position: Array
-    points: Array
-    rows: Array
-    step: int = 0
-
-
-def _record(own: _Recording) -> int:
-    """The last of the points is the block's own value."""
-    here = invoke(own.density, 0, 0)
-    for k in range(len(own.points)):
-        own.rows[own.step, k] = _weight_at(own.density, own.parameters, own.position, own.points[k]) - here
-    own.step += 1
-    return OK
-
-
-def exchange(state: Any, target: Any, rng: Stream) -> int:
+def exchange(state: ExchangeState, target: Target, rng: Stream) -> int:
     auxiliary, position, previous, proposal = state.auxiliary, state.position, state.previous, state.proposal
     current, state.acceptance_rate = plugin.log_density(target, position), 0.0
     region, proposals = state.regions.all[0], max(target.dim, FEWEST_PROPOSALS)
@@ -232,31 +273,36 @@ def exchange(state: Any, target: Any, rng: Stream) -> int:
         for i in range(target.dim):
             previous[i] = proposal[i] = position[i]
         distance = region.spreads[direction] * plugin.normal(rng)
-        if state.whole[direction]:
+        if state.is_integer[direction]:
             distance = np.trunc(distance) + math.copysign(1.0, distance)
         displace(region, position, direction, distance, proposal)
-        proposed, change = plugin.log_density(target, proposal), -math.inf
+        proposed, log_ratio = plugin.log_density(target, proposal), -math.inf
         if proposed > -math.inf:
             copy_all(auxiliary.fields)
-            _weight_at(auxiliary.density, auxiliary.parameters, position, proposal)
+            _weight_at(auxiliary, position, proposal)
             for sweep in range(state.auxiliary_sweeps):
                 if plugin.stopped(target):
                     return OK
                 if plugin.advance(auxiliary.sweep, rng, False, sweep == 0) != OK:
                     return 0
-            change = proposed - current - invoke(auxiliary.density, 0, 0)
-            change += _weight_at(auxiliary.density, auxiliary.parameters, position, previous)
-        accepted, rate = plugin.metropolis(change, rng)
+            log_ratio = proposed - current - invoke(auxiliary.density, 0, 0)
+            log_ratio += _weight_at(auxiliary, position, previous)
+        accepted, rate = plugin.metropolis(log_ratio, rng)
         if accepted:
             current = proposed
             for i in range(target.dim):
                 position[i] = proposal[i]
         state.acceptance_rate += rate / proposals
-        if target.tune:
-            gain = 1 / math.sqrt(1 + region.sweeps / 2)
-            region.spreads[direction] *= math.exp(gain * (rate - TARGET_ACCEPT))
+        if target.tune:  # A Robbins-Monro step.
+            learning_rate = 1 / math.sqrt(1 + region.sweeps / 2)
+            region.spreads[direction] *= math.exp(learning_rate * (rate - TARGET_ACCEPT))
     if target.tune:
         region.sweeps += 1
         # Without Z the chains cannot be ranked, so all are given the same log-density.
         remember(state.regions.history, position, 0, 0.0, 0)
+    row = state.seen if state.seen < RESERVOIR else int(plugin.uniform(state.pilot_stream) * (state.seen + 1))
+    if row < len(state.reservoir):
+        for i in range(target.dim):
+            state.reservoir[row, i] = position[i]
+    state.seen += 1
     return OK

@@ -1,32 +1,39 @@
 """Copies of the fields whose Z depends on a block, under their own law: the energies alone, with no data."""
 
-import dataclasses
-from collections.abc import Iterable
-
 import numpy as np
 
+from ppl.compiler.program import Program
 from ppl.engine.sampler import Assigned, Sampler
 from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
-from ppl.expressions.graph.node import inputs_of, value_of
-from ppl.lowering.density import Density
-from ppl.lowering.space import space_of
+from ppl.expressions.graph import movement
+from ppl.expressions.graph.node import value_of
+from ppl.lowering.density import Density, density_of
+from ppl.lowering.space import Space, space_of
 from ppl.modeling.joint import Model
+from ppl.modeling.submodels import fields_alone
 from ppl.modeling.variables import Normaliser
+from ppl.native.memory import Array, address_of
+from ppl.native.record import Handle, Record
 from ppl.plugin.wrapping import Copies
 
 
-class Auxiliary:
-    """For a sampler that needs "normaliser". All four attributes are handles for a kernel.
+class Auxiliary(Record):
+    """For a sampler that needs "normaliser"."""
 
-    `advance(sweep)` moves the copies, and `invoke(density)` is their log-density but for Z, at the values
-    that the last `copy_all(parameters)` took from the chain. `copy_all(fields)` sets them to the chain's
-    own fields, observed or not.
-    """
+    sweep: Sweep
+    """`advance` it to move the copies."""
+    density: Handle
+    """`invoke(density, 0, 0)` is their log-density but for Z, at `parameters`."""
+    parameters: Array
+    read_parameters: Handle
+    """`invoke(read_parameters, 0, parameters)` takes the values of the energies' parameters from the chain."""
+    fields: Copies
+    """`copy_all(fields)` sets the copies to the chain's own fields, observed or not."""
 
     def __init__(self, target: Target, sampler: Sampler, rng: np.random.Generator) -> None:
-        replica, model = target.replica, target.replica.space.model
-        moved = set(replica.space.moved_by(target.names))
+        replica, space, model = target.replica, target.replica.space, target.replica.space.model
+        moved = set(space.moved_by(target.names))
         groups = tuple(group for group in model.normalisers if not moved.isdisjoint(group.latents))
         if not groups:
             raise ValueError(
@@ -36,33 +43,37 @@ class Auxiliary:
         for group in groups:
             _require_observations(model, group)
         self.names = [name for group in groups for name in group.fields]
-        density = replica.density.cached(("own law", groups), lambda: _own_law(replica.density, groups))
-        self.sweep = Sweep(density, [Assigned((name,), sampler) for name in self.names], replica.control)
-        own, used = self.sweep.replica, set(inputs_of(density.terms))
-        priors = [name for name, raw in own.space.raw.items() if raw in used and name not in self.names]
-        self.parameters = Copies((own[name], replica[name]) for name in priors)
-        self.fields = Copies(
-            (
-                own[name],
-                replica[name]
-                if name in replica.space.raw
-                else model.fields[name].support.encode(value_of(model.observed[name])),
-            )
-            for name in self.names
+        density, parameters = model.cached(("auxiliary", space, groups), lambda: _lower(space, groups))
+        sweep = Sweep(density, [Assigned((name,), sampler) for name in self.names], replica.control)
+
+        def codes(name: str) -> Array:
+            field = model.fields[name]
+            return replica[name] if field.data is None else field.support.encode(value_of(field.data))
+
+        self._read, self.log_density = replica.bind(parameters), sweep.replica.bind(density.total())
+        super().__init__(
+            sweep=sweep,
+            density=self.log_density,
+            parameters=sweep.replica.reals,
+            read_parameters=self._read,
+            fields=Copies((sweep.replica[name], codes(name)) for name in self.names),
         )
-        self.parameters()
+        self.follow()
+        sweep.start(rng)
+
+    def follow(self) -> None:
+        """From Python, take both the parameters and the fields from the chain."""
+        self._read(0, address_of(self.parameters))
         self.fields()
-        self.density = own.bind(density.total())
-        self.sweep.start(rng)
 
 
-def _own_law(density: Density, groups: Iterable[Normaliser]) -> Density:
-    model = density.space.model
-    freed = {name: dataclasses.replace(model.fields[name], data=None) for g in groups for name in g.fields}
-    space = space_of(
-        Model(model.name, {**model.variables, **freed}, model.dimensions), density.space.untransformed
-    )
-    return Density(space, [term for g in groups for name in g.energies for term in space.terms[name]])
+def _lower(space: Space, groups: tuple[Normaliser, ...]) -> tuple[Density, Program]:
+    """The density of the fields alone, and a program that writes its parameters from a chain's raw values."""
+    names = list(dict.fromkeys(name for group in groups for name in group.latents))
+    fields, energies = [n for g in groups for n in g.fields], [n for g in groups for n in g.energies]
+    density = density_of(space_of(fields_alone(space.model, fields, energies, names), names))
+    values = [movement.reshape(space.values[name], (space.values[name].size,)) for name in names]
+    return density, Program(vector=movement.concatenate(values))
 
 
 def _require_observations(model: Model, group: Normaliser) -> None:

@@ -2,4 +2,5 @@
 
 from ppl.engine import plan
 from ppl.engine.chain import Chain, warm_up
+from ppl.engine.pilot import Pilot, spread_out
 from ppl.engine.plan import Plan

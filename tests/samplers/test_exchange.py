@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 import ppl
-from ppl.samplers import Exchange
+from ppl.samplers import Exchange, FieldSampler
 
 QUIET = dict(seed=1, progress=False, chains=2)
 
@@ -152,6 +152,59 @@ def test_a_law_that_nothing_mixes_is_refused():
 
     with pytest.raises(ValueError, match=r"at beta = 6.*'x' alone does not forget its start within 1000"):
         ppl.sample(glass(), warmup=40, **QUIET)
+
+
+@ppl.model
+def mean_field(n, prior):
+    """Half the sites are occupied. Near beta = 1 there is a first-order transition, to nearly all of them."""
+    x = ppl.field("x", ppl.Graph(n), values=(0, 1), observed=np.arange(n) % 2)
+    ppl.energy("H", -reward(x.sum(), n), beta=ppl.prior("beta", prior()))
+
+
+def reward(total, n):
+    return np.maximum(total - 0.7 * n, 0) ** 2 * 7.5 / n
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_posterior_whose_tail_crosses_a_transition(seed):
+    """Most draws are where a few sweeps are enough, and so are the chains at the end of most warm-ups."""
+    model, totals, grid = mean_field(14, lambda: ppl.Uniform(0, 2)), np.arange(15), np.linspace(0, 2, 1001)
+    exact = -special.logsumexp(stats.binom(14, 0.5).logpmf(totals) + np.outer(grid, reward(totals, 14)), 1)
+    assert_moments(ppl.sample(model, draws=2500, **QUIET | {"seed": seed}), "beta", grid, exact)
+    with pytest.raises(AssertionError):
+        assert_moments(ppl.sample(model, Exchange(sweeps=8), draws=2500, **QUIET), "beta", grid, exact)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_tail_across_a_strong_transition_is_refused(seed):
+    with pytest.raises(ValueError, match=r"at beta = (0\.9|1\.).*does not forget its start"):
+        ppl.sample(mean_field(60, lambda: ppl.Uniform(0, 1.2)), **QUIET | {"seed": seed})
+
+
+def test_slower_values_that_are_first_reached_after_warm_up_are_reported():
+    model = mean_field(60, lambda: ppl.Normal(ppl.prior("centre", ppl.Uniform(0, 1.3)), 0.02))
+    with pytest.warns(ppl.SamplingWarning) as heard:
+        ppl.sample(model, warmup=40, draws=10000, init={"centre": 0.1, "beta": 0.1}, **QUIET)
+    assert any("beyond those of the warm-up" in str(warning.message) for warning in heard)
+
+
+def fail_later(state, target, rng):
+    for i in range(target.dim):
+        state.position[i] = ppl.plugin.below(rng, 2)
+    state.left -= 1
+    return ppl.plugin.OK if state.left > 0 else 0
+
+
+@pytest.mark.parametrize(
+    ("survives", "culprit"), [(0, "Exchange"), (500, "FieldSampler")], ids=["step", "pilot"]
+)
+def test_an_auxiliary_kernel_that_fails_is_an_error(survives, culprit, monkeypatch):
+    """Ten iterations take 480 sweeps at most, and then the first pilot runs."""
+    monkeypatch.setattr(FieldSampler, "provides", frozenset())
+    monkeypatch.setattr(FieldSampler, "init", lambda _, target, x, rng: {"position": x, "left": survives})
+    monkeypatch.setattr(FieldSampler, "kernel", lambda *_: fail_later)
+    with pytest.raises(RuntimeError, match=f"{culprit}.*did not return OK"):
+        ppl.sample(observed(TORUS, PICTURE, ppl.Gamma(2, 3)), warmup=20, **QUIET)
 
 
 def test_a_field_without_data_is_refused():
