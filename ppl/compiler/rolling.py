@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.movement import Accumulate, Deposit, Indexed, Read, Strided
 from ppl.expressions.graph.node import Const, Input, Node, const, value_of, walk
-from ppl.expressions.graph.sums import Piece
+from ppl.expressions.graph.sums import WeightedTerm
 
 FEWEST = 16
 DEEPEST = 40
@@ -29,19 +29,19 @@ def warn_of_long_recurrence(roots: Iterable[Node]) -> None:
         )
 
 
-def rolled_pieces(pieces: Iterable[Piece]) -> list[Piece]:
+def rolled_terms(weighted_terms: Iterable[WeightedTerm]) -> list[WeightedTerm]:
     """The same sum, with many scalar terms of one form as one array."""
-    pieces = list(pieces)
-    scalars = [piece for piece in pieces if not piece.values.shape and not piece.values.constant]
+    weighted_terms = list(weighted_terms)
+    scalars = [term for term in weighted_terms if not term.values.shape and not term.values.constant]
     if len(scalars) < FEWEST:
-        return pieces
-    result = [piece for piece in pieces if piece.values.shape or piece.values.constant]
-    terms = [ops.multiply(*piece) for piece in scalars]
+        return weighted_terms
+    result = [term for term in weighted_terms if term.values.shape or term.values.constant]
+    terms = [ops.multiply(*term) for term in scalars]
     for members in _alike(terms):
         if len(members) < FEWEST:
             result += [scalars[k] for k in members]
         else:
-            result.append(Piece(const(1), _array([terms[k] for k in members])))
+            result.append(WeightedTerm(const(1), _array([terms[k] for k in members])))
     return result
 
 

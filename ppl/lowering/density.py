@@ -13,7 +13,7 @@ from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.gradient import gradient
 from ppl.expressions.graph.node import Input, Node, dependents, is_coded, substitute, walk
 from ppl.expressions.graph.routines import Routine
-from ppl.expressions.graph.sums import Piece
+from ppl.expressions.graph.sums import WeightedTerm
 from ppl.expressions.random import STREAM
 from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.lowering.space import Space
@@ -44,24 +44,24 @@ class Density:
         return self.space.model.cached((self, key), build)
 
     @functools.cached_property
-    def pieces(self) -> list[Piece]:
-        return sums.pieces(self.terms)
+    def weighted_terms(self) -> list[WeightedTerm]:
+        return sums.weighted_terms(self.terms)
 
     @functools.cached_property
     def _graph(self) -> list[Node]:
-        return walk(node for piece in self.pieces for node in piece)
+        return walk(node for weighted in self.weighted_terms for node in weighted)
 
     @functools.cached_property
     def fallible(self) -> bool:
         """Whether it has a routine, such as a solver, whose failures are counted."""
         return any(isinstance(node.op, Routine) and node.op.fallible for node in self._graph)
 
-    def conditional(self, names: Sequence[str]) -> list[Piece]:
-        """The pieces that change with a block. For a block of all variables, all: constants too."""
+    def conditional(self, names: Sequence[str]) -> list[WeightedTerm]:
+        """The terms that change with a block. For a block of all variables, all: constants too."""
         if len(names) == len(self.space.raw):
-            return self.pieces
+            return self.weighted_terms
         moving = dependents(self._graph, [self.space.raw[name] for name in names])
-        return [piece for piece in self.pieces if not moving.isdisjoint(piece)]
+        return [weighted for weighted in self.weighted_terms if not moving.isdisjoint(weighted)]
 
     def split(self, names: tuple[str, ...]) -> tuple["Density", "Density"]:
         """The priors of a block, and the rest."""
@@ -99,15 +99,15 @@ class Density:
             start += raw.size
         return position, substitute(nodes, parts, rolled)
 
-    def summed(self, pieces: Sequence[Piece]) -> Node:
-        """The sum of some pieces, in the form that is cheapest to evaluate many times."""
+    def summed(self, weighted_terms: Sequence[WeightedTerm]) -> Node:
+        """The sum of some terms, in the form that is cheapest to evaluate many times."""
         return self.cached(
-            ("summed", *pieces),
-            lambda: cheaper_lookups(with_counts(self.space, [sums.total(self._reduced(pieces))])[0]),
+            ("summed", *weighted_terms),
+            lambda: cheaper_lookups(with_counts(self.space, [sums.total(self._reduced(weighted_terms))])[0]),
         )
 
-    def _reduced(self, pieces: Sequence[Piece]) -> list[Piece]:
-        return self.cached(("reduced", *pieces), lambda: reduced(pieces))
+    def _reduced(self, weighted_terms: Sequence[WeightedTerm]) -> list[WeightedTerm]:
+        return self.cached(("reduced", *weighted_terms), lambda: reduced(weighted_terms))
 
     def program(self, names: tuple[str, ...], with_gradient: bool) -> Program:
         """A block's log-density, as a function of its position."""
@@ -121,8 +121,11 @@ class Density:
         """As `program`, but in shards if the sum is long enough to share among threads."""
 
         def cut() -> list[Node]:
-            pieces = self.conditional(names)
-            return [cheaper_lookups(sums.total(part)) for part in shards(pieces, self._reduced(pieces))]
+            weighted_terms = self.conditional(names)
+            return [
+                cheaper_lookups(sums.total(part))
+                for part in shards(weighted_terms, self._reduced(weighted_terms))
+            ]
 
         def build() -> Program | Sharded:
             programs = [
@@ -140,7 +143,7 @@ class Density:
 
     def total(self) -> Program:
         """The whole log-density, at a replica's own values."""
-        return self.cached("total", lambda: Program(value=sums.defined(self.summed(self.pieces))))
+        return self.cached("total", lambda: Program(value=sums.defined(self.summed(self.weighted_terms))))
 
 
 def draw_program(space: Space, draws: Mapping[str, Node], order: Sequence[str]) -> Program:

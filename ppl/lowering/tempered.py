@@ -103,7 +103,7 @@ class Path:
     def log_ratio_program(self) -> Program:
         def build() -> Program:
             parts = self._reference, [term for terms in self._log_ratio.values() for term in terms]
-            reference, ratio = (self.tempered.summed(sums.pieces(own)) for own in parts)
+            reference, ratio = (self.tempered.summed(sums.weighted_terms(own)) for own in parts)
             # A draw with invalid parameters is outside the model, so it has no weight.
             return Program(
                 value=ops.where(ops.less(ops.absolute(reference), np.inf), sums.defined(ratio), -np.inf)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ppl.compiler.program import Context, Program
-from ppl.compiler.rolling import rolled_pieces
+from ppl.compiler.rolling import rolled_terms
 from ppl.distributions.base import describe
 from ppl.expressions.graph import sums
 from ppl.expressions.graph.data import as_array, first
@@ -204,7 +204,7 @@ class Model:
         def build() -> tuple[Context, dict[str, Array]]:
             self.require_data(verb)
             self.require_constant_normaliser(verb)
-            density = sums.total(rolled_pieces(sums.pieces(self.terms.values())))
+            density = sums.total(rolled_terms(sums.weighted_terms(self.terms.values())))
             gradients = gradient(density, [self.variables[name].node for name in names])
             cells = {name: aligned(self.variables[name].shape) for name in self.latents}
             program = Program(value=density, outputs=gradients)

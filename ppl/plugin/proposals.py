@@ -231,7 +231,7 @@ def _possible_moves(target: Target, density: Node, origin: Node, end: Node) -> A
 def _require_reach(target: Target, moves: Any) -> None:
     """Refuse moves that do not connect the states. Terms that involve other variables may allow any state."""
     raw, states = target.replica.space.raw[target.names[0]], _states(target)
-    own = [piece for piece in target.replica.density.conditional(target.names) if inputs_of(piece) == [raw]]
+    own = [term for term in target.replica.density.conditional(target.names) if inputs_of(term) == [raw]]
     (logs,) = evaluate([sums.total(own)], {raw: states}, batched=True)
     try:
         require_connected(moves, np.broadcast_to(logs > -np.inf, len(states)), int(states.min()))

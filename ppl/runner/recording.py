@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl.compiler.program import Context, Program
-from ppl.compiler.rolling import rolled_pieces
+from ppl.compiler.rolling import rolled_terms
 from ppl.engine import plan
 from ppl.engine.chain import Chain
 from ppl.engine.plan import NO_PLAN, Action, Plan
@@ -188,6 +188,6 @@ def _program(density: Density, names: Sequence[str], cached: bool) -> Program:
     space = density.space
     nodes = with_counts(space, [space.recorded(name) for name in names if name != LP])
     if LP in names:  # Always the last.
-        total = _CACHED if cached else density.summed(density.pieces)
-        nodes = [*nodes, ops.add(total, sums.total(rolled_pieces(sums.pieces(space.corrections()))))]
+        total = _CACHED if cached else density.summed(density.weighted_terms)
+        nodes = [*nodes, ops.add(total, sums.total(rolled_terms(sums.weighted_terms(space.corrections()))))]
     return Program(vector=movement.concatenate([*map(flat, nodes)]))

@@ -48,7 +48,7 @@ class Enumeration:
                 f"2^{math.log2(MAX_STATES):g}. Use ppl.sample, or a smaller version of the model."
             )
         self._count = math.prod(len(values) ** raw.size for raw, values in self._ranges.items())
-        density = sums.defined(sums.total(density_of(space).pieces))
+        density = sums.defined(sums.total(density_of(space).weighted_terms))
         if (operations := self._count * _operations([density])) > MAX_OPERATIONS:
             raise ValueError(
                 f"The model's {self._count:,} states would take {operations:.1e} operations, and "

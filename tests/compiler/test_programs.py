@@ -16,7 +16,7 @@ from ppl.compiler.machine import machine_code
 from ppl.compiler.program import Program
 from ppl.expressions.graph.gradient import gradient
 from ppl.expressions.graph.node import Input, Node, evaluate
-from ppl.expressions.graph.sums import pieces, total
+from ppl.expressions.graph.sums import total, weighted_terms
 from ppl.expressions.numpy_api.tensor import Tensor
 
 LENGTHS = (1, 2, 3, 5, 7, 8, 9, 15, 17, 31, 33, 70, 257)
@@ -74,7 +74,7 @@ def test_random_expressions(seed):
     m, n = map(int, rng.choice(LENGTHS, 2))
     arrays = [rng.normal(size=shape) for shape in ((), (n,), (m, n), (m, 1), (2, 1, n))]
     value, inputs = traced(lambda *leaves: random_expression(rng, leaves, 14), *arrays)
-    rearranged = total(pieces([value]))
+    rearranged = total(weighted_terms([value]))
     results = [[node, *gradient(node, list(inputs))] for node in (value, rearranged)]
     assert_compiles_faithfully(results[seed % 2], inputs, rtol=1e-9, atol=1e-10)
     for plain, other in zip(*(evaluate(nodes, inputs) for nodes in results)):

@@ -11,7 +11,7 @@ from ppl.compiler.rows import reduced
 from ppl.compiler.rows.lookups import cheaper_lookups
 from ppl.expressions.graph.gradient import gradient
 from ppl.expressions.graph.node import evaluate
-from ppl.expressions.graph.sums import pieces, total
+from ppl.expressions.graph.sums import total, weighted_terms
 from ppl.lowering.density import density_of
 from ppl.lowering.replica import Replica
 from ppl.lowering.space import space_of
@@ -47,7 +47,7 @@ CASES = {
 def test_rewritten_sum(spelling):
     arrays = rng.normal(size=40), rng.normal(size=9), 0.7, rng.integers(0, 3, N)
     value, inputs = traced(eval(f"lambda a, b, s, z: np.sum({spelling})"), *arrays)
-    rewritten = cheaper_lookups(total(reduced(pieces([value]))))
+    rewritten = cheaper_lookups(total(reduced(weighted_terms([value]))))
     plain, cheap = ([node, *gradient(node, list(inputs)[:3])] for node in (value, rewritten))
     for actual, expected in zip(compiled(cheap, inputs), evaluate(plain, inputs)):
         np.testing.assert_allclose(actual, expected, rtol=1e-10, atol=1e-8)
@@ -58,12 +58,14 @@ def test_rewritten_sum(spelling):
 def test_statistics_are_centred(repeats):
     data = 1e9 + np.tile([0.0, 1.0, 2.0], repeats)
     value, inputs = traced(lambda mu: np.sum((data - mu) ** 2), 1e9 + 1)
-    np.testing.assert_allclose(compiled([total(reduced(pieces([value])))], inputs)[0], 2 * repeats, rtol=1e-6)
+    np.testing.assert_allclose(
+        compiled([total(reduced(weighted_terms([value])))], inputs)[0], 2 * repeats, rtol=1e-6
+    )
 
 
 def test_an_empty_group_adds_nothing_even_if_infinite():
     value, inputs = traced(lambda p: np.sum(count * np.log(p)[g] - p[g]), np.arange(40.0))
-    rewritten = total(reduced(pieces([value])))
+    rewritten = total(reduced(weighted_terms([value])))
     nodes = [[node, *gradient(node, list(inputs))] for node in (value, rewritten)]
     for actual, expected in zip(compiled(nodes[1], inputs), evaluate(nodes[0], inputs)):
         np.testing.assert_allclose(actual, expected, equal_nan=False)

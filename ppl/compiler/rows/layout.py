@@ -8,7 +8,7 @@ from ppl.compiler.cost import operation_count
 from ppl.compiler.rows.table import Groups, Table, group_by
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import Node, const
-from ppl.expressions.graph.sums import Piece
+from ppl.expressions.graph.sums import WeightedTerm
 from ppl.native.memory import Array
 
 LOOKUP_COST = 48
@@ -25,19 +25,19 @@ def distinct_rows(table: Table) -> Groups | None:
     return group_by([*columns, *(key for _, key in table.lookups.values())], table.size, 0.8 * table.size)
 
 
-def rearranged(pieces: list[Piece]) -> list[Piece]:
-    """Pieces of one shape, with the same sum."""
-    table = Table([piece.values for piece in pieces])
+def rearranged(terms: list[WeightedTerm]) -> list[WeightedTerm]:
+    """Terms of one shape, with the same sum."""
+    table = Table([term.values for term in terms])
     if not table.complete:
-        return pieces
+        return terms
     merged = distinct_rows(table)
     rows, weights = (merged.first, merged.sizes) if merged else (np.arange(table.size), np.ones(table.size))
     in_runs = _runs(table, rows, weights) if merged or all(map(table.is_gather, table.lookups)) else None
     if in_runs is None and merged is None:
-        return pieces
+        return terms
     at, weights = in_runs or (table.at(rows), weights)
     weight = const(weights, "float") if (weights != 1).any() else const(1.0)
-    return [Piece(scale, ops.multiply(weight, at(values))) for scale, values in pieces]
+    return [WeightedTerm(scale, ops.multiply(weight, at(values))) for scale, values in terms]
 
 
 def _runs(table: Table, rows: Array, weights: Array) -> tuple[Callable[[Node], Node], Array] | None:

@@ -13,7 +13,7 @@ from ppl.compiler.rows import reduced
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.movement import Accumulate, Matrix, Read, Strided
 from ppl.expressions.graph.node import Const, Input, Node, walk
-from ppl.expressions.graph.sums import Piece
+from ppl.expressions.graph.sums import WeightedTerm
 from ppl.native.jit import c_function
 from ppl.native.memory import Array, address, aligned, copy_bytes
 from ppl.native.record import Handle, Workspace
@@ -27,34 +27,34 @@ FEWEST_COLUMNS = 256
 _PLAIN = (Const, Input, ops.Elementwise, Read, Accumulate)  # A routine would be repeated in each shard.
 
 
-def shards(pieces: Sequence[Piece], cheapest: Sequence[Piece]) -> list[list[Piece]]:
-    """Sums of about equal cost that add up to the pieces, or none if that would not pay.
+def shards(terms: Sequence[WeightedTerm], cheapest: Sequence[WeightedTerm]) -> list[list[WeightedTerm]]:
+    """Sums of about equal cost that add up to the terms, or none if that would not pay.
 
-    `cheapest` is `reduced(pieces)`. Where that cannot be cut, the plain rows are, and each shard is reduced.
+    `cheapest` is `reduced(terms)`. Where that cannot be cut, the plain rows are, and each shard is reduced.
     """
     whole = _cost(cheapest)
-    if whole < 2 * SHARD_COST or not all(isinstance(n.op, _PLAIN) for n in walk(p.values for p in pieces)):
+    if whole < 2 * SHARD_COST or not all(isinstance(n.op, _PLAIN) for n in walk(p.values for p in terms)):
         return []
     count = min(MOST_SHARDS, 2 ** int(math.log2(whole / SHARD_COST)))
     parts = _split(cheapest, count)
     if max(map(_cost, parts)) > 1.2 * whole / count:
-        parts = [reduced(part) for part in _split(pieces, count)]
+        parts = [reduced(part) for part in _split(terms, count)]
     return parts if max(map(_cost, parts)) <= 1.2 * whole / count else []
 
 
-def _cost(pieces: Sequence[Piece]) -> float:
-    return operation_count([node for piece in pieces for node in piece])
+def _cost(terms: Sequence[WeightedTerm]) -> float:
+    return operation_count([node for term in terms for node in term])
 
 
-def _split(pieces: Sequence[Piece], count: int) -> list[list[Piece]]:
-    parts: list[list[Piece]] = [[] for _ in range(count)]
-    for scale, values in pieces:
+def _split(terms: Sequence[WeightedTerm], count: int) -> list[list[WeightedTerm]]:
+    parts: list[list[WeightedTerm]] = [[] for _ in range(count)]
+    for scale, values in terms:
         if values.constant or not values.shape or values.shape[-1] < FEWEST_COLUMNS * count:
-            parts[0].append(Piece(scale, values))
+            parts[0].append(WeightedTerm(scale, values))
             continue
         ends = [values.shape[-1] * k // count // 32 * 32 for k in range(count)] + [values.shape[-1]]
         for part, start, stop in zip(parts, ends, ends[1:]):
-            part.append(Piece(scale, ops.pushed(values, functools.partial(_cut, slice(start, stop)))))
+            part.append(WeightedTerm(scale, ops.pushed(values, functools.partial(_cut, slice(start, stop)))))
     return parts
 
 

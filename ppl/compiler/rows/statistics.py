@@ -13,7 +13,7 @@ from ppl.compiler.rows.table import Table, group_by
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.movement import Read
 from ppl.expressions.graph.node import Node, const, value_of
-from ppl.expressions.graph.sums import LARGEST_HOISTED, Piece
+from ppl.expressions.graph.sums import LARGEST_HOISTED, WeightedTerm
 from ppl.expressions.numpy_api.products import matmul
 from ppl.expressions.numpy_api.reductions import SHORT_AXIS
 from ppl.native.memory import Array
@@ -26,17 +26,17 @@ MOST_GROUP_TERMS = 8
 CHUNK = 1 << 16  # Numbers of a design matrix that are held at once.
 
 
-def sufficient(piece: Piece) -> list[Piece]:
-    """The piece over its statistics, if it has any that are fewer than its rows."""
-    squared = piece.values.op is ops.square
-    root = piece.values.args[0] if squared else piece.values
+def sufficient(weighted: WeightedTerm) -> list[WeightedTerm]:
+    """The term over its statistics, if it has any that are fewer than its rows."""
+    squared = weighted.values.op is ops.square
+    root = weighted.values.args[0] if squared else weighted.values
     table = Table([root])
     with np.errstate(all="ignore"):
         linear = _linear(table, root) if table.complete else None
     if linear is None or not all(np.isfinite(column).all() for column in linear.values()):
-        return [piece]
+        return [weighted]
     parts = _squares(table, linear) if squared else _sum(table, linear)
-    return [piece] if parts is None else [Piece(piece.scale, part) for part in parts]
+    return [weighted] if parts is None else [WeightedTerm(weighted.scale, part) for part in parts]
 
 
 def _linear(table: Table, root: Node) -> Linear | None:

@@ -12,14 +12,14 @@ from ppl.expressions.graph.movement import Accumulate, Matrix, Read, Strided, un
 from ppl.expressions.graph.node import Node, const, is_number, value_of, walk
 
 
-class Piece(NamedTuple):
+class WeightedTerm(NamedTuple):
     """`scale * values.sum()`, for a scalar scale."""
 
     scale: Node
     values: Node
 
 
-def pieces(roots: Iterable[Node]) -> list[Piece]:
+def weighted_terms(roots: Iterable[Node]) -> list[WeightedTerm]:
     """Terms that add up to the sum of all elements of the roots, none a sum or a scalar multiple itself.
 
     `where(valid, a, -inf)` becomes `a` and `where(valid, 0, -inf)`. So where the sum is -inf, the
@@ -45,7 +45,9 @@ def pieces(roots: Iterable[Node]) -> list[Piece]:
                 else:
                     pending.append((ops.multiply(scale, factor), part))
         known.discard(node)
-    return [Piece(add_all(parts), values) for values, parts in found.items() if not is_number(values, 0)]
+    return [
+        WeightedTerm(add_all(parts), values) for values, parts in found.items() if not is_number(values, 0)
+    ]
 
 
 _ONE = const(1)
@@ -122,8 +124,8 @@ def _repeated(node: Node, placement: Strided) -> list[tuple[Node | float, Node]]
     return None if once is node else [(node.size // once.size, once)]
 
 
-def total(terms: Iterable[Piece]) -> Node:
-    """The sum of pieces, as a scalar. Arrays of one shape and scale share one accumulator."""
+def total(terms: Iterable[WeightedTerm]) -> Node:
+    """The sum of terms, as a scalar. Arrays of one shape and scale share one accumulator."""
     groups: dict[tuple[Node, tuple[int, ...]], list[Node]] = defaultdict(list)
     for scale, values in _hoisted(terms):
         if scale.constant and values.shape:
@@ -141,7 +143,7 @@ LARGEST_HOISTED = 1e7
 """A constant term beyond this (log k! of huge counts) stays in the loop, to cancel row by row."""
 
 
-def _hoisted(terms: Iterable[Piece]) -> Iterator[Piece]:
+def _hoisted(terms: Iterable[WeightedTerm]) -> Iterator[WeightedTerm]:
     offset = 0.0
     for scale, values in terms:
         if values.shape and (same := uniform_value(values)):
@@ -151,8 +153,8 @@ def _hoisted(terms: Iterable[Piece]) -> Iterator[Piece]:
         if values.constant and scale.constant and not values.shape:
             offset += float(value_of(scale)) * float(value_of(values))
         else:
-            yield Piece(scale, values)
-    yield Piece(_ONE, const(offset))
+            yield WeightedTerm(scale, values)
+    yield WeightedTerm(_ONE, const(offset))
 
 
 def defined(value: Node) -> Node:

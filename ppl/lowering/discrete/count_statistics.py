@@ -11,7 +11,7 @@ from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.movement import Accumulate
 from ppl.expressions.graph.node import Node, Shape, const, substitute, value_of, walk
-from ppl.expressions.graph.sums import Piece
+from ppl.expressions.graph.sums import WeightedTerm
 from ppl.lowering.discrete.mismatches import Mismatches, Pairs
 from ppl.lowering.discrete.products import Expansion, Product
 from ppl.lowering.discrete.terms import Reader, Slot, Term, levels_of
@@ -41,23 +41,25 @@ class _Counter:
     def rewritten(self, node: Node) -> Node:
         if node.shape or not isinstance(node.op, Accumulate) or not self.reader.moves(node):
             return node
-        pieces = sums.pieces([node])
-        cheaper = [self._cheaper(piece.values) for piece in pieces]
+        terms = sums.weighted_terms([node])
+        cheaper = [self._cheaper(weighted.values) for weighted in terms]
         if not any(cheaper):
             return node
-        total = sums.total(Piece(piece.scale, new or piece.values) for piece, new in zip(pieces, cheaper))
+        total = sums.total(
+            WeightedTerm(weighted.scale, new or weighted.values) for weighted, new in zip(terms, cheaper)
+        )
         return total if node.dtype == "float" else ops.to_int(ops.rint(total))
 
     def _cheaper(self, values: Node) -> Node | None:
         if not values.shape or not self.reader.moves(values):
             return None
         constants: list[Node] = []
-        products = self.expansion.products(Piece(const(1), values), constants) or []
+        products = self.expansion.products(WeightedTerm(const(1), values), constants) or []
         # Multiplied out, the square of a row's total has many more terms than it had.
         cheap = sum(product.term.size for product in products) <= 16 * max(n.size for n in walk([values]))
         counted = [self._counted(product) for product in products] if cheap else []
         if counted and all(counted):
-            return add_all([*filter(None, counted), sums.total(sums.pieces(constants))])
+            return add_all([*filter(None, counted), sums.total(sums.weighted_terms(constants))])
         return self._by_slices(self.reader.term(values))
 
     def _counted(self, product: Product) -> Node | None:

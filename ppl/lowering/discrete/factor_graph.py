@@ -15,7 +15,7 @@ from ppl.compiler.program import Program
 from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.movement import Indexed
 from ppl.expressions.graph.node import Input, Node, const, placeholder, substitute, value_of, walk
-from ppl.expressions.graph.sums import Piece
+from ppl.expressions.graph.sums import WeightedTerm
 from ppl.lowering.discrete.products import SitePart, site_table
 from ppl.lowering.discrete.terms import (
     Bundle,
@@ -54,8 +54,8 @@ class FactorGraph:
         self._feeders: dict[Node, list[Term] | None] = {}
         tabulated: dict[Node, list[SitePart]] = defaultdict(list)
         terms, rest = [], []
-        for piece in density.conditional(names):
-            if not reader.moves(whole := reader.whole(piece)):
+        for weighted in density.conditional(names):
+            if not reader.moves(whole := reader.whole(weighted)):
                 continue
             term = reader.term(whole)
             source = term.moving[0].source if term.moving else whole
@@ -64,7 +64,7 @@ class FactorGraph:
             elif self._is_readable(term):
                 terms.append(term)
             else:
-                rest.append(piece)
+                rest.append(weighted)
         self.has_rest = bool(rest)
         self.interacting = self.has_rest or any(len(term.ends or ()) != 1 for term in terms)
         self._lay_out(terms, rest, {raw: site_table(parts, raw) for raw, parts in tabulated.items()})
@@ -91,7 +91,7 @@ class FactorGraph:
             self._feeders[source] = feeders
         return True
 
-    def _lay_out(self, terms: Sequence[Term], rest: Sequence[Piece], tables: dict[Node, Node]) -> None:
+    def _lay_out(self, terms: Sequence[Term], rest: Sequence[WeightedTerm], tables: dict[Node, Node]) -> None:
         cells = self._size
         factors = [(term, self._starts[total]) for total, own in self._feeders.items() for term in own or ()]
         feeders = sum(term.size for term, _ in factors)
@@ -168,9 +168,9 @@ class FactorGraph:
         both = (value, ops.add(key, elements[-1]))
         return argument, movement.concatenate([movement.reshape(node, (1,)) for node in both])
 
-    def _add_rest(self, pieces: Sequence[Piece]) -> Array:
+    def _add_rest(self, weighted_terms: Sequence[WeightedTerm]) -> Array:
         """One function for all that has no formula. Returns the sites that it reads."""
-        total = sums.total(pieces)
+        total = sums.total(weighted_terms)
         nodes = set(walk([total]))
         used = {raw: self._starts[raw] for raw in self._raws if raw in nodes}
         own = {

@@ -47,12 +47,12 @@ def pairwise_form(replica: "Replica", name: str) -> Pairwise | None:
 def _analyse(density: "Density", name: str) -> _Analysis | None:
     raw, reader = density.space.raw[name], Reader([density.space.raw[name]])
     expansion, q = Expansion(reader), len(levels_of(raw))
-    pieces = [piece for piece in density.conditional([name]) if any(map(reader.moves, piece))]
-    total, rest = take_total(expansion, raw, pieces)
+    terms = [term for term in density.conditional([name]) if any(map(reader.moves, term))]
+    total, rest = take_total(expansion, raw, terms)
     by_scale: dict[Scale, list[Product]] = defaultdict(list)
     layers = Layers(raw, density.space.model.fields[name].graph)
-    for piece in rest:
-        if (products := expansion.products(piece)) is None:
+    for term in rest:
+        if (products := expansion.products(term)) is None:
             return None
         for product in products:
             if len(product.term.ends or ()) == 2:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import Node, Shape, const, value_of, walk
-from ppl.expressions.graph.sums import Piece
+from ppl.expressions.graph.sums import WeightedTerm
 from ppl.lowering.discrete.terms import Reader, Slot, Term, levels_of, step_of, step_to, summands
 from ppl.native.memory import Array
 
@@ -35,7 +35,7 @@ class Product(NamedTuple):
 
 
 class Expansion:
-    """Multiplies out pieces of one density."""
+    """Multiplies out terms of one density."""
 
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
@@ -46,14 +46,14 @@ class Expansion:
         ranked = sorted(scale, key=lambda item: self.order[item[0]])
         return _product([node for node, power in ranked for _ in range(power)])
 
-    def products(self, piece: Piece, constants: list[Node] | None = None) -> list[Product] | None:
-        """The piece as products of one end, or of two with only data inside; None if it is not a sum of such.
+    def products(self, weighted: WeightedTerm, constants: list[Node] | None = None) -> list[Product] | None:
+        """The term as products of one end, or of two with only data inside; None if it is not a sum of such.
 
         The arrays that remain, which do not depend on the block, are appended to `constants`.
         """
-        graph = walk(piece)
+        graph = walk(weighted)
         largest = max(LARGEST_EXPANSION, *(node.size for node in graph))
-        pending, found = [(piece.values.shape, list(piece))], list[Product]()
+        pending, found = [(weighted.values.shape, list(weighted))], list[Product]()
         for _ in range(2000 + 20 * len(graph)):
             if not pending:
                 return found

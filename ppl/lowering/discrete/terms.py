@@ -16,7 +16,7 @@ from ppl.expressions.graph.bounds import bounds
 from ppl.expressions.graph.movement import Accumulate, Indexed, Matrix, Placement, Read, Strided
 from ppl.expressions.graph.node import Input, Node, Op, Shape, const, placeholder, substitute, value_of, walk
 from ppl.expressions.graph.routines import ArgMax
-from ppl.expressions.graph.sums import Piece
+from ppl.expressions.graph.sums import WeightedTerm
 from ppl.modeling.variables import EdgeEnds
 from ppl.native.memory import Array
 
@@ -195,10 +195,10 @@ class Reader:
                 self._moves[new] = any(self._moves[arg] for arg in new.args)
         return self._moves[node]
 
-    def whole(self, piece: Piece) -> Node:
-        """An array that sums to the piece. A scale that depends on the block multiplies the sum, not each element."""
-        shared = self.moves(piece.scale)
-        return ops.strong_multiply(piece.scale, movement.sum_over(piece.values) if shared else piece.values)
+    def whole(self, term: WeightedTerm) -> Node:
+        """An array that sums to the term. A scale that depends on the block multiplies the sum, not each element."""
+        shared = self.moves(term.scale)
+        return ops.strong_multiply(term.scale, movement.sum_over(term.values) if shared else term.values)
 
     def term(self, node: Node) -> Term:
         if node not in self._terms:

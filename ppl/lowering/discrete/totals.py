@@ -10,7 +10,7 @@ from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.gradient import add_all, gradient
 from ppl.expressions.graph.movement import Accumulate
 from ppl.expressions.graph.node import Node, const, dependents, placeholder, substitute, value_of, walk
-from ppl.expressions.graph.sums import Piece
+from ppl.expressions.graph.sums import WeightedTerm
 from ppl.lowering.discrete.products import Expansion, site_table
 from ppl.lowering.discrete.terms import Term
 from ppl.native.memory import Array
@@ -29,15 +29,15 @@ class _Total(NamedTuple):
 
 
 def take_total(
-    expansion: Expansion, raw: Node, pieces: Sequence[Piece]
-) -> tuple[dict[str, Any], Sequence[Piece]]:
-    """The form's fields for a total, if some pieces are functions of one; and the pieces that are left."""
+    expansion: Expansion, raw: Node, weighted_terms: Sequence[WeightedTerm]
+) -> tuple[dict[str, Any], Sequence[WeightedTerm]]:
+    """The form's fields for a total, if some terms are functions of one; and the terms that are left."""
     scored = functools.cache(lambda node: _scored(expansion, raw, node))
     base: tuple[Node, _Total] | None = None
     totals: dict[Node, _Total] = {}
     terms, left = [], []
-    for piece in pieces:
-        term = expansion.reader.term(expansion.reader.whole(piece))
+    for weighted in weighted_terms:
+        term = expansion.reader.term(expansion.reader.whole(weighted))
         own = {slot.source: scored(slot.source) for slot in term.moving}
         found = {node: total for node, total in own.items() if total}
         if own and len(found) == len(own):
@@ -47,24 +47,27 @@ def take_total(
             totals |= found
             terms.append(term)
         else:
-            left.append(piece)
+            left.append(weighted)
     if base is None or not terms:
-        return {}, pieces
+        return {}, weighted_terms
     node, (scores, *_) = base
     if square := _quadratic(terms, totals):
         derivative, curvature = square
         penalty = movement.reshape(ops.multiply(curvature, 0.5), (1,))
-        return {"scores": scores, "penalty": penalty}, [*left, *sums.pieces([ops.multiply(derivative, node)])]
+        return {"scores": scores, "penalty": penalty}, [
+            *left,
+            *sums.weighted_terms([ops.multiply(derivative, node)]),
+        ]
     counted = _counted(terms, totals, scores, raw.size)
-    return (counted, left) if counted else ({}, pieces)
+    return (counted, left) if counted else ({}, weighted_terms)
 
 
 def _scored(expansion: Expansion, raw: Node, node: Node) -> _Total | None:
     if node.shape or not isinstance(node.op, Accumulate):
         return None
     parts = []
-    for piece in sums.pieces([node]):
-        if (products := expansion.products(piece)) is None:
+    for weighted in sums.weighted_terms([node]):
+        if (products := expansion.products(weighted)) is None:
             return None
         if any(p.scale or not p.term.fixed or len(p.term.ends or ()) > 1 for p in products):
             return None

@@ -99,7 +99,7 @@ def scorer(replica: Replica) -> Context:
     def build() -> Program:
         density = _user_density(space)
         outputs = with_counts(space, [space.recorded(name) for name in _recorded(space.model)])
-        return Program(value=sums.defined(density.summed(density.pieces)), outputs=outputs)
+        return Program(value=sums.defined(density.summed(density.weighted_terms)), outputs=outputs)
 
     return replica.bind(space.model.cached(("score", space), build))
 

@@ -81,7 +81,7 @@ class _Law:
     def __init__(self, model: Model, parameters: Mapping[str, Array]) -> None:
         space, self.names, self.parameters = space_of(model, parameters), list(model.fields), parameters
         self.density, self.assigned = density_of(space), assign(model, None, self.names)
-        statistics = [sums.total(self.density.pieces)]
+        statistics = [sums.total(self.density.weighted_terms)]
         for name, field in model.fields.items():
             codes, middle = (
                 movement.reshape(space.raw[name], (field.node.size,)),
