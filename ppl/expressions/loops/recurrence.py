@@ -238,7 +238,7 @@ def _boundary(roots: Sequence[Node], region: set[Node]) -> dict[Node, None]:
 
 
 def _columns(array: Node) -> list[Node]:
-    """Each element of a row, over all the rows. Each is computed on its own, and so lies in one weighted."""
+    """Each element of a row, over all the rows. Each is computed on its own, and so lies in one piece."""
     length, width = array.shape[0], array.size // array.shape[0]
 
     def column(k: int) -> Node:
