@@ -91,13 +91,11 @@ class Emitter:
         if not isinstance(op, Routine):
             raise NotImplementedError(f"{op} cannot be compiled.")
         frame.owners.append(op)
-        pointers = [frame.pointer(self.locate(node)), *map(self.address, node.args)]
-        words = frame.reserve(*[0] * len(pointers), *op.sizes(node))
+        arguments = [frame.pointer(self.locate(node)), *map(self.address, node.args)]
+        arguments += [frame.integer(size) for size in op.sizes(node)]
         if op.workspace(node):
-            frame.scratch(op.workspace(node))
-        for k, pointer in enumerate(pointers):
-            frame.word(words + k).store(pointer)
-        self.note(frame.builder.call(frame.function(op.address(node)), "i64", 1, frame.word(words)))
+            arguments.append(frame.pointer(frame.scratch(op.workspace(node))))
+        self.note(frame.builder.call(frame.function(op.address(node)), "i64", 1, *arguments))
 
     def note(self, status: Value) -> None:
         """Take note of a routine's status: a fatal one stops the run, and a failure is counted."""

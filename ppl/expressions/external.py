@@ -165,16 +165,15 @@ class Call(Routine):
 
     def _new_callback(self) -> Callback:
         sizes = [self.size, *(math.prod(shape) for shape, _ in self.arguments.values())]
-        addresses, kinds = ctypes.c_int64 * len(sizes), [ctypes.c_double * size for size in sizes]
+        kinds = [ctypes.c_double * size for size in sizes]
         call = weakref.proxy(self)  # It owns the callback.
 
-        def run(words: int) -> int:
-            places = addresses.from_address(words)
+        def run(*places: int) -> int:
             out, *arrays = [np.frombuffer(kind.from_address(at)) for kind, at in zip(kinds, places)]
             call.fill(out, arrays)
             return 0
 
-        return Callback(run, 1)
+        return Callback(run, len(sizes))
 
     def address(self, node: Node) -> int:
         # If two threads ask at once, both get the callback that was stored first.

@@ -20,7 +20,8 @@ from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_node, as_tensor
 from ppl.native import random as native
 from ppl.native.jit import jit
-from ppl.native.memory import Array, pointer
+from ppl.native.memory import Array, Floats
+from ppl.native.random import Stream
 
 STREAM = placeholder("<random stream>", (4,))
 
@@ -126,7 +127,7 @@ def _numpy_von_mises(generator: np.random.Generator, size: Shape, kappa: Array) 
 
 
 @jit
-def _gamma(rng: native.Stream, alpha: float) -> float:
+def _gamma(rng: Stream, alpha: float) -> float:
     """Marsaglia and Tsang (2000), for alpha of at least 1."""
     if not 1 <= alpha < math.inf:
         return math.nan
@@ -141,7 +142,7 @@ def _gamma(rng: native.Stream, alpha: float) -> float:
 
 
 @jit
-def _binomial(rng: native.Stream, n: float, p: float) -> float:
+def _binomial(rng: Stream, n: float, p: float) -> float:
     """How many of n uniforms lie below p. Drawing their median halves the question (Knuth, 3.4.1)."""
     if not (0 <= n < 2.0**63 and 0 <= p <= 1):
         return math.nan
@@ -160,7 +161,7 @@ def _binomial(rng: native.Stream, n: float, p: float) -> float:
 
 
 @jit
-def _poisson(rng: native.Stream, mu: float) -> float:
+def _poisson(rng: Stream, mu: float) -> float:
     """How many arrivals come before time mu. A gamma draw skips most of them (Knuth, 3.4.1)."""
     if not 0 <= mu < LARGEST_EXACT:
         return mu * (1 + native.normal(rng) / math.sqrt(mu))
@@ -178,7 +179,7 @@ def _poisson(rng: native.Stream, mu: float) -> float:
 
 
 @jit
-def _von_mises(rng: native.Stream, kappa: float) -> float:
+def _von_mises(rng: Stream, kappa: float) -> float:
     """Rejection from a uniform, or from the normal that 1 - cos(x) >= 2 x^2 / pi^2 gives."""
     if not 0 <= kappa < math.inf:
         return math.nan
@@ -189,54 +190,39 @@ def _von_mises(rng: native.Stream, kappa: float) -> float:
             return x
 
 
-def _fill_uniform(words: Any) -> int:
-    out, rng = pointer(words[0], np.float64), pointer(words[1], np.uint64)
-    for i in range(words[2]):
-        out[i] = native.uniform(rng)
-    return 0
+def _standard(draw: Callable[[Stream], float]) -> Callable[..., int]:
+    def fill(out: Floats, rng: Stream, size: int) -> int:
+        for i in range(size):
+            out[i] = draw(rng)
+        return 0
+
+    return fill
 
 
-def _fill_normal(words: Any) -> int:
-    out, rng = pointer(words[0], np.float64), pointer(words[1], np.uint64)
-    for i in range(words[2]):
-        out[i] = native.normal(rng)
-    return 0
+def _with_parameter(draw: Callable[[Stream, float], float]) -> Callable[..., int]:
+    def fill(out: Floats, rng: Stream, parameter: Floats, size: int) -> int:
+        for i in range(size):
+            out[i] = draw(rng, parameter[i])
+        return 0
+
+    return fill
 
 
-def _fill_gamma(words: Any) -> int:
-    out, rng = pointer(words[0], np.float64), pointer(words[1], np.uint64)
-    for i in range(words[3]):
-        out[i] = _gamma(rng, pointer(words[2], np.float64)[i])
-    return 0
-
-
-def _fill_poisson(words: Any) -> int:
-    out, rng = pointer(words[0], np.float64), pointer(words[1], np.uint64)
-    for i in range(words[3]):
-        out[i] = _poisson(rng, pointer(words[2], np.float64)[i])
-    return 0
-
-
-def _fill_von_mises(words: Any) -> int:
-    out, rng = pointer(words[0], np.float64), pointer(words[1], np.uint64)
-    for i in range(words[3]):
-        out[i] = _von_mises(rng, pointer(words[2], np.float64)[i])
-    return 0
-
-
-def _fill_binomial(words: Any) -> int:
-    out, rng = pointer(words[0], np.float64), pointer(words[1], np.uint64)
-    for i in range(words[4]):
-        out[i] = _binomial(rng, pointer(words[2], np.float64)[i], pointer(words[3], np.float64)[i])
+def _fill_binomial(out: Floats, rng: Stream, n: Floats, p: Floats, size: int) -> int:
+    for i in range(size):
+        out[i] = _binomial(rng, n[i], p[i])
     return 0
 
 
 # Each law by NumPy and compiled. NumPy's uniform can be 0, so it is moved to the middle of its cell.
-_LAWS: dict[str, tuple[Callable[..., Array], Callable[[Any], int]]] = {
-    "uniform": (lambda generator, size: (generator.integers(2**52, size=size) + 0.5) / 2**52, _fill_uniform),
-    "normal": (lambda generator, size: generator.standard_normal(size), _fill_normal),
-    "gamma": (_numpy_gamma, _fill_gamma),
-    "poisson": (_numpy_poisson, _fill_poisson),
+_LAWS: dict[str, tuple[Callable[..., Array], Callable[..., int]]] = {
+    "uniform": (
+        lambda generator, size: (generator.integers(2**52, size=size) + 0.5) / 2**52,
+        _standard(native.uniform),
+    ),
+    "normal": (lambda generator, size: generator.standard_normal(size), _standard(native.normal)),
+    "gamma": (_numpy_gamma, _with_parameter(_gamma)),
+    "poisson": (_numpy_poisson, _with_parameter(_poisson)),
     "binomial": (_numpy_binomial, _fill_binomial),
-    "von_mises": (_numpy_von_mises, _fill_von_mises),
+    "von_mises": (_numpy_von_mises, _with_parameter(_von_mises)),
 }

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from llvmlite import ir
@@ -14,6 +14,8 @@ from ppl.native.jit import intrinsic
 
 Array = NDArray[Any]
 CACHE_LINE = 64
+Floats: TypeAlias = Annotated[Any, types.CPointer(types.float64)]
+"""A pointer, in the annotations of a C function."""
 
 
 def address_of(array: Array) -> int:
@@ -70,6 +72,22 @@ def call(_: Any, function: Any, arguments: Any) -> Any:
         words = [_word(context, builder, kind, value) for kind, value in zip(arguments, values)]
         prototype = ir.FunctionType(ir.IntType(64), [ir.IntType(64)] * len(words))
         return builder.call(builder.inttoptr(args[0], prototype.as_pointer()), words)
+
+    return types.int64(types.int64, arguments), emit
+
+
+@intrinsic
+def call_fortran(_: Any, function: Any, arguments: Any) -> Any:
+    """Call LAPACK or BLAS, which take numbers by reference. A last argument `info` is added, and returned."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = [*cgutils.unpack_tuple(builder, args[1]), ir.IntType(64)(0)]
+        cells = [
+            v if isinstance(v.type, ir.PointerType) else cgutils.alloca_once_value(builder, v) for v in values
+        ]
+        prototype = ir.FunctionType(ir.VoidType(), [cell.type for cell in cells])
+        builder.call(builder.inttoptr(args[0], prototype.as_pointer()), cells)
+        return builder.load(cells[-1])
 
     return types.int64(types.int64, arguments), emit
 

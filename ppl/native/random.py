@@ -1,14 +1,16 @@
 """Random numbers for compiled code. A stream is four uint64 words of xoshiro256++ (Blackman and Vigna)."""
 
 import math
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
+from numba import types
 
 from ppl.native.jit import inline, jit
 from ppl.native.memory import Array, aligned_copy
 
-Stream = Any  # Four uint64 words: an array, or the pointer that a kernel receives.
+Stream: TypeAlias = Annotated[Any, types.CPointer(types.uint64)]
+"""Four uint64 words: an array, or the pointer that a kernel receives."""
 U = np.uint64
 
 

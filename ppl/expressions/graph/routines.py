@@ -1,5 +1,6 @@
 """Operations that compiled code leaves to a C function, and those of them that run along one axis."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,16 +11,14 @@ import numpy as np
 
 from ppl.expressions.graph.node import DType, Node, Op, folded
 from ppl.native.jit import c_function
-from ppl.native.memory import Array, pointer
-
-ROUTINE = numba.types.int64(numba.types.CPointer(numba.types.int64))
+from ppl.native.memory import Array, Floats
 
 
 class Routine(Op):
-    """An operation done by `int64 f(int64 *words)`.
+    """An operation done by a C function.
 
-    The words are the addresses of the result and of each argument, all C-ordered float64, then
-    `sizes(node)`, then, if `workspace(node)` is not zero, the address of that many float64 of scratch.
+    It takes pointers to the result and to each argument, all C-ordered float64, then the integers
+    `sizes(node)`, then, if `workspace(node)` is not zero, a pointer to that many float64 of scratch.
     It returns 0; 1, with NaN in the result, for a failure that rejects the point and is counted; or FATAL.
     """
 
@@ -40,9 +39,15 @@ class Routine(Op):
         return 0
 
 
-def compiled(function: Callable[[Any], int]) -> int:
-    """The address of a routine written for Numba."""
-    return c_function(function, ROUTINE)
+def compiled(function: Callable[..., int]) -> int:
+    """The address of a routine written for Numba. Each parameter is an `int`, or a pointer such as `Floats`."""
+    return c_function(function, _signature(function))
+
+
+@functools.cache
+def _signature(function: Callable[..., int]) -> Any:
+    *parameters, _ = function.__annotations__.values()
+    return numba.int64(*(numba.int64 if kind is int else kind.__metadata__[0] for kind in parameters))
 
 
 @dataclass(frozen=True)
@@ -81,9 +86,7 @@ class CumulativeSum(AlongAxis):
         return (*super().sizes(node), self.backwards)
 
 
-def _cumulative_sum(words: Any) -> int:
-    out, x = pointer(words[0], np.float64), pointer(words[1], np.float64)
-    outer, length, inner, backwards = words[2], words[3], words[4], words[5]
+def _cumulative_sum(out: Floats, x: Floats, outer: int, length: int, inner: int, backwards: int) -> int:
     step = -inner if backwards else inner
     for block in range(outer):
         for column in range(inner):
@@ -109,9 +112,7 @@ class ArgMax(AlongAxis):
         return compiled(_argmax)
 
 
-def _argmax(words: Any) -> int:
-    out, x = pointer(words[0], np.float64), pointer(words[1], np.float64)
-    outer, length, inner = words[2], words[3], words[4]
+def _argmax(out: Floats, x: Floats, outer: int, length: int, inner: int) -> int:
     for block in range(outer):
         for column in range(inner):
             at = block * length * inner + column
@@ -134,12 +135,10 @@ class ArgSort(AlongAxis):
         return compiled(_argsort)
 
 
-def _argsort(words: Any) -> int:
-    shape = (words[2], words[3], words[4])
-    out = numba.carray(pointer(words[0], np.float64), shape)
-    x = numba.carray(pointer(words[1], np.float64), shape)
-    for block in range(shape[0]):
-        for column in range(shape[2]):
+def _argsort(result: Floats, argument: Floats, outer: int, length: int, inner: int) -> int:
+    out, x = numba.carray(result, (outer, length, inner)), numba.carray(argument, (outer, length, inner))
+    for block in range(outer):
+        for column in range(inner):
             for k, index in enumerate(np.argsort(x[block, :, column], kind="mergesort")):
                 out[block, k, column] = index
     return 0

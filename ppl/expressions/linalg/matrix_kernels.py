@@ -1,31 +1,40 @@
 """Compiled matrix routines: plain loops for small matrices, LAPACK and BLAS for large ones.
 
-Each takes the words of a `Routine`. After the addresses come the number of matrices, their sizes, and for
-a library the address of its function and that function's constant arguments, which Fortran takes by
-reference. Fortran sees a C-ordered matrix as its transpose, so our lower triangle is its upper one.
+Each is the function of a `Routine`, on a stack of `count` matrices. Fortran sees a C-ordered matrix as its
+transpose, so our lower triangle is its upper one.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
 from ppl.native.jit import inline
-from ppl.native.memory import address, call, copy_bytes, pointer
+from ppl.native.memory import Floats, address, call_fortran, copy_bytes, pointer
+
+UPPER, LEFT, PLAIN, TRANSPOSED = b"ULNT"
 
 
 @inline
-def _fail(out: Any, size: int) -> int:
+def _from(array: Floats, index: int) -> Floats:
+    return pointer(address(array) + 8 * index, np.float64)
+
+
+@inline
+def _copy(to: Floats, source: Floats, size: int) -> None:
+    copy_bytes(address(to), address(source), 8 * size)
+
+
+@inline
+def _fail(out: Floats, size: int) -> int:
     for i in range(size):
         out[i] = math.nan
     return 1
 
 
-def small_cholesky(words: Any) -> int:
-    count, n, status = words[2], words[3], 0
+def small_cholesky(outs: Floats, matrices: Floats, count: int, n: int) -> int:
+    status = 0
     for block in range(count):
-        out = pointer(words[0] + 8 * block * n * n, np.float64)
-        a = pointer(words[1] + 8 * block * n * n, np.float64)
+        out, a = _from(outs, block * n * n), _from(matrices, block * n * n)
         for j in range(n):  # By columns: the sums for the rows of one column do not wait for each other.
             pivot = a[j * n + j]
             for k in range(j):
@@ -43,14 +52,12 @@ def small_cholesky(words: Any) -> int:
     return status
 
 
-def large_cholesky(words: Any) -> int:
-    count, n, status, at = words[2], words[3], 0, address(words)
-    size, upper, info = at + 8 * 3, at + 8 * 5, at + 8 * 6
-    copy_bytes(words[0], words[1], 8 * count * n * n)
+def large_cholesky(outs: Floats, matrices: Floats, count: int, n: int, dpotrf: int) -> int:
+    status = 0
+    _copy(outs, matrices, count * n * n)
     for block in range(count):
-        out = pointer(words[0] + 8 * block * n * n, np.float64)
-        call(words[4], (upper, size, out, size, info))
-        valid = words[6] == 0
+        out = _from(outs, block * n * n)
+        valid = call_fortran(dpotrf, (UPPER, n, out, n)) == 0
         for i in range(n):
             valid &= out[i * n + i] < math.inf  # LAPACK lets NaN through.
             for j in range(i + 1, n):
@@ -60,12 +67,10 @@ def large_cholesky(words: Any) -> int:
     return status
 
 
-def small_inverse(words: Any) -> int:
+def small_inverse(outs: Floats, factors: Floats, count: int, n: int) -> int:
     """X = inverse(L L') from X L = inverse(L'), whose lower triangle is known: 1 / diagonal, and zeros."""
-    count, n = words[2], words[3]
     for block in range(count):
-        out = pointer(words[0] + 8 * block * n * n, np.float64)
-        factor = pointer(words[1] + 8 * block * n * n, np.float64)
+        out, factor = _from(outs, block * n * n), _from(factors, block * n * n)
         for j in range(n - 1, -1, -1):
             scale = 1 / factor[j * n + j]
             for i in range(n - 1, j - 1, -1):
@@ -76,30 +81,28 @@ def small_inverse(words: Any) -> int:
     return 0
 
 
-def large_inverse(words: Any) -> int:
-    count, n, at = words[2], words[3], address(words)
-    size, upper, info = at + 8 * 3, at + 8 * 5, at + 8 * 6
-    copy_bytes(words[0], words[1], 8 * count * n * n)
+def large_inverse(outs: Floats, factors: Floats, count: int, n: int, dpotri: int) -> int:
+    _copy(outs, factors, count * n * n)
     for block in range(count):
-        out = pointer(words[0] + 8 * block * n * n, np.float64)
-        call(words[4], (upper, size, out, size, info))
+        out = _from(outs, block * n * n)
+        failed = call_fortran(dpotri, (UPPER, n, out, n))
         for i in range(n):
             for j in range(i):
                 out[j * n + i] = out[i * n + j]
-        if words[6]:
+        if failed:
             _fail(out, n * n)
     return 0
 
 
-def small_triangular(words: Any) -> int:
-    count, n, rows, transposed = words[3], words[4], words[5], words[6]
+def small_triangular(
+    outs: Floats, factors: Floats, sides: Floats, count: int, n: int, rows: int, transposed: int
+) -> int:
     # The transposed system is the plain one, read from its last element backwards and by columns.
     first, step = (n - 1, -1) if transposed else (0, 1)
     down, along = (-1, -n) if transposed else (n, 1)
     for block in range(count):
-        out = pointer(words[0] + 8 * (block * rows * n + first), np.float64)
-        factor = pointer(words[1] + 8 * (block * n * n + first * (n + 1)), np.float64)
-        b = pointer(words[2] + 8 * (block * rows * n + first), np.float64)
+        out, b = _from(outs, block * rows * n + first), _from(sides, block * rows * n + first)
+        factor = _from(factors, block * n * n + first * (n + 1))
         for i in range(n):
             scale = 1 / factor[i * (down + along)]
             for row in range(rows):
@@ -110,52 +113,65 @@ def small_triangular(words: Any) -> int:
     return 0
 
 
-def large_triangular(words: Any) -> int:
-    count, n, rows, at = words[3], words[4], words[5], address(words)
-    size, columns = at + 8 * 4, at + 8 * 5
-    left, upper, transpose, plain, one = at + 8 * 7, at + 8 * 8, at + 8 * 9, at + 8 * 10, at + 8 * 11
-    copy_bytes(words[0], words[2], 8 * count * rows * n)
+def large_triangular(
+    outs: Floats, factors: Floats, sides: Floats, count: int, n: int, rows: int, transposed: int, dtrsm: int
+) -> int:
+    form = PLAIN if transposed else TRANSPOSED
+    _copy(outs, sides, count * rows * n)
     for block in range(count):
-        out, factor = words[0] + 8 * block * rows * n, words[1] + 8 * block * n * n
-        call(words[6], (left, upper, transpose, plain, size, columns, one, factor, size, out, size))
+        out, factor = _from(outs, block * rows * n), _from(factors, block * n * n)
+        call_fortran(dtrsm, (LEFT, UPPER, form, PLAIN, n, rows, 1.0, factor, n, out, n))
     return 0
 
 
-def product(words: Any) -> int:
-    count, m, k, n, at = words[3], words[4], words[5], words[6], address(words)
-    rows, inner, columns = at + 8 * 4, at + 8 * 5, at + 8 * 6
-    form_a, step_a, form_b, step_b = at + 8 * 8, at + 8 * 9, at + 8 * 10, at + 8 * 11
-    one, zero = at + 8 * 12, at + 8 * 13
+def product(
+    outs: Floats,
+    lefts: Floats,
+    rights: Floats,
+    count: int,
+    m: int,
+    k: int,
+    n: int,
+    flip_a: int,
+    flip_b: int,
+    dgemm: int,
+) -> int:
+    form_a, step_a = (TRANSPOSED, m) if flip_a else (PLAIN, k)
+    form_b, step_b = (TRANSPOSED, k) if flip_b else (PLAIN, n)
     for block in range(count):
-        out, a, b = words[0] + 8 * block * m * n, words[1] + 8 * block * m * k, words[2] + 8 * block * k * n
-        call(words[7], (form_b, form_a, columns, rows, inner, one, b, step_b, a, step_a, zero, out, columns))
+        out, a, b = _from(outs, block * m * n), _from(lefts, block * m * k), _from(rights, block * k * n)
+        call_fortran(dgemm, (form_b, form_a, n, m, k, 1.0, b, step_b, a, step_a, 0.0, out, n))
     return 0
 
 
-def solve(words: Any) -> int:
-    count, n, rows, status, at = words[3], words[4], words[5], 0, address(words)
-    size, columns, transpose, info = at + 8 * 4, at + 8 * 5, at + 8 * 8, at + 8 * 9
-    factors, pivots = words[10], words[10] + 8 * n * n
-    copy_bytes(words[0], words[2], 8 * count * rows * n)
+def solve(
+    outs: Floats,
+    matrices: Floats,
+    sides: Floats,
+    count: int,
+    n: int,
+    rows: int,
+    dgetrf: int,
+    dgetrs: int,
+    factors: Floats,
+) -> int:
+    pivots, status = _from(factors, n * n), 0
+    _copy(outs, sides, count * rows * n)
     for block in range(count):
-        out = pointer(words[0] + 8 * block * rows * n, np.float64)
-        copy_bytes(factors, words[1] + 8 * block * n * n, 8 * n * n)
-        call(words[6], (size, size, factors, size, pivots, info))
-        if words[9]:
+        out = _from(outs, block * rows * n)
+        _copy(factors, _from(matrices, block * n * n), n * n)
+        if call_fortran(dgetrf, (n, n, factors, n, pivots)):
             status = _fail(out, rows * n)
         else:
-            call(words[7], (transpose, size, columns, factors, size, pivots, out, size, info))
+            call_fortran(dgetrs, (TRANSPOSED, n, rows, factors, n, pivots, out, n))
     return status
 
 
-def log_determinant(words: Any) -> int:
-    count, n, at = words[2], words[3], address(words)
-    size, info = at + 8 * 3, at + 8 * 5
-    out, factors = pointer(words[0], np.float64), pointer(words[6], np.float64)
-    pivots = pointer(words[6] + 8 * n * n, np.int32)
+def log_determinant(out: Floats, matrices: Floats, count: int, n: int, dgetrf: int, factors: Floats) -> int:
+    pivots = pointer(address(_from(factors, n * n)), np.int32)
     for block in range(count):
-        copy_bytes(words[6], words[1] + 8 * block * n * n, 8 * n * n)
-        call(words[4], (size, size, factors, size, pivots, info))
+        _copy(factors, _from(matrices, block * n * n), n * n)
+        call_fortran(dgetrf, (n, n, factors, n, pivots))
         sign, total = 1.0, 0.0
         for i in range(n):
             sign *= np.sign(factors[i * n + i]) * (1 if pivots[i] == i + 1 else -1)

@@ -24,8 +24,6 @@ from ppl.native.memory import Array
 SMALL = 20
 """Up to this many rows, plain loops beat the library's overhead."""
 
-_ONE = int(np.float64(1).view(np.int64))
-
 
 @functools.cache
 def _library(kind: str, name: str) -> int:
@@ -64,8 +62,12 @@ class MatrixOp(Routine):
         """How many matrices the first argument has, and how many columns each."""
         return math.prod(node.args[0].shape[:-2]), node.args[0].shape[-1]
 
-    def _by_size(self, node: Node, small: Callable[[Any], int], large: Callable[[Any], int]) -> int:
+    def _by_size(self, node: Node, small: Callable[..., int], large: Callable[..., int]) -> int:
         return compiled(small if self._is_small(node) else large)
+
+    def _if_large(self, node: Node, kind: str, name: str) -> tuple[int, ...]:
+        """The library's function, which only the kernel for large matrices takes."""
+        return () if self._is_small(node) else (_library(kind, name),)
 
     def _is_small(self, node: Node) -> bool:
         return node.args[0].shape[-1] <= SMALL
@@ -102,9 +104,7 @@ class Cholesky(MatrixOp):
         return self._by_size(node, kernels.small_cholesky, kernels.large_cholesky)
 
     def sizes(self, node: Node) -> tuple[int, ...]:
-        return *self._dimensions(node), *(
-            () if self._is_small(node) else (_library("lapack", "dpotrf"), *b"U\0")
-        )
+        return *self._dimensions(node), *self._if_large(node, "lapack", "dpotrf")
 
 
 @dataclass(frozen=True)
@@ -123,9 +123,7 @@ class InverseFromFactor(MatrixOp):
         return self._by_size(node, kernels.small_inverse, kernels.large_inverse)
 
     def sizes(self, node: Node) -> tuple[int, ...]:
-        return *self._dimensions(node), *(
-            () if self._is_small(node) else (_library("lapack", "dpotri"), *b"U\0")
-        )
+        return *self._dimensions(node), *self._if_large(node, "lapack", "dpotri")
 
 
 @dataclass(frozen=True)
@@ -152,10 +150,12 @@ class Triangular(MatrixOp):
         return self._by_size(node, kernels.small_triangular, kernels.large_triangular)
 
     def sizes(self, node: Node) -> tuple[int, ...]:
-        sizes = (*self._dimensions(node), node.shape[-2])
-        if self._is_small(node):
-            return *sizes, self.transposed
-        return *sizes, _library("blas", "dtrsm"), *(b"LUNN" if self.transposed else b"LUTN"), _ONE
+        return (
+            *self._dimensions(node),
+            node.shape[-2],
+            self.transposed,
+            *self._if_large(node, "blas", "dtrsm"),
+        )
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class Solve(MatrixOp):
 
     def sizes(self, node: Node) -> tuple[int, ...]:
         functions = _library("lapack", "dgetrf"), _library("lapack", "dgetrs")
-        return *self._dimensions(node), node.shape[-2], *functions, *b"T\0"
+        return *self._dimensions(node), node.shape[-2], *functions
 
     def workspace(self, node: Node) -> int:
         return node.shape[-1] * (node.shape[-1] + 1)
@@ -202,7 +202,7 @@ class SignedLogDeterminant(MatrixOp):
         return compiled(kernels.log_determinant)
 
     def sizes(self, node: Node) -> tuple[int, ...]:
-        return *self._dimensions(node), _library("lapack", "dgetrf"), 0
+        return *self._dimensions(node), _library("lapack", "dgetrf")
 
     def workspace(self, node: Node) -> int:
         return node.args[0].shape[-1] * (node.args[0].shape[-1] + 1)
@@ -235,15 +235,5 @@ class Product(MatrixOp):
         return compiled(kernels.product)
 
     def sizes(self, node: Node) -> tuple[int, ...]:
-        (a, b), (m, n) = (arg.shape[-2:] for arg in node.args), node.shape[-2:]
-        forms = b"NT"[self.flip_left], a[1], b"NT"[self.flip_right], b[1]
-        return (
-            self._dimensions(node)[0],
-            m,
-            a[not self.flip_left],
-            n,
-            _library("blas", "dgemm"),
-            *forms,
-            _ONE,
-            0,
-        )
+        (m, n), k = node.shape[-2:], node.args[0].shape[-2:][not self.flip_left]
+        return self._dimensions(node)[0], m, k, n, self.flip_left, self.flip_right, _library("blas", "dgemm")

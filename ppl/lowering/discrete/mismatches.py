@@ -12,7 +12,7 @@ from ppl.expressions.graph.node import Node, const, evaluate, is_coded
 from ppl.expressions.graph.routines import Routine, compiled
 from ppl.native import simd
 from ppl.native.jit import inline
-from ppl.native.memory import Array, address_of, pointer
+from ppl.native.memory import Array, Floats, address_of, pointer
 
 WINDOW = 64
 _FILLED = np.repeat(np.arange(256, dtype=np.uint8), WINDOW)  # A window of each code.
@@ -101,13 +101,13 @@ class Mismatches(Routine):
         windows, singles = self.pairs.windows, self.pairs.singles
         filled = 0 if self.code < 0 else address_of(_FILLED) + WINDOW * self.code
         return (
+            self.start,
+            self.side,
+            filled,
             address_of(windows),
             len(windows),
             address_of(singles),
             len(singles),
-            self.side,
-            filled,
-            self.start,
         )
 
 
@@ -118,17 +118,18 @@ def _unequal(first: int, second: int, bits: int) -> int:
     return int(simd.count_ones(bits & ~simd.bits(equal)))
 
 
-def _count_mismatches(words: Any) -> int:
-    """`words` has the addresses of the result and of the argument, and then `Mismatches.sizes`."""
-    result, argument, windows, n_windows = words[0], words[1], pointer(words[2], np.int64), words[3]
-    singles, n_singles, side, filled, start = (
-        pointer(words[4], np.int32),
-        words[5],
-        words[6],
-        words[7],
-        words[8],
-    )
-    codes = argument + start
+def _count_mismatches(
+    out: Floats,
+    argument: int,
+    start: int,
+    side: int,
+    filled: int,
+    windows_at: int,
+    n_windows: int,
+    singles_at: int,
+    n_singles: int,
+) -> int:
+    codes, windows, singles = argument + start, pointer(windows_at, np.int64), pointer(singles_at, np.int32)
     x, count = pointer(codes, np.uint8), 0
     if filled:
         for k in range(n_windows):
@@ -140,5 +141,5 @@ def _count_mismatches(words: Any) -> int:
             count += _unequal(codes + windows[3 * k], codes + windows[3 * k + 1], windows[3 * k + 2])
         for k in range(n_singles):
             count += x[singles[2 * k]] != x[singles[2 * k + 1]]
-    pointer(result, np.float64)[0] = count
+    out[0] = count
     return 0
