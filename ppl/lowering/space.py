@@ -48,7 +48,8 @@ class Space:
 
     def __init__(self, model: Model, untransformed: frozenset[str]) -> None:
         self.model, self.untransformed = model, untransformed
-        self.working, self._inverse = rewrite(model, untransformed)
+        self._rewritten = rewrite(model, untransformed)
+        self.working = self._rewritten.model
         self.raw: dict[str, Node] = {}
         self._known: dict[Node, Node] = {}
         self._jacobians: dict[str, Node] = {}
@@ -90,7 +91,7 @@ class Space:
 
     def express(self, nodes: Sequence[Node]) -> list[Node]:
         """Expressions in the user's variables or the working ones, as expressions in the raw ones and the data."""
-        return substitute(self.working.bind(nodes), self._known)
+        return substitute(self._rewritten.back(nodes), self._known)
 
     def recorded(self, name: str) -> Node:
         """A latent variable, an energy or a derived quantity."""
@@ -111,7 +112,7 @@ class Space:
             return value
         prior = self.working.priors[name]
         (own,) = substitute(
-            [self._inverse.get(prior.node, prior.node)], {self.model.priors[name].node: value}
+            [self._rewritten.inverse.get(prior.node, prior.node)], {self.model.priors[name].node: value}
         )
         return self.express([prior.dist.support.unconstrain(Tensor(own)).node])[0]
 
