@@ -48,8 +48,11 @@ def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) 
             if rest.pop(name, None) is None:
                 raise ValueError(f"sampler names {name!r} twice. A variable belongs to one block.")
             if kinds[name] not in sampler.handles:
+                advice = " For Metropolis updates of one site at a time, use 'single-site'." * (
+                    kinds[name] == "field"
+                )
                 raise ValueError(
-                    f"{type(sampler).__name__} cannot move {name!r}, which is {_NOUNS[kinds[name]]}."
+                    f"{type(sampler).__name__} cannot move {name!r}, which is {_NOUNS[kinds[name]]}.{advice}"
                 )
     blocks += _defaults(space_of(model), rest)
     space = space_for(model, blocks)

@@ -69,7 +69,7 @@ def find_start(
     replica: Replica, given: Mapping[str, Array], rng: np.random.Generator, log_density: Callable[[], float]
 ) -> None:
     """Set every value of a replica so that `log_density()` is finite. Only what is at fault is redrawn."""
-    model = replica.space.model
+    model, replica.given = replica.space.model, frozenset(given)
     redraw: dict[str, Array | bool] = dict.fromkeys(model.latents, True)
     for attempt in range(ATTEMPTS):
         for name in model.latents:

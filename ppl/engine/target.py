@@ -100,6 +100,11 @@ class Target(Record):
         return tuple(parts)
 
     @property
+    def has_init(self) -> bool:
+        """Whether the user chose where all of the block starts."""
+        return self.replica.given.issuperset(self.names)
+
+    @property
     def stopped(self) -> bool:
         """Whether to return at once: the run was interrupted or has failed."""
         return self.control.stop

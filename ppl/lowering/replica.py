@@ -21,6 +21,8 @@ class Replica:
     def __init__(self, density: Density, order: Iterable[str] = (), control: Control | None = None) -> None:
         self.density, self.space = density, density.space
         self.control = Control() if control is None else control
+        self.given: frozenset[str] = frozenset()
+        """The variables that started at the user's `init`."""
         self.arrays = {node: aligned_copy(np.asarray(x, float)) for node, x in density.parameters.items()}
         raws = {name: self.space.raw[name] for name in (*order, *self.space.raw)}
         self.order = list(raws)
@@ -63,5 +65,6 @@ class Replica:
         }
 
     def copy_from(self, other: "Replica") -> None:
+        self.given = other.given
         for name in self.space.raw:
             self[name][...] = other[name]

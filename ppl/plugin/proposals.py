@@ -49,7 +49,8 @@ def checked_proposal(proposal: Proposal) -> Proposal:
         if low >= 0 or high <= 0:
             raise ValueError(
                 f"A displacement from {proposal!r} has only one sign, so no move could be reversed and all "
-                "would be rejected. To draw the new value itself from it, pass `lambda x: distribution`."
+                "would be rejected. To draw the new value itself from it, pass `lambda x: distribution`. "
+                "For a field, the sampler 'single-site' proposes a new value at each site."
             )
         return proposal
     if callable(proposal) and not isinstance(proposal, type):
