@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ppl.plugin import OK, Array, Stream, Target, Workspace, below, inline
+from ppl.plugin.discrete import Graph, Lattice
 from ppl.plugin.lowlevel import address, pointer
 from ppl.samplers.discrete.acceptance import HEAT_BATH, METROPOLIS, accepts, byte_buffer, random_bytes
 from ppl.samplers.discrete.local import local_sweep
@@ -23,9 +24,9 @@ class _Swaps(MoveState, Workspace):
 class Swap(MoveSampler):
     """An iteration proposes one exchange for each site: between any two, or only between `neighbours`.
 
-    If the model has no term in the field's total, each value keeps the count that it has at the start: the
-    draws are conditional on those counts. If it fixes or penalises a total, other moves join in, and the
-    draws follow the model. `conserve` overrides that choice.
+    Given an `init` and no term in the field's total, each value keeps the count that it starts with: the draws
+    are conditional on those counts. Otherwise other moves join in, and the draws follow the model. `conserve`
+    overrides that choice.
     """
 
     neighbours: bool = False
@@ -33,9 +34,18 @@ class Swap(MoveSampler):
 
     def moves(self, block: Structure) -> list[Move]:
         form, x = block.form, block.position
-        conserve = not form.has_total if self.conserve is None else bool(self.conserve)
-        if self.neighbours and not form.graph.n_edges:
-            raise Unsuitable("it has no edges, so no neighbours to swap. Use Swap(neighbours=False).")
+        conserve = (
+            block.target.has_init and not form.has_total if self.conserve is None else bool(self.conserve)
+        )
+        if conserve and not (block.target.has_init and np.ptp(x)):
+            raise Unsuitable(
+                "swaps keep the count of each value, so they need an init that has the counts you want, of two "
+                "values or more. For the model's own law, use Swap(conserve=False)."
+            )
+        if self.neighbours and not _is_connected(form.graph):
+            raise Unsuitable(
+                "its edges do not join all its sites, so swaps of neighbours cannot. Use Swap(neighbours=False)."
+            )
         edges = np.array(form.graph.edges if self.neighbours else np.zeros((0, 2), np.int64))
         state = _Swaps(
             position=x, graph=block.adjacency, edges=edges, conserve=conserve, noise=byte_buffer(x.size)
@@ -43,6 +53,13 @@ class Swap(MoveSampler):
         if conserve:
             return [Move("swaps at fixed counts", sweep_swaps, state)]
         return [Move("swaps", sweep_swaps, state), local_sweep(block, HEAT_BATH)]
+
+
+def _is_connected(graph: Lattice | Graph) -> bool:
+    from scipy import sparse
+
+    matrix = sparse.coo_array((np.ones(graph.n_edges), graph.edges.T), (graph.n, graph.n))
+    return bool(sparse.csgraph.connected_components(matrix, directed=False)[0] == 1)
 
 
 @inline

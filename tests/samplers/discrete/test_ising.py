@@ -122,6 +122,30 @@ def test_swap_conserves_the_magnetisation():
     assert posterior["H"].std() > 0
 
 
+def test_swap_without_a_start_follows_the_model():
+    idata = run(ising(torus(3), 0.3), "swap", chains=1)
+    assert_near(ppl.expectation(idata, "H"), enumerated_energy(torus(3), 0.3)[0], 1)
+
+
+@pytest.mark.parametrize(
+    ("graph", "sampler", "init", "message"),
+    [
+        (torus(3), Swap(conserve=True), None, "need an init"),
+        (torus(3), "swap", {"x": 1}, "two values or more"),
+        (ppl.Graph(4, [(0, 1), (2, 3)]), Swap(neighbours=True), {"x": [1, 1, 1, -1]}, "do not join"),
+    ],
+)
+def test_swap_refuses_counts_that_nobody_chose(graph, sampler, init, message):
+    with pytest.raises(ValueError, match=message):
+        run(ising(graph, 0.3), sampler, init=init)
+
+
+@pytest.mark.parametrize("proposal", [ppl.Bernoulli(0.5), lambda x: ppl.Bernoulli(0.5)])
+def test_metropolis_on_a_field_points_to_single_site(proposal):
+    with pytest.raises(ValueError, match="single-site"):
+        run(ising(torus(3), 0.3), ppl.samplers.Metropolis(proposal))
+
+
 def test_clusters_refuse_what_is_not_pairwise():
     @ppl.model
     def plaquettes():
