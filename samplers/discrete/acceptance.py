@@ -42,11 +42,9 @@ def accepts(rule: int, change: float, byte: int, rng: Stream) -> bool:
 
 
 @inline
-def draw_value(logs: Array, sums: Array, count: int, rng: Stream) -> int:
-    """One of `count` values, by their log-weights. `sums` is scratch."""
-    top, total = -math.inf, 0.0
-    for value in range(count):
-        top = max(top, logs[value])
+def draw_value(logs: Array, sums: Array, count: int, top: float, rng: Stream) -> int:
+    """One of `count` values, by their log-weights, of which `top` is the largest. `sums` is scratch."""
+    total = 0.0
     for value in range(count):
         total += math.exp(logs[value] - top) if logs[value] != top else 1.0
         sums[value] = total

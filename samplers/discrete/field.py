@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from ppl.plugin import Assigned, Sweep, pairwise
 from ppl.samplers.discrete.acceptance import HEAT_BATH
 from ppl.samplers.discrete.clusters import obstacle_to_clusters
 from ppl.samplers.discrete.constraints import may_trap
@@ -25,6 +28,20 @@ class FieldSampler(MoveSampler):
     """
 
     cluster: bool | None = None
+    joint = True
+
+    def sweep(self, block: Structure) -> Sweep:
+        """Several fields take turns, and are then permuted together, since their phases may flip only as one."""
+        target = block.target
+        if len(target.names) == 1:
+            return super().sweep(block)
+        apart = [Assigned((name,), self) for name in target.names]
+        assigned = [*apart, Assigned(target.names, permutation(block))]
+        sweep = Sweep(target.replica, assigned, threads=target.threads)
+        forms = filter(None, map(pairwise, sweep.targets))
+        # If one field may forbid values of another, only their joint conditionals can change both at once.
+        tied = any(form.refresh is not None and np.isinf(form.site).any() for form in forms)
+        return super().sweep(block) if tied else sweep
 
     def moves(self, block: Structure) -> list[Move]:
         if block.is_pairwise and block.form.has_total and not may_trap(block.form):

@@ -141,9 +141,11 @@ def sweep_pairwise(state: _Pairwise, target: Target, rng: Stream) -> int:
         old = new = int(np.int64(x[i]))
         rest = total - score(graph.form, i, old)
         if state.rule == HEAT_BATH:
+            top = -np.inf
             for value in range(q):
                 logs[value] = _log_density(graph, x, i, value, rest)
-            new = draw_value(logs, sums, q, rng)
+                top = max(top, logs[value])
+            new = draw_value(logs, sums, q, top, rng)
         elif q > 1:
             other = below(rng, q - 1)
             other += other >= old

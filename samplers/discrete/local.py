@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ppl.samplers.discrete.acceptance import HEAT_BATH, METROPOLIS
-from ppl.samplers.discrete.conditionals import conditional_sweep
+from ppl.samplers.discrete.conditionals import Conditionals, conditional_sweep
 from ppl.samplers.discrete.constraints import require_free_total
 from ppl.samplers.discrete.graph_sweeps import binary_sweep, pairwise_sweep
 from ppl.samplers.discrete.moves import Move, MoveSampler, Structure
+from ppl.samplers.discrete.permutations import permutation
 from ppl.samplers.discrete.threshold_sweep import threshold_sweep
 from ppl.samplers.discrete.vector_sweep import vector_sweep
 
@@ -27,7 +28,10 @@ def local_sweep(block: Structure, rule: int) -> Move:
 
 @dataclass(frozen=True)
 class Gibbs(MoveSampler):
-    """The heat bath: each site in turn is drawn from its law given all the others (Geman and Geman, 1984)."""
+    """The heat bath: each site in turn is drawn from its law given all the others (Geman and Geman, 1984).
+
+    Priors whose elements interact also get a Metropolised permutation of their values.
+    """
 
     handles = frozenset({"field", "finite"})
     rule = HEAT_BATH
@@ -35,7 +39,11 @@ class Gibbs(MoveSampler):
     def moves(self, block: Structure) -> list[Move]:
         if block.is_pairwise:
             require_free_total(block.form)
-        return [local_sweep(block, self.rule)]
+        sweep = local_sweep(block, self.rule)
+        of_priors = block.target.parts[0].kind == "finite"
+        if of_priors and isinstance(sweep.state, Conditionals) and sweep.state.sites.interacting:
+            return [sweep, permutation(block)]
+        return [sweep]
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,10 @@ class MoveSampler(_Discrete):
 
     def report(self, targets: Sequence[Target], states: Sequence[Moves]) -> dict[str, Any]:
         reports = plugin.reports([state.sweep for state in states])
-        merged = {key: value for report in reports for key, value in report.items()}
+        merged: dict[str, Any] = {}
+        for own, report in zip(states[0].sweep.targets, reports):
+            prefix = "" if own.names == targets[0].names else f"{own.names[0]}_"
+            merged |= {prefix + key: value for key, value in report.items()}
         return merged | {"path": " + ".join(report["path"] for report in reports if report["path"])}
 
 

@@ -37,10 +37,10 @@ class Swap(MoveSampler):
         conserve = (
             block.target.has_init and not form.has_total if self.conserve is None else bool(self.conserve)
         )
-        if conserve and not (block.target.has_init and np.ptp(x)):
+        if conserve and not block.target.has_init:
             raise Unsuitable(
-                "swaps keep the count of each value, so they need an init that has the counts you want, of two "
-                "values or more. For the model's own law, use Swap(conserve=False)."
+                "swaps keep the count of each value, so they need an init that has the counts you want. "
+                "For the model's own law, use Swap(conserve=False)."
             )
         if self.neighbours and not _is_connected(form.graph):
             raise Unsuitable(

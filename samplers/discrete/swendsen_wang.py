@@ -118,9 +118,7 @@ def _grow(clusters: _Clusters, x: Array, layer: int, asymmetric: bool, rng: Stre
         for k in range(length - 1, -1, -1):
             cost = weights[(edge + k) * varied] * bonds[x[u + k] * q + x[v + k]]
             bonded = bonded + bonded + np.uint64(accepts(BOND, cost, noise[edge + k], rng))
-        if (
-            layer == 0 and run < clusters.rows
-        ):  # Each site is still alone, and can simply follow the one before.
+        if layer == 0 and run < clusters.rows:  # Each site is still alone, and can join the one before.
             parent = np.int64(parents[u])
             for k in range(length):
                 parent = parent if bonded >> np.uint64(k) & np.uint64(1) else v + k
@@ -192,13 +190,9 @@ def sweep_clusters(state: _SwendsenWang, target: Target, rng: Stream) -> int:
     if state.tuned >= RARELY and state.mean_size < state.least_size and below(rng, RARELY):
         return OK
     x, n, clusters = pointer(address(state.position), np.uint8), target.dim, state.clusters
-    parents, fields, spins, reflection = (
-        clusters.parents,
-        clusters.fields,
-        clusters.spins,
-        clusters.spins.reflection,
-    )
-    asymmetric, flat = _embed(spins, rng), is_flat(clusters.form.site)
+    parents, fields, spins = clusters.parents, clusters.fields, clusters.spins
+    reflection, site = spins.reflection, clusters.form.site
+    asymmetric, flat = _embed(spins, rng), is_flat(site)
     recolour = clusters.potts and flat
     for layer in range(len(clusters.form.weights)):
         recolour &= spins.strengths[layer] >= 0
@@ -208,7 +202,7 @@ def sweep_clusters(state: _SwendsenWang, target: Target, rng: Stream) -> int:
     for i in range(n):
         parents[i] = i
     for i in range(n if in_field else 0):
-        fields[i] = row(clusters.form.site, i)[reflection[x[i]]] - row(clusters.form.site, i)[x[i]]
+        fields[i] = row(site, i)[reflection[x[i]]] - row(site, i)[x[i]]
     for layer in range(len(clusters.form.weights)):
         _grow(clusters, x, layer, in_field and asymmetric, rng)
     labels = random_bytes(clusters.labels, rng)

@@ -76,9 +76,9 @@ class Layers:
     def _as_spins(self, scale: Scale, ends: Array | None, tables: Array, weights: Array) -> Array:
         """Any table of two values is a multiple of SPINS plus a term at each end."""
         (a, b), (c, d) = tables
-        for side, lean in enumerate([(c - b) + (d - a), (b - c) + (d - a)]):
-            if lean.any():
-                self._add_sites(scale, self._listed(ends)[side], np.outer([0, 0.5], lean * weights))
+        for side, field in enumerate([(c - b) + (d - a), (b - c) + (d - a)]):
+            if field.any():
+                self._add_sites(scale, self._listed(ends)[side], np.outer([0, 0.5], field * weights))
         return np.asarray(SPINS[..., None] * ((a - b) + (d - c)) / 4)
 
     def _add_tables(self, scale: Scale, ends: Array | None, tables: Array, weights: Array) -> bool:

@@ -131,7 +131,6 @@ def test_swap_without_a_start_follows_the_model():
     ("graph", "sampler", "init", "message"),
     [
         (torus(3), Swap(conserve=True), None, "need an init"),
-        (torus(3), "swap", {"x": 1}, "two values or more"),
         (ppl.Graph(4, [(0, 1), (2, 3)]), Swap(neighbours=True), {"x": [1, 1, 1, -1]}, "do not join"),
     ],
 )

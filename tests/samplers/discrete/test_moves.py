@@ -262,7 +262,7 @@ def test_forbidden_pairs(sampler):
 @pytest.mark.parametrize("q", [2, 3])
 def test_the_reported_change_follows_outside_changes(sampler, q):
     form, rng = random_form(3, q, 1), np.random.default_rng(0)
-    chain = Chain(sampler, form, np.zeros(form.graph.n))
+    chain = Chain(sampler, form, np.arange(form.graph.n) % q)
     for _ in range(20):
         chain.x[:], form.strengths[:] = rng.integers(q, size=form.graph.n), rng.normal()
         before = form.log_density(chain.x)
