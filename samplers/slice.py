@@ -102,22 +102,17 @@ class Slice(Sampler):
 
 
 @inline
-def _region(state: SliceState) -> Directions:
-    return state.regions.all[state.regions.label]
-
-
-@inline
-def _changing(state: SliceState, direction: int) -> range:
+def _changing(state: SliceState, region: Directions, direction: int) -> range:
     """The elements that a move along a direction changes."""
-    along_axis = _region(state).directions.size == 0
+    along_axis = region.directions.size == 0
     return range(direction if along_axis else 0, direction + 1 if along_axis else state.position.size)
 
 
 @jit
-def _place(state: SliceState, direction: int, distance: float) -> bool:
+def _place(state: SliceState, region: Directions, direction: int, distance: float) -> bool:
     """Set `trial` to the point this far along a direction, rounded. Whether it is within the limits."""
-    displace(_region(state), state.lifted, direction, distance, state.moved)
-    for i in _changing(state, direction):
+    displace(region, state.lifted, direction, distance, state.moved)
+    for i in _changing(state, region, direction):
         value = state.moved[i]
         if state.is_integer[i]:
             value = np.floor(value)
@@ -131,8 +126,12 @@ def _place(state: SliceState, direction: int, distance: float) -> bool:
 
 
 @jit
-def _block_height(state: SliceState, target: Target, direction: int, distance: float) -> float:
-    return plugin.log_density(target, state.trial) if _place(state, direction, distance) else -math.inf
+def _block_height(
+    state: SliceState, region: Directions, target: Target, direction: int, distance: float
+) -> float:
+    return (
+        plugin.log_density(target, state.trial) if _place(state, region, direction, distance) else -math.inf
+    )
 
 
 @jit
@@ -146,9 +145,9 @@ def _block_keep(state: SliceState, direction: int) -> None:
 
 
 @jit
-def _site_height(state: SiteState, target: Target, site: int, distance: float) -> float:
+def _site_height(state: SiteState, region: Directions, target: Target, site: int, distance: float) -> float:
     """As `_block_height`, from the terms that one integer reaches."""
-    if not _place(state, site, distance):
+    if not _place(state, region, site, distance):
         return -math.inf
     change = propose(state.sites, site, int(state.trial[site] - state.sites.lowest[site]))
     commit_if(state.sites, False)
@@ -173,6 +172,7 @@ def _sweep(refresh: Callable[..., None], height: Callable[..., float], keep: Cal
     @jit
     def reachable(
         state: SliceState,
+        region: Directions,
         target: Target,
         direction: int,
         level: float,
@@ -187,37 +187,39 @@ def _sweep(refresh: Callable[..., None], height: Callable[..., float], keep: Cal
             middle = (left + right) / 2
             parted |= (middle > 0) != (middle > to)
             left, right = (left, middle) if to < middle else (middle, right)
-            if parted and height(state, target, direction, left) <= level:  # noqa: SIM102
-                if height(state, target, direction, right) <= level:
+            if parted and height(state, region, target, direction, left) <= level:  # noqa: SIM102
+                if height(state, region, target, direction, right) <= level:
                     return False
         return True
 
     @jit
-    def move(state: SliceState, target: Target, rng: Stream, direction: int) -> float:
+    def move(state: SliceState, region: Directions, target: Target, rng: Stream, direction: int) -> float:
         """Update the position along one direction. Returns the distance moved."""
         level, width = (
             state.log_density - plugin.exponential(rng),
-            BRACKET * _region(state).spreads[direction],
+            BRACKET * region.spreads[direction],
         )
         left = -width * plugin.uniform(rng)
         right, doublings = left + width, 0
-        open_left = height(state, target, direction, left) > level
-        open_right = height(state, target, direction, right) > level
+        open_left = height(state, region, target, direction, left) > level
+        open_right = height(state, region, target, direction, right) > level
         while (open_left or open_right) and doublings < MOST_DOUBLINGS:
             doublings += 1
             if plugin.uniform(rng) < 0.5:
                 left -= right - left
-                open_left = height(state, target, direction, left) > level
+                open_left = height(state, region, target, direction, left) > level
             else:
                 right += right - left
-                open_right = height(state, target, direction, right) > level
+                open_right = height(state, region, target, direction, right) > level
         bracket = (left, right)
         for _ in range(MOST_SHRINKS):
             distance = left + (right - left) * plugin.uniform(rng)
-            found = height(state, target, direction, distance)
-            if found > level and reachable(state, target, direction, level, bracket, doublings, distance):
-                displace(_region(state), state.lifted, direction, distance, state.lifted)
-                for i in _changing(state, direction):
+            found = height(state, region, target, direction, distance)
+            if found > level and reachable(
+                state, region, target, direction, level, bracket, doublings, distance
+            ):
+                displace(region, state.lifted, direction, distance, state.lifted)
+                for i in _changing(state, region, direction):
                     state.position[i] = np.floor(state.lifted[i]) if state.is_integer[i] else state.lifted[i]
                 keep(state, direction)
                 state.log_density = found
@@ -233,7 +235,7 @@ def _sweep(refresh: Callable[..., None], height: Callable[..., float], keep: Cal
         if jump(regions, target, rng, state.log_density):
             refresh(state, target)
         # `confirm` needs a reversible sweep, which one that goes either way with equal probability is.
-        region, backwards = _region(state), len(regions.all) > 1 and plugin.uniform(rng) < 0.5
+        region, backwards = regions.all[regions.label], len(regions.all) > 1 and plugin.uniform(rng) < 0.5
         for i in range(target.dim):
             state.trial[i] = state.lifted[i] = value = state.position[i]
             if state.is_integer[i]:  # The sum must not round up into the next cell.
@@ -245,8 +247,8 @@ def _sweep(refresh: Callable[..., None], height: Callable[..., float], keep: Cal
             distance = 0.0
             for _ in range(MOST_REPEATS):
                 before = state.log_density
-                distance += move(state, target, rng, direction)
-                for i in _changing(state, direction):
+                distance += move(state, region, target, rng, direction)
+                for i in _changing(state, region, direction):
                     state.trial[i] = state.position[i]
                 if not (target.tune and state.log_density > before + LARGE_RISE):
                     break

@@ -23,7 +23,7 @@ import numba
 import numpy as np
 
 from ppl import plugin
-from ppl.plugin import Array, Record, Stream, Target, inline, jit
+from ppl.plugin import Array, Handle, Record, Stream, Target, Workspace, inline, jit
 from ppl.plugin.lowlevel import aligned, aligned_copy, c_function, call, padded
 from ppl.samplers.adaptation.history import History
 
@@ -69,39 +69,37 @@ class Regions(Generic[R], Record):
     all: list[R]
     label: int = 0
     history: History
+    log_density: float = 0.0
+    jumps: Handle | None = None
+    """A `Jumps`, if there are several regions. Then the two codes are the addresses of `_jump` and `_confirm`."""
     jump_code: int = 0
     confirm_code: int = 0
-    """The addresses of `_jump` and `_confirm`, or 0 while there is one region."""
-    crossings: Array = np.empty((0, 0, 0))
-    """Since warm-up, how often the label went from each region to each: first by Gibbs steps, then by jumps."""
-    log_density: float = 0.0
-    position: Array = _NONE
-    origin: Array = _NONE
-    """Where the sampler's move began. `log_weight` is log w there."""
-    log_weight: float = 0.0
-    log_weights: Array = _NONE
-    white: Array = _NONE
-    trial: Array = _NONE
-    gradient: Array = _NONE
-    """Empty unless the sampler's density comes with its gradient."""
-    is_integer: Array = np.empty(0, bool)
-    limits: Array = np.empty((0, 2))
 
     def __init__(self, target: Target, first: R, history: History) -> None:
         super().__init__(all=[first], history=history)
-        self.target = target
+        self.target, self.crossings = target, np.zeros((2, 1, 1))
+        """Since warm-up, how often the label went from each region to each: by Gibbs steps, and by jumps."""
 
     def arrange(self, regions: Sequence[R], label: int) -> None:
         target, count = self.target, len(regions)
         self.all, self.label, self.crossings = list(regions), label, np.zeros((2, count, count))
-        self.jump_code = self.confirm_code = 0
+        self.jumps, self.jump_code, self.confirm_code = None, 0, 0
         if count == 1:
             return
-        self.position, self.log_weights = target.position, np.zeros(count)
-        self.origin, self.white, self.trial = (aligned(target.dim) for _ in range(3))
-        self.gradient = aligned(padded(target.dim) if "gradient" in target.sampler.needs else 0)
-        self.is_integer, self.limits = integer_limits(target)
-        signature = numba.int64(self._numba_type_, target._numba_type_, numba.types.CPointer(numba.uint64))
+        is_integer, limits = integer_limits(target)
+        self.jumps = jumps = Jumps(
+            regions=self,
+            crossings=self.crossings,
+            position=target.position,
+            is_integer=is_integer,
+            limits=limits,
+            origin=aligned(target.dim),
+            log_weights=np.zeros(count),
+            white=aligned(target.dim),
+            trial=aligned(target.dim),
+            gradient=aligned(padded(target.dim) if "gradient" in target.sampler.needs else 0),
+        )
+        signature = numba.int64(jumps._numba_type_, target._numba_type_, numba.types.CPointer(numba.uint64))
         self.jump_code, self.confirm_code = c_function(_jump, signature), c_function(_confirm, signature)
 
     def snapshot(self) -> Any:
@@ -110,7 +108,23 @@ class Regions(Generic[R], Record):
     def restore(self, data: Any) -> None:
         regions, label, crossings, _ = data  # The history is a record, so it has been restored in place.
         self.arrange([self.all[0].replace(**_realigned(fields)) for fields in regions], label)
-        self.crossings = crossings
+        self.crossings[:] = crossings
+
+
+class Jumps(Workspace):
+    regions: Regions[Any]
+    crossings: Array
+    position: Array
+    is_integer: Array
+    limits: Array
+    origin: Array
+    """Where the sampler's move began. `log_weight` is the label's log w there."""
+    log_weight: float = 0.0
+    log_weights: Array
+    white: Array
+    trial: Array
+    gradient: Array
+    """Empty unless the sampler's density comes with its gradient."""
 
 
 def _realigned(fields: dict[str, Any]) -> dict[str, Any]:
@@ -130,13 +144,13 @@ def integer_limits(target: Target) -> tuple[Array, Array]:
 def jump(regions: Regions[R], target: Target, rng: Stream, log_density: float) -> bool:
     """Moves 1 and 2, from a position of this log-density. Whether the position changed."""
     regions.log_density = log_density
-    return bool(regions.jump_code != 0 and call(regions.jump_code, (regions, target, rng)) != 0)
+    return bool(regions.jump_code != 0 and call(regions.jump_code, (regions.jumps, target, rng)) != 0)
 
 
 @inline
 def confirm(regions: Regions[R], target: Target, rng: Stream) -> bool:
     """Whether the sampler's move since `jump` stands. If not, the position has been put back."""
-    return bool(regions.confirm_code == 0 or call(regions.confirm_code, (regions, target, rng)) != 0)
+    return bool(regions.confirm_code == 0 or call(regions.confirm_code, (regions.jumps, target, rng)) != 0)
 
 
 @jit
@@ -159,9 +173,10 @@ def _whiten(region: Region, point: Array, white: Array) -> None:
 
 
 @jit
-def _weigh(regions: Regions[R], point: Array) -> None:
+def _weigh(jumps: Jumps, point: Array) -> None:
     """Set `log_weights` to log w(point)."""
-    logs, white, largest, total = regions.log_weights, regions.white, -math.inf, 0.0
+    regions, logs, white = jumps.regions, jumps.log_weights, jumps.white
+    largest, total = -math.inf, 0.0
     for k in range(logs.size):
         _whiten(regions.all[k], point, white)
         squares = 0.0
@@ -177,64 +192,64 @@ def _weigh(regions: Regions[R], point: Array) -> None:
 
 
 @jit
-def _map(regions: Regions[R], source: Region, destination: Region, rng: Stream) -> bool:
+def _map(jumps: Jumps, source: Region, destination: Region, rng: Stream) -> bool:
     """Set `trial` to the position's image. Whether it is within the limits.
 
     An integer is lifted to a uniform point of its unit cell, and its image is rounded.
     """
-    trial, white, is_integer = regions.trial, regions.white, regions.is_integer
+    trial, white, is_integer = jumps.trial, jumps.white, jumps.is_integer
     for i in range(trial.size):
-        trial[i] = regions.position[i] + (plugin.uniform(rng) - 0.5 if is_integer[i] else 0.0)
+        trial[i] = jumps.position[i] + (plugin.uniform(rng) - 0.5 if is_integer[i] else 0.0)
     _whiten(source, trial, white)
     _stretch(destination, white, 1.0)
     for i in range(trial.size):
         trial[i] = destination.centre[i] + destination.scale[i] * white[i]
         if is_integer[i]:
             trial[i] = np.rint(trial[i])
-            if not regions.limits[i, 0] <= trial[i] <= regions.limits[i, 1]:
+            if not jumps.limits[i, 0] <= trial[i] <= jumps.limits[i, 1]:
                 return False
         elif not math.isfinite(trial[i]):
             return False
     return True
 
 
-def _jump(regions: Regions[R], target: Target, rng: Stream) -> int:
-    position, trial, logs = regions.position, regions.trial, regions.log_weights
-    _weigh(regions, position)
+def _jump(jumps: Jumps, target: Target, rng: Stream) -> int:
+    regions, position, trial, logs = jumps.regions, jumps.position, jumps.trial, jumps.log_weights
+    _weigh(jumps, position)
     label, rest = 0, plugin.uniform(rng) - math.exp(logs[0])
     while rest > 0 and label < logs.size - 1:
         label += 1
         rest -= math.exp(logs[label])
-    regions.crossings[0, regions.label, label] += not target.tune
-    regions.label, regions.log_weight = label, logs[label]
+    jumps.crossings[0, regions.label, label] += not target.tune
+    regions.label, jumps.log_weight = label, logs[label]
 
     other = (label + 1 + plugin.below(rng, logs.size - 1)) % logs.size
     source, destination, log_ratio = regions.all[label], regions.all[other], -math.inf
-    if _map(regions, source, destination, rng):
-        if regions.gradient.size:
-            proposed = plugin.log_density_and_gradient(target, trial, regions.gradient)
+    if _map(jumps, source, destination, rng):
+        if jumps.gradient.size:
+            proposed = plugin.log_density_and_gradient(target, trial, jumps.gradient)
         else:
             proposed = plugin.log_density(target, trial)
         if abs(proposed) < math.inf:
-            _weigh(regions, trial)
-            log_ratio = proposed - regions.log_density + logs[other] - regions.log_weight
+            _weigh(jumps, trial)
+            log_ratio = proposed - regions.log_density + logs[other] - jumps.log_weight
             log_ratio += destination.log_volume - source.log_volume
     destination.best_log_ratio = max(destination.best_log_ratio, log_ratio)
     accepted, _ = plugin.metropolis(log_ratio, rng)
     if accepted:
-        regions.crossings[1, label, other] += not target.tune
-        regions.label, regions.log_weight = other, logs[other]
+        jumps.crossings[1, label, other] += not target.tune
+        regions.label, jumps.log_weight = other, logs[other]
     for i in range(position.size):
-        regions.origin[i] = position[i] = trial[i] if accepted else position[i]
+        jumps.origin[i] = position[i] = trial[i] if accepted else position[i]
     regions.all[regions.label].visits += not target.tune
     return int(accepted)
 
 
-def _confirm(regions: Regions[R], target: Target, rng: Stream) -> int:
+def _confirm(jumps: Jumps, target: Target, rng: Stream) -> int:
     if target.tune:  # A chain that is still on its way to a mode must be free to leave its region.
         return 1
-    _weigh(regions, regions.position)
-    accepted, _ = plugin.metropolis(regions.log_weights[regions.label] - regions.log_weight, rng)
-    for i in range(0 if accepted else regions.position.size):
-        regions.position[i] = regions.origin[i]
+    _weigh(jumps, jumps.position)
+    accepted, _ = plugin.metropolis(jumps.log_weights[jumps.regions.label] - jumps.log_weight, rng)
+    for i in range(0 if accepted else jumps.position.size):
+        jumps.position[i] = jumps.origin[i]
     return int(accepted)

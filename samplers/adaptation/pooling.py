@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ppl.plugin import Array, Target
-from ppl.plugin.lowlevel import aligned_copy
 from ppl.samplers.adaptation.jumps import Region, Regions, integer_limits
 
 FEWEST_DRAWS = 4
@@ -68,8 +67,10 @@ def learn(chains: Sequence[Regions[Any]], fit: Fit, jumping: bool) -> None:
     if not (several or (jumping and len(clusters) > 1)):
         for pool in (_pool(chains, cluster) for cluster in clusters):
             for (name, value), chain in itertools.product(fit(pool, False).items(), pool.chains):
-                is_vector = isinstance(value, np.ndarray) and value.ndim == 1  # A kernel may write to it.
-                chains[chain].all[0][name] = aligned_copy(value) if is_vector else value
+                if name in ("scale", "spreads"):  # Kernels write to these, so chains cannot share them.
+                    chains[chain].all[0][name][:] = value
+                else:
+                    chains[chain].all[0][name] = value
         return
     kept = [label for label in _reachable(chains) if all(group.label != label for group in groups)]
     found = [_new_region(_pool(chains, cluster), cluster, fit) for cluster in clusters]
