@@ -29,7 +29,8 @@ from ppl.samplers.adaptation.history import History
 
 DEGREES = 20.0
 """Of freedom of each q_k. A region's outliers stay its own, and its tails hardly reach into other regions."""
-LARGEST_INTEGER = 2.0**52
+LARGEST_INTEGER = 2.0**62
+"""Results are int64. Beyond 2^53 a float holds only some integers, each of which stands for its neighbours too."""
 _NONE = np.empty(0)
 
 
@@ -45,7 +46,10 @@ class Region(Record):
     stretches: Array = _NONE
     log_volume: float = 0.0
     """log |A|."""
-    mean_log_density: float = 0.0
+    log_mass: float = 0.0
+    """A rough estimate, up to a constant: the mean log-density plus `log_volume`. No jump's ratio uses it."""
+    closed: bool = False
+    """Whether jumps into and out of it are both refused."""
     fitted_draws: int = 0
     mode: int = 0
     """Regions with no valley of the density between them share this number."""
@@ -225,7 +229,7 @@ def _jump(jumps: Jumps, target: Target, rng: Stream) -> int:
 
     other = (label + 1 + plugin.below(rng, logs.size - 1)) % logs.size
     source, destination, log_ratio = regions.all[label], regions.all[other], -math.inf
-    if _map(jumps, source, destination, rng):
+    if not (source.closed or destination.closed) and _map(jumps, source, destination, rng):
         if jumps.gradient.size:
             proposed = plugin.log_density_and_gradient(target, trial, jumps.gradient)
         else:

@@ -10,11 +10,10 @@ import numpy as np
 from ppl.diagnostics import SamplingWarning
 from ppl.plugin import Array, Target
 from ppl.samplers.adaptation.jumps import Region, Regions
-from ppl.samplers.adaptation.pooling import connected
+from ppl.samplers.adaptation.pooling import LIKELY_WEIGHT, connected
 
 LEAST_WEIGHT = 1e-3
 """A mode with a smaller share of the draws is not mentioned, unless its height and width suggest LIKELY_WEIGHT."""
-LIKELY_WEIGHT = 0.02
 FEWEST_WALKS = 5
 """Regions whose border the chains crossed this often without a jump are parts of one mode."""
 FEWEST_JUMPS = 20
@@ -30,7 +29,7 @@ def report_modes(chains: Sequence[Regions[Any]]) -> dict[str, Any]:
     walks, jumps = (counts + counts.T for counts in np.sum([own.crossings for own in chains], axis=0))
     shares, labels = visits / visits.sum(), range(len(regions))
     # Beside other blocks, the log-densities are of different conditionals and say nothing of weight.
-    log_masses = np.array([region.mean_log_density + region.log_volume for region in regions])
+    log_masses = np.array([region.log_mass for region in regions])
     likely = target.is_whole & (log_masses > log_masses[visits.argmax()] + np.log(LIKELY_WEIGHT))
 
     def joined(a: int, b: int) -> bool:

@@ -21,8 +21,12 @@ FRACTIONS = np.array([0, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 15 / 16, 1])
 """Where on a line the dip is sought. Between a narrow mode and a broad one it lies near the narrow one."""
 SEPARATION = 2.5
 """The least distance between two modes, over the sum of their standard deviations. A uniform's halves have 1.73."""
+SPREADING = 0.4
+"""A share of the variance. The quarters of a diffusion explain about 0.7, and those of n independent draws 3 / n."""
 MOST_DENSE = 256
 """In a larger block, covariance matrices are not formed."""
+LIKELY_WEIGHT = 0.02
+"""A mode whose height and width suggest this share of another's mass is reported, even if no draw is in it."""
 UNREACHABLE = -15.0
 """A region with no chain in it is dropped if no jump into it had a log Metropolis-Hastings ratio above this."""
 
@@ -34,6 +38,7 @@ class Group(NamedTuple):
     log_densities: list[float]  # Of the second half.
     label: int
     chains: list[int]
+    stayed: bool
 
 
 class Pool(NamedTuple):
@@ -74,7 +79,10 @@ def learn(chains: Sequence[Regions[Any]], fit: Fit, jumping: bool) -> None:
         return
     kept = [label for label in _reachable(chains) if all(group.label != label for group in groups)]
     found = [_new_region(_pool(chains, cluster), cluster, fit) for cluster in clusters]
-    modes = _modes(chains[0].target, found + [chains[0].all[label] for label in kept])
+    regions = found + [chains[0].all[label] for label in kept]
+    for region, cluster in zip(found, clusters):
+        region.closed = _is_rivalled(region, regions) and all(map(_still_spreading, cluster))
+    modes = _modes(chains[0].target, regions)
     for own in chains:
         own.arrange([region.replace() for region in found] + [own.all[label] for label in kept], 0)
         for region, mode in zip(own.all, modes):
@@ -89,10 +97,15 @@ def drop_unreachable(chains: Sequence[Regions[Any]]) -> None:
 
 
 def _reachable(chains: Sequence[Regions[Any]]) -> list[int]:
+    """Also kept is a mode with no chain left in it that looks large, so that the user hears of it."""
+    regions = chains[0].all
+    occupied = [regions[own.label] for own in chains]
+    large = max(region.log_mass for region in occupied) + math.log(LIKELY_WEIGHT)
     return [
         label
-        for label in range(len(chains[0].all))
+        for label, region in enumerate(regions)
         if any(own.label == label or own.all[label].best_log_ratio > UNREACHABLE for own in chains)
+        or (region.log_mass > large and all(region.mode != other.mode for other in occupied))
     ]
 
 
@@ -105,13 +118,13 @@ def _groups(chains: Sequence[Regions[Any]]) -> Iterator[Group]:
             jumped[chain] = history
         else:
             late = history.log_densities[count // 2 : count].tolist()
-            yield Group(history.draws[:, :count], late, labels[0], [chain])
+            yield Group(history.draws[:, :count], late, labels[0], [chain], True)
     for label, region in enumerate(chains[0].all if jumped else ()):
         rows = [(history, np.flatnonzero(history.labels[:count] == label)) for history in jumped.values()]
         log_densities = [value for history, own in rows for value in history.log_densities[own].tolist()]
         if len(log_densities) >= max(FEWEST_DRAWS, region.fitted_draws / 2):  # Or the old fit is the better.
             draws = np.concatenate([history.draws[:, own] for history, own in rows], axis=1)
-            yield Group(draws, log_densities[len(log_densities) // 2 :], label, list(jumped))
+            yield Group(draws, log_densities[len(log_densities) // 2 :], label, list(jumped), False)
 
 
 def _clusters(target: Target, groups: Sequence[Group], jumping: bool) -> list[list[Group]]:
@@ -199,8 +212,30 @@ def _new_region(pool: Pool, cluster: Sequence[Group], fit: Fit) -> Region:
         "scale": np.where(spread > 0, spread, 1.0),  # This shape stands if the sampler can fit none.
         "axes": np.empty((0, 0)),
         "stretches": np.empty(0),
-        "mean_log_density": float(np.concatenate([group.log_densities for group in cluster]).mean()),
         "fitted_draws": len(positions),
     } | fit(pool, True)
     log_volume = np.log(fields["scale"][: positions.shape[1]]).sum() + np.log(fields["stretches"]).sum()
-    return pool.region.replace(**fields, log_volume=float(log_volume))  # type: ignore[no-any-return]
+    log_mass = np.concatenate([group.log_densities for group in cluster]).mean() + log_volume
+    return pool.region.replace(**fields, log_volume=log_volume, log_mass=log_mass)  # type: ignore[no-any-return]
+
+
+def _is_rivalled(region: Region, regions: Sequence[Region]) -> bool:
+    """Whether a poor fit could decide between this region and the largest of the others.
+
+    A chain that has seen little of its mode fits it badly. It could jump out, none would come back, and the
+    chains would agree on a wrong answer. The margin below allows each width to be 20 times too small.
+    """
+    rival = max((other.log_mass for other in regions if other is not region), default=-math.inf)
+    return -15 - 3 * region.centre.size < region.log_mass - rival < 10
+
+
+@np.errstate(all="ignore")
+def _still_spreading(group: Group) -> bool:
+    """Whether one chain still diffuses: along some element or principal axis, the window's quarters differ."""
+    positions = group.draws[0] - group.draws[0].mean(0)
+    count, dim = positions.shape
+    standard = np.nan_to_num(positions / positions.std(0), posinf=0, neginf=0)
+    if dim <= min(MOST_DENSE, count // 2):
+        standard = np.hstack([standard, standard @ np.linalg.eigh(standard.T @ standard)[1]])
+    means = [quarter.mean(0) for quarter in np.array_split(standard, 4)]
+    return group.stayed and bool((np.var(means, axis=0) > SPREADING * standard.var(0)).any())

@@ -179,15 +179,18 @@ def test_chains_that_split_between_labellings_agree_and_say_so():
     assert "ppl.Ordered" in said
 
 
-def test_chains_that_cannot_jump_are_seen_to_disagree():
-    @ppl.model
-    def bananas_and_ball():
-        """No affine map takes a ball to a product of 15 thin bananas."""
-        x = ppl.prior("x", ppl.Flat(), shape=30)
-        curved = ppl.Normal(0, 1).logp(x[:15]).sum() + ppl.Normal(x[:15] ** 2, 0.3).logp(x[15:]).sum()
-        ppl.factor("modes", np.logaddexp(curved, ppl.Normal(-50, 1).logp(x).sum()))
+@ppl.model
+def bananas_and_ball(count):
+    """Of equal mass. No affine map takes a ball to a product of thin bananas."""
+    x = ppl.prior("x", ppl.Flat(), shape=2 * count)
+    curved = ppl.Normal(0, 1).logp(x[:count]).sum() + ppl.Normal(x[:count] ** 2, 0.3).logp(x[count:]).sum()
+    ppl.factor("modes", np.logaddexp(curved, ppl.Normal(-50, 1).logp(x).sum()))
 
-    posterior, said = run(bananas_and_ball(), "nuts", [np.zeros(30), np.full(30, -50)], warmup=300, draws=300)
+
+def test_chains_that_cannot_jump_are_seen_to_disagree():
+    posterior, said = run(
+        bananas_and_ball(15), "nuts", [np.zeros(30), np.full(30, -50)], warmup=300, draws=300
+    )
     assert (posterior["x"][0] > -25).all() and (posterior["x"][1] < -25).all()
     assert "R-hat" in said and "not the modes' weights" in said
 
@@ -219,3 +222,12 @@ def test_regions_survive_executors_and_checkpoints(sampler, tmp_path, monkeypatc
     resumed, _ = run(model, sampler, starts, draws=200, checkpoint=tmp_path)
     np.testing.assert_array_equal(resumed["x"], whole["x"])
     np.testing.assert_array_equal(resumed.attrs["mode_jumps"], whole.attrs["mode_jumps"])
+
+
+@pytest.mark.parametrize(("sampler", "warmup"), [("slice", 500), ("random-walk", 3000)])
+def test_a_half_explored_mode_is_not_abandoned(sampler, warmup):
+    """Its region is far too small, so its chain could jump out, and no chain would come back."""
+    starts = [np.zeros(20), *[np.full(20, -50)] * 3]
+    for seed in range(3):
+        posterior, said = run(bananas_and_ball(10), sampler, starts, warmup=warmup, draws=500, seed=seed)
+        assert (posterior["x"] > -25).any() and "separate modes" in said
