@@ -16,7 +16,7 @@ from ppl.plugin import Array, Kernel, Record, Sampler, Stream, Target, inline, j
 from ppl.plugin.discrete import commit_if, conditionals, load_sites, propose
 from ppl.samplers.adaptation.directions import Directions, displace, new_directions, turn, turning_points
 from ppl.samplers.adaptation.history import remember
-from ppl.samplers.adaptation.jumps import Regions, confirm, integer_limits, jump
+from ppl.samplers.adaptation.jumps import LARGEST_INTEGER, Regions, confirm, integer_limits, jump
 from ppl.samplers.adaptation.modes import report_modes
 from ppl.samplers.adaptation.pooling import drop_unreachable, jumps_begun
 from ppl.samplers.settings import require_between
@@ -98,6 +98,13 @@ class Slice(Sampler):
             turn(chains, ends, done, jumps_begun(ends, done, length))
 
     def report(self, targets: Sequence[Target], states: Sequence[SliceState]) -> Mapping[str, Any]:
+        for part in targets[0].parts:
+            largest = max(np.abs(state.position[part.slice]).max(initial=0) for state in states)
+            if part.kind != "continuous" and largest > LARGEST_INTEGER / 32:
+                raise ValueError(
+                    f"{part.name!r} reached {largest:.3g}, too near the largest integer that a result can hold "
+                    f"({LARGEST_INTEGER:.3g}), which would cut its tail off. Give it a continuous distribution."
+                )
         return report_modes([state.regions for state in states])
 
 
@@ -225,6 +232,8 @@ def _sweep(refresh: Callable[..., None], height: Callable[..., float], keep: Cal
                 state.log_density = found
                 return float(distance)
             left, right = (distance, right) if distance < 0 else (left, distance)
+        if target.tune:  # The slice is narrower still, so the next bracket starts from this one.
+            region.spreads[direction] = max(right - left, 1e-300)
         return 0.0
 
     @jit

@@ -10,10 +10,10 @@ import numpy as np
 
 from ppl.compiler.program import Context, Program, invoke
 from ppl.distributions.base import Distribution
-from ppl.distributions.supports import Compositions, Support, WithAtoms
+from ppl.distributions.supports import Compositions, Interval, Support, WithAtoms
 from ppl.engine.target import Target
 from ppl.expressions.graph import sums
-from ppl.expressions.graph.node import Node, Shape, evaluate, inputs_of, placeholder, substitute
+from ppl.expressions.graph.node import Node, Shape, evaluate, inputs_of, placeholder, substitute, value_of
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.shaping import concatenate
 from ppl.expressions.numpy_api.tensor import Tensor
@@ -45,8 +45,8 @@ def checked_proposal(proposal: Proposal) -> Proposal:
     """A distribution or a function as it is; a matrix as a sparse copy."""
     if isinstance(proposal, Distribution):
         proposal.check()
-        low, high = proposal.support.bounds()
-        if low >= 0 or high <= 0:
+        low, high = _range(proposal.support, proposal.shape)
+        if (low >= 0).any() or (high <= 0).any():
             raise ValueError(
                 f"A displacement from {proposal!r} has only one sign, so no move could be reversed and all "
                 "would be rejected. To draw the new value itself from it, pass `lambda x: distribution`. "
@@ -97,7 +97,7 @@ def compile_proposal(target: Target, proposal: Proposal) -> Context:
     def build() -> Program:
         end = Tensor(placeholder("the proposed value", current.shape, current.node.dtype))
         density = dist.term(end - origin if displacing else end).sum().node
-        if current.size == 1 and target.parts[0].kind == "finite" and high.max() - low.min() < _MAX_TABULATED:
+        if _is_tabulated(target):
             _require_reach(target, _possible_moves(target, density, origin.node, end.node))
         new = Tensor(substitute([draw.node], {origin.node: current.node})[0])
         # The model's code may index by the block, and trusts its bounds.
@@ -188,7 +188,7 @@ def _check(target: Target, dist: Any, shape: Shape, displacing: bool) -> None:
         raise ValueError(f"The proposal has shape {dist.shape}, but the block {_name(target)} has {shape}.")
     if isinstance(dist.support, WithAtoms):
         raise ValueError(f"The proposal {dist!r} has point masses as well as a density. Use ppl.Truncated.")
-    reach = dist.support.bounds()
+    reach = _range(dist.support, shape)
     for part in target.parts:
         prior = target.replica.space.model.priors[part.name].dist
         if prior.support.discrete != dist.support.discrete:
@@ -204,15 +204,29 @@ def _check(target: Target, dist: Any, shape: Shape, displacing: bool) -> None:
                 "is confined to a surface the other must be too: give the variable a block of its own, and a "
                 "function that returns a distribution with its support."
             )
-        if (
-            not displacing
-            and part.kind != "finite"
-            and (reach[0] > part.bounds[0] or reach[1] < part.bounds[1])
-        ):
+        if displacing or _is_tabulated(target):
+            continue
+        (least, most), (low, high) = reach[:, part.slice], _range(prior.support, part.shape)
+        for i in np.flatnonzero((least > low) | (most < high))[:1]:
             raise ValueError(
-                f"The proposal {dist!r} only reaches from {reach[0]:g} to {reach[1]:g}, but {part.name!r} "
-                f"runs from {part.bounds[0]:g} to {part.bounds[1]:g}. Widen the proposal, or bound the prior."
+                f"The proposal {dist!r} only reaches from {least[i]:g} to {most[i]:g}, but {part.name!r} "
+                f"runs from {low[i]:g} to {high[i]:g}. Widen the proposal, or bound the prior."
             )
+
+
+def _range(support: Support, shape: Shape) -> Array:
+    """The least and the greatest value of each element, as two flat rows."""
+    ends: list[Any] = [*support.bounds()]
+    for side, bound in support.sides() if isinstance(support, Interval) else ():
+        if bound.node.constant:
+            ends[side] = value_of(bound.node)
+    return np.array([np.broadcast_to(end, shape).ravel() for end in ends], float)
+
+
+def _is_tabulated(target: Target) -> bool:
+    """Whether the block has so few states that all moves between them are listed and checked."""
+    part = target.parts[0]
+    return target.dim == 1 and part.kind == "finite" and part.bounds[1] - part.bounds[0] < _MAX_TABULATED
 
 
 def _states(target: Target) -> Array:

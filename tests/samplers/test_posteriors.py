@@ -172,6 +172,7 @@ def test_slice_doubling_is_reversible_across_modes():
         (ppl.Poisson(3e6), stats.poisson(3e6), 2),
         (ppl.Poisson(7.0), stats.poisson(7.0), 70),
         (ppl.Geometric(0.01), stats.geom(0.01), 2),
+        (ppl.Geometric(3e-16), stats.geom(3e-16), 2),
         (ppl.DiscreteUniform(-4000, 9000), stats.randint(-4000, 9001), 2),
     ],
 )
@@ -179,6 +180,16 @@ def test_wide_integers_by_default(dist, exact, shape):
     draws = run(single(dist, shape), None)["posterior"]["x"].values
     assert draws.dtype.kind == "i"
     assert_moments(draws, *exact.stats())
+
+
+def test_integers_too_large_for_a_result_are_refused():
+    with pytest.raises(ValueError, match=r"'x' reached .* continuous distribution"):
+        run(single(ppl.Geometric(1e-20)), None)
+
+
+def test_slice_finds_a_scale_that_one_move_cannot_shrink_to():
+    draws = run(single(ppl.Normal(0, 1e-70), 2), "slice", init={"x": 0})["posterior"]["x"]
+    assert_moments(draws * 1e70, 0, 1)
 
 
 def test_many_coupled_integers_beside_a_real():
