@@ -7,12 +7,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from ppl.modeling.joint import Model
+from ppl.runner.job import Job
 
 USABLE_SHARE = 0.8
 CHAINS = "the chains themselves"
-_SITE_BYTES, _SITE_BYTES_TO_SAVE, _ELEMENT_BYTES = 9, 6, 256
-"""What the default samplers hold of a site, what a snapshot adds, and what they hold of a prior's element."""
+_COPIES, _COPIES_TO_SAVE = 2, 5
+"""How many times a chain holds its values, and how many more copies a snapshot and its probes make."""
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -28,11 +28,14 @@ def total_memory() -> float:
     return min(limits)
 
 
-def chain_bytes(model: Model, saved: bool) -> int:
-    """Roughly what one chain takes, from the model's shapes alone. A `saved` chain is copied after each round."""
-    site = _SITE_BYTES + _SITE_BYTES_TO_SAVE * saved
-    each = {name: site if name in model.fields else _ELEMENT_BYTES for name in model.latents}
-    return 8192 + sum(size * model.variables[name].node.size for name, size in each.items())
+def chain_bytes(job: Job, saved: bool) -> int:
+    """Roughly what one chain takes, from shapes alone. A `saved` chain is copied after each round."""
+    total, copies = 8192, _COPIES + _COPIES_TO_SAVE * saved
+    for names, sampler in job.assigned:
+        for name in names:
+            value = 1 if name in job.model.fields else 8
+            total += job.model.variables[name].node.size * (copies * value + sampler.bytes_per_element)
+    return total
 
 
 def require_memory(sizes: Mapping[str, int]) -> None:

@@ -128,7 +128,7 @@ class Run:
         for name, shape, _, values in self.layout.averages:  # The sums, and then the means.
             cells = math.prod(shape) * (3 if values is None else 2 * len(values))
             sizes[f"the average of {name!r}"] = 8 * job.chains * cells
-        sizes[CHAINS] = job.chains * chain_bytes(job.model, self._in_rounds)
+        sizes[CHAINS] = job.chains * chain_bytes(job, self._in_rounds)
         require_memory(sizes)
 
     def warm_up(self) -> None:

@@ -43,6 +43,10 @@ class FieldSampler(MoveSampler):
         tied = any(form.refresh is not None and np.isinf(form.site).any() for form in forms)
         return super().sweep(block) if tied else sweep
 
+    @property
+    def bytes_per_element(self) -> int:  # type: ignore[override]
+        return 0 if self.cluster is False else 16
+
     def moves(self, block: Structure) -> list[Move]:
         if block.is_pairwise and block.form.has_total and not may_trap(block.form):
             return [*Swap(conserve=False).moves(block), permutation(block)]

@@ -52,6 +52,8 @@ class Wolff(MoveSampler):
 
     clusters: int | None = None
 
+    bytes_per_element = 76
+
     def __post_init__(self) -> None:
         if self.clusters is not None and not (
             isinstance(self.clusters, int | np.integer) and self.clusters > 0

@@ -37,6 +37,7 @@ class NUTS(Sampler):
     metric: str = "auto"
 
     needs = frozenset({"gradient"})
+    bytes_per_element = 900
     provides = frozenset({"log_density", "valid_position"})
     stats = {
         "diverging": bool,

@@ -5,12 +5,14 @@ import threading
 import tracemalloc
 import weakref
 from concurrent import futures
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from run_models import Walk, gamma, ising, line
 
 import ppl
+from ppl.engine.assignment import assign
 from ppl.runner import resources
 
 
@@ -22,6 +24,18 @@ def test_chains_that_cannot_fit_are_refused_before_anything_is_allocated(monkeyp
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2e8
+
+
+@pytest.mark.parametrize("model", [lambda: ising(n=512), lambda: gamma(30_000)])
+def test_the_estimate_of_a_chain_is_within_a_factor_of_two(model):
+    model, peaks = model(), []
+    for chains in (1, 1, 3):
+        tracemalloc.start()
+        ppl.sample(model, draws=1, warmup=30, chains=chains, keep=[], cores=1)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    job = SimpleNamespace(model=model, assigned=assign(model, None))
+    assert 0.5 < resources.chain_bytes(job, False) / ((peaks[2] - peaks[1]) / 2) < 2
 
 
 @pytest.mark.parametrize("sampler", [None, "slice", "tempering", ppl.samplers.SMC(particles=50), Walk()])
