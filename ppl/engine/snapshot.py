@@ -2,7 +2,8 @@
 
 A snapshot is a tree of lists, dicts with text keys, numbers, text, None and arrays. It is restored into an
 object that was made the same way, by running `init` again, so handles and their addresses are never in it.
-A handle that owns changing state is a `Sweep`, or has the methods `snapshot()` and `restore(data)`.
+A handle that owns changing state is a `Sweep`, or has the methods `snapshot()` and `restore(data)`. A `Workspace`
+holds none.
 """
 
 import dataclasses

@@ -175,7 +175,7 @@ def coprime_step(size: int, most: int) -> int:
 
 
 def _judged(model: Model) -> list[str]:
-    """The latent variables; but a field by way of the energies and the derived quantities."""
+    """The priors and, in a model with a field, the energies and derived quantities, which stand for the field."""
     has_field = len(model.priors) < len(model.latents)
     names = [name for name in model.recordable if name not in model.fields] if has_field else [*model.priors]
     return names[:: len(names) // WATCHED_ELEMENTS + 1]
@@ -196,7 +196,7 @@ def _spaced_elements(model: Model, judged: Sequence[str], program: Sequence[str]
 
 
 def _unkept(job: Job, judged: Sequence[str], kept: set[str]) -> list[str]:
-    """What must be watched after the warm-up too, since the kept draws say nothing of it.
+    """What must be watched after the warm-up too, since its draws are not kept.
 
     One kept energy or derived quantity stands for a field, but each prior and each average needs its own check.
     """

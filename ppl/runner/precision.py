@@ -22,7 +22,8 @@ UNKEPT_ESS = 400
 class Precision:
     """For `sample(until=...)`: go on past `draws` until the draws are this precise.
 
-    `ess` is the least bulk and tail effective sample size, over all chains, of every element that is kept.
+    `ess` is the least bulk and tail effective sample size, over all chains, of every element of the posterior
+    group, a field's sites apart.
     `mcse` maps names to the largest Monte Carlo standard error of their means; `ess` is then at least 1,000,
     and an error of zero does not count. At `max_draws` a chain, the run stops with a warning.
     """

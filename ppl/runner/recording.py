@@ -1,4 +1,8 @@
-"""Telling each chain what to store in one round of iterations, and where."""
+"""What each chain stores in one round of iterations, and where.
+
+A `Recorder` lives as long as its chain and knows how to make a row of each track. A `Tape` lives for one round: it
+holds the room for the rows, and the plan by which compiled code fills them.
+"""
 
 import functools
 from collections.abc import Sequence

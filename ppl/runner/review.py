@@ -91,13 +91,17 @@ def warnings_of(run: Run, groups: Groups) -> list[str]:
         invalid=_invalid_parameter(run, stats),
         quench=quench,
     )
-    means, site = means_of(run), functools.partial(_label, model, {})
-    for name in () if quench else model.fields:
+    return [*messages, *([] if quench else _frozen_fields(run, stored)), *_lost_integers(model, stored)]
+
+
+def _frozen_fields(run: Run, stored: Mapping[str, Array]) -> Iterator[str]:
+    model, means = run.job.model, means_of(run)
+    site = functools.partial(_label, model, {})
+    for name in model.fields:
         if name in means:
-            messages += health.check_frequencies(name, means[name], run.averaged[0], site)
+            yield from health.check_frequencies(name, means[name], run.averaged[0], site)
         elif name in stored:
-            messages += health.check_frozen_field(name, stored[name])
-    return [*messages, *_lost_integers(model, stored)]
+            yield from health.check_frozen_field(name, stored[name])
 
 
 def _label(model: Model, elements: Mapping[str, Sequence[int]], name: str, column: int) -> str:

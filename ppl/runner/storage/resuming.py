@@ -22,7 +22,7 @@ from ppl.runner.storage import identity, migration, probes
 from ppl.runner.storage.checkpoint import Checkpoint
 from ppl.runner.storage.identity import OtherRun
 
-PROBED_CHAINS = 4
+PROBED_CHAINS = 2
 
 
 def claim(stored: Checkpoint, layout: Layout, spec: SamplerSpec, attrs: Mapping[str, Any]) -> None:
@@ -78,16 +78,17 @@ def chain_state(stored: Checkpoint, recorders: Sequence[Recorder], form: str) ->
     model = recorders[0].layout.job.model
     values = [recorder.chain.replica.user_values() for recorder in recorders]
     packed = [_packed(model, own) for own in values]
+    moved = bool(stored.state)  # Only a new checkpoint has no state.
     starts = stored.state.get("starts") or [
         (reals, probes.probe(model, _with_noise(model, reals, k)))
-        for k, (reals, *_) in enumerate(packed[: PROBED_CHAINS // 2])
+        for k, (reals, *_) in enumerate(packed[:PROBED_CHAINS])
     ]
     stored.state["starts"] = starts
     return {
         "form": form,
         "chains": [recorder.snapshot() for recorder in recorders],
         "values": packed,
-        "probes": [probes.probe(model, own) for own in values[:PROBED_CHAINS]],
+        "probes": [probes.probe(model, own) for own in values[:PROBED_CHAINS] if moved],
         "starts": starts,
     }
 
