@@ -83,14 +83,15 @@ def _elements(case: Case, draws: Values) -> dict[str, Array]:
 
 
 def _derived(case: Case, draws: Values, elements: Values) -> dict[str, Array]:
-    """Second moments; and each term of the log-density, which adds up small errors in many elements."""
+    """Spreads and correlations; and each term of the log-density, which adds up small errors in many elements."""
     model, terms = case.model, {name: term for name, term in case.model.terms.items() if not term.constant}
     inputs = {model.variables[name].node: values.astype(float) for name, values in draws.items()}
     found = {
         f"the log-density of {name!r}": _squashed(values.reshape(len(values), -1).sum(1))
         for name, values in zip(terms, evaluate(list(terms.values()), inputs, batched=True))
     }
-    found |= {f"the spread of {label}": values**2 for label, values in {**elements, **found}.items()}
+    # Squares would be skewed, and a slow chain's average would then raise too many false alarms.
+    found |= {f"the spread of {label}": abs(values) for label, values in {**elements, **found}.items()}
     for one, other in itertools.pairwise(elements):
         found[f"the correlation of {one} and {other}"] = elements[one] * elements[other]
     return found
