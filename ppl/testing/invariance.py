@@ -38,7 +38,10 @@ def invariance(trial: Trial) -> None:
             expected, found = values[:-size], values[-size:].reshape(chains, -1)
             spread, centred = expected.std(), expected - expected.mean()
             if spread > 1e-9 and abs((centred**2 * centred).mean()) < MOST_SKEWNESS * spread**3:
-                error = np.sqrt(found.mean(1).var(ddof=1) / chains + spread**2 / expected.size)
+                # Slow chains that all miss a tail look too alike, so their variance is raised to the exact one.
+                between, total = found.mean(1).var(ddof=1), found.var()
+                variance = between * max(1, spread**2 / total) if total > 1e-18 else spread**2
+                error = np.sqrt(variance / chains + spread**2 / expected.size)
                 deviations.append(((found.mean() - expected.mean()) / error, label))
                 stuck += [label] * (label in elements and not np.ptp(found, axis=1).any())
         errors, label = max(deviations, key=lambda pair: abs(pair[0]), default=(0.0, ""))

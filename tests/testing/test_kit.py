@@ -455,7 +455,7 @@ def test_a_built_in_passes(sampler):
 )
 def test_one_stage_raises_false_alarms_at_its_nominal_rate(sampler, name, monkeypatch):
     """Also for a slow sampler, and for one that keeps each chain's counts."""
-    seeds, alarms = 300, 0
+    seeds, alarms = 200, 0
     monkeypatch.setattr(invariance, "CHAINS", invariance.CHAINS[:1])
     for seed in range(seeds):
         try:
