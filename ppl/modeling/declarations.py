@@ -356,6 +356,6 @@ def derived(name: str, expr: Operand, *, dims: Dims = None) -> Named:
     with _declaring("derived", name) as draft:
         node = _expression(draft, expr)
         names = draft.shape(dims, node.shape, ())[1]
-        draft.aligned(names, expr, "The expression")
+        axes = draft.aligned(names, expr, "The expression")
         variable = draft.add(name, Derived, node, names)
-    return Named(node, variable.dims, draft.dimensions)
+    return Named(node, variable.dims, draft.dimensions, axes)

@@ -138,8 +138,8 @@ class Named(Tensor):
 
     __slots__ = ("_dimensions", "dims")
 
-    def __init__(self, node: Node, dims: tuple[str, ...], dimensions: Dimensions) -> None:
-        super().__init__(node, dimensions.axes(dims))
+    def __init__(self, node: Node, dims: tuple[str, ...], dimensions: Dimensions, axes: Axes = ()) -> None:
+        super().__init__(node, axes or dimensions.axes(dims))
         self.dims, self._dimensions = dims, dimensions
 
     def sel(self, labels: Mapping[str, Any] | None = None, /, **named: Any) -> Tensor:

@@ -18,6 +18,8 @@ class Axis(NamedTuple):
     name: Any
     labels: Any
     declared: bool = False  # Whether it is a dimension of the model, and not an axis of data.
+    strict: bool = False  # Whether it is xarray's, whose labels must be those of a dimension of its name.
+    rows: Any = None  # A shuffled frame's row numbers. They are compared with other row numbers only.
 
 
 Axes: TypeAlias = tuple[Axis | None, ...]
@@ -31,16 +33,18 @@ def axes_of(value: Any) -> Axes:
     if (own := getattr(value, "labelled_axes", None)) is not None:
         return tuple(own)
     if hasattr(value, "iloc"):
-        return tuple(None if _numbers_rows(index) else Axis(index.name, index) for index in value.axes)
+        return tuple(_axis(index.name, index) if len(index) > 1 else None for index in value.axes)
     if hasattr(value, "dims") and hasattr(value, "indexes"):
-        return tuple(Axis(dim, value.indexes.get(dim)) if n > 1 else None for dim, n in value.sizes.items())
+        sizes = value.sizes.items()
+        return tuple(_axis(dim, value.indexes.get(dim), strict=True) if n > 1 else None for dim, n in sizes)
     return ()
 
 
-def _numbers_rows(index: Any) -> bool:
-    import pandas as pd
-
-    return len(index) == 1 or (index.name is None and index.equals(pd.RangeIndex(len(index))))
+def _axis(name: Any, index: Any, strict: bool = False) -> Axis | None:
+    """An unnamed index of the numbers 0 to n - 1 holds row numbers, not labels. xarray names it "index"."""
+    if name in (None, "index") and index is not None and index.dtype == int and _is_permutation(index):
+        return None if index.is_monotonic_increasing else Axis(None, None, rows=index)
+    return Axis(name, index, strict=strict)
 
 
 def joined(first: Axes, second: Axes, what: str = "An operand") -> Axes:
@@ -51,14 +55,17 @@ def joined(first: Axes, second: Axes, what: str = "An operand") -> Axes:
         return first
     result = []
     for a, b in itertools.zip_longest(first[::-1], second[::-1]):
-        if a and b and a.declared and b.declared:
-            result.append(a if a.name == b.name else None)
-        elif a and b:
+        if not (a and b):
+            result.append(a or b)
+            continue
+        _require_same_order(Axis(None, a.rows), Axis(None, b.rows), what)
+        if not (a.declared and b.declared):
             _require_same_place(a, first, b, second, what)
             _require_same_order(*((b, a) if b.declared else (a, b)), what)
-            result.append(max(a, b, key=lambda axis: (axis.labels is not None, axis.declared)))
-        else:
-            result.append(a or b)
+        kept = max(a, b, key=lambda axis: (axis.labels is not None, axis.declared))
+        if a.declared and b.declared and a.name != b.name:
+            kept = Axis(None, None)
+        result.append(kept._replace(rows=b.rows if a.rows is None else a.rows))
     return tuple(result[::-1])
 
 
@@ -83,15 +90,25 @@ def _require_same_order(known: Axis, data: Axis, what: str) -> None:
     found = _positions(known, data)
     if found is None or (agree := found == np.arange(len(found))).all():
         return
-    # Labels that overlap only in part may be a lag between two columns, or row numbers that coincide.
-    meant = known.name == data.name or ((found >= 0).any() and as_labels(data.labels).dtype.kind not in "iu")
-    if _is_permutation(found) or (known.declared and meant):
+    if _is_permutation(found) or (known.declared and _conflicts(known, data, found)):
         at = int(np.argmin(agree))
         whose = f"dimension {known.name!r}" if known.declared else "the data that it meets"
         raise ValueError(
             f"{what} has the label {data.labels[at]} at position {at}, but {whose} has {known.labels[at]} "
             f"there. Give both the same order, as .reindex(labels) or .sel(...) does, {_BY_POSITION}"
         )
+
+
+def _conflicts(dimension: Axis, data: Axis, found: Array) -> bool:
+    """Whether data that have only some of a dimension's labels, or none, are misaligned with it."""
+    kind, named = as_labels(data.labels).dtype.kind, dimension.name == data.name
+    if kind in "iu" and not named:  # The row numbers of a filtered frame can equal labels by chance.
+        return False
+    shifts = set((found - np.arange(len(found)))[found >= 0].tolist())
+    if data.strict:
+        return named or bool(shifts)
+    # Labels may have been renamed in place, and numbers or dates that all moved equally are a lag.
+    return len(shifts | {0} if kind in "US" else shifts) > 1
 
 
 def _positions(known: Axis, data: Axis) -> Array | None:
@@ -115,8 +132,12 @@ def _same_labels(a: Axis, b: Axis) -> bool:
 
 
 def _listed(axes: Axes) -> str:
-    shown = ("any" if a is None else f"[{a.labels[0]}, ...]" if a.name is None else str(a.name) for a in axes)
-    return f"({', '.join(shown)})"
+    def shown(axis: Axis | None) -> str:
+        if axis and axis.name is not None:
+            return str(axis.name)
+        return "any" if axis is None or axis.labels is None else f"[{axis.labels[0]}, ...]"
+
+    return f"({', '.join(map(shown, axes))})"
 
 
 def indexed(axes: Axes, key: tuple[Any, ...]) -> Axes:

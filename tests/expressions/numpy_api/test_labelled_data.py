@@ -121,6 +121,48 @@ def test_rows_and_lags_are_taken_in_order():
     assert using(use, False).log_density(POINT) == using(use, True).log_density(POINT)
 
 
+ROWS = pd.DataFrame({"x": [3.0, 1.0, 2.0, 0.0], "y": [1.0, 0.0, 5.0, 2.0]})
+DAYS = pd.date_range("2020", periods=5)
+
+
+@ppl.model
+def regression(x, y, labels):
+    noise = ppl.prior("noise", Normal(), dims={"obs": labels})
+    ppl.likelihood("y", Normal(ppl.derived("mean", noise * x, dims="obs")), y, dims="obs")
+
+
+@pytest.mark.parametrize(
+    ("rows", "labels"),
+    [
+        (ROWS.sort_values("x"), np.arange(4)),
+        (ROWS.sort_values("x"), [2, 0, 3, 1]),
+        (ROWS.sort_values("x").to_xarray(), np.arange(4)),
+        (ROWS[ROWS.y > 0], np.arange(3)),
+        (ROWS.rename_axis("obs"), list("abcd")),  # Codes for names.
+        (ROWS.rename_axis("obs")[1:], np.arange(3)),
+        (ROWS.set_axis(DAYS[:-1]), DAYS[1:]),  # A lag.
+        (ROWS.set_axis(["a", "b", "c", "const"]), ["a", "b", "c", "intercept"]),
+    ],
+)
+def test_a_frame_need_not_have_its_dimensions_labels(rows, labels):
+    assert regression(rows.x, rows.y, labels).terms == regression(rows.x.values, rows.y.values, labels).terms
+
+
+@pytest.mark.parametrize(
+    ("x", "labels"),
+    [
+        (ROWS.x.sort_values(), np.arange(4)),  # y is in another order.
+        (ROWS.x.rename_axis("obs")[::-1], np.arange(4)),
+        (ROWS.x.set_axis(list("bcde")), list("abcd")),
+        (ROWS.x.set_axis(DAYS.delete(2)), DAYS[1:]),
+        (xr.DataArray(ROWS.x.values, {"obs": DAYS[:-1]}), DAYS[1:]),
+    ],
+)
+def test_a_column_that_is_out_of_step_is_refused(x, labels):
+    with pytest.raises(ValueError, match="to take data by position"):
+        regression(x, ROWS.y.sort_values(), labels)
+
+
 B, KEEP = ppl.constant([10, 20, 30, 40]), [True, False, True, False]
 GAPPED = pd.Series([True, None, True, False])
 
