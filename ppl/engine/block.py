@@ -6,17 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from ppl.compiler.program import Invocable
 from ppl.engine.kernel import OK
 from ppl.engine.sampler import Kernel, State
 from ppl.engine.target import Target
 from ppl.native.failure import Callback, Control
-from ppl.native.jit import c_function
 from ppl.native.memory import Array, call
 from ppl.native.random import Stream
-from ppl.native.record import Handle, Record, RecordType, Workspace
+from ppl.native.record import Handle, Record, Workspace, compile_for
 
 _LARGEST = sys.float_info.max
 _FUNCTIONS = {"log_density": "density", "gradient": "gradient", "log_likelihood": "likelihood"}
@@ -25,11 +23,6 @@ _FUNCTIONS = {"log_density": "density", "gradient": "gradient", "log_likelihood"
 
 class BrokenSampler(ValueError):
     """A sampler gave the runner something that no correct one could."""
-
-
-@functools.cache
-def _signature(state: RecordType, target: RecordType) -> Any:
-    return types.int64(state, target, types.CPointer(types.uint64))
 
 
 class Step(Workspace):
@@ -139,7 +132,7 @@ class Block:
 
     def _compile(self, kernel: Kernel, state: Record) -> int:
         try:
-            return c_function(kernel, _signature(state._numba_type_, self.target._numba_type_))
+            return compile_for(kernel, state, self.target, Stream)
         except Exception as error:
             error.add_note(f"This is {self.name}'s kernel, whose state has {', '.join(state)}.")
             raise

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import numba
 import numpy as np
 
 from ppl.compiler.program import invoke
-from ppl.native.jit import c_function, inline
+from ppl.native.jit import inline
 from ppl.native.memory import Array, address_of, call, copy_bytes, pointer
-from ppl.native.record import Handle, Record, Workspace
+from ppl.native.record import Handle, Record, Workspace, compile_for
 
 _EVALUATE, _VALUE, _GATHER, _COPY, _LOAD, _ADD, _COUNT, _CLEAR, _CALL = range(9)
 
@@ -96,7 +95,7 @@ def clear(cell: Array) -> Action:
 
 def hook(function: Callable[[Any], int], state: Record) -> Action:
     """Compile a function of a record, and call it."""
-    return Action(_CALL, c_function(function, numba.int64(numba.typeof(state))), state.address, state)
+    return Action(_CALL, compile_for(function, state), state.address, state)
 
 
 class Plan(Workspace):

@@ -6,6 +6,7 @@ they were imported.
 
 import enum
 import hashlib
+import operator
 import sys
 import weakref
 from collections.abc import Iterator
@@ -30,7 +31,8 @@ class Digest:
 
     def __init__(self, function: FunctionType) -> None:
         self._known: dict[int, str] = {}
-        self._lookups: list[tuple[dict[str, Any], str, Any]] = []
+        self._alive: list[Any] = []  # So that the ids in `_known` stay their own.
+        self._lookups: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = {}
         self._helpers: list[Any] = []  # Each comes after those that it calls.
         own = self._of(function)
         overloads = [
@@ -40,10 +42,11 @@ class Digest:
             and (id(template.key) in self._known or _in_library(template.key))
         ]
         self.text = _hash([_EXTENSIONS, own, *sorted(overloads)])
+        self._scopes, self._names, self._values = zip(({}, "", None), *self._lookups.values())
 
     def is_current(self) -> bool:
         """False once a name that the code uses is bound to something else, as after `importlib.reload`."""
-        return all(scope.get(name) is value for scope, name, value in self._lookups)
+        return all(map(operator.is_, map(dict.get, self._scopes, self._names), self._values))
 
     def refresh_helpers(self) -> None:
         """Numba freezes a helper's globals when it first compiles it. Compile again if they may have changed."""
@@ -69,7 +72,7 @@ class Digest:
         if id(item) not in self._known:
             self._known[id(item)] = "recursion"
             self._known[id(item)] = self._of(self._parts(item))
-            self._lookups.append(({"": item}, "", item))  # Alive, so that its id stays its own.
+            self._alive.append(item)
             if isinstance(item, Dispatcher):
                 self._helpers.append(item)
         return self._known[id(item)]
@@ -98,7 +101,7 @@ class Digest:
         for scope in scopes:
             for name in (name for name in names if name in scope):
                 value = scope[name]
-                self._lookups.append((scope, name, value))
+                self._lookups[id(scope), name] = scope, name, value
                 if not isinstance(value, ModuleType):
                     yield name, value
                     continue

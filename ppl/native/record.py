@@ -3,11 +3,13 @@
 This is the only module that knows where in its record a field lies.
 """
 
+import ctypes
 import functools
 import hashlib
 import inspect
+import struct
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Protocol, TypeAlias, dataclass_transform
 
 import numba
@@ -18,7 +20,8 @@ from numba.core import cgutils, imputils
 from numba.core.typing.templates import AttributeTemplate
 from numba.np.arrayobj import populate_array
 
-from ppl.native.memory import Array, address_of, aligned
+from ppl.native.jit import c_function
+from ppl.native.memory import CACHE_LINE, Array, address_of
 
 
 class Handle(Protocol):
@@ -30,9 +33,10 @@ class Handle(Protocol):
 
 Flag: TypeAlias = Annotated[bool, "Another thread may set it, so compiled code reads it afresh each time."]
 Layout: TypeAlias = tuple[tuple[str, Any], ...]
-"""Each field's name and kind: a key of `_SCALARS`, ("record", Layout) or ("array", element, ndim)."""
+"""Each field's name and kind. A kind is a key of `_SCALARS`, the name of a record's type, or (element, ndim)."""
 
 _SCALARS = {"float": float, "int": int, "bool": bool, "flag": bool, "handle": int}
+_NUMBERS = frozenset({"float", "int", "bool", "flag"})
 _ANNOTATED: dict[Any, Any] = {
     float: "float",
     int: "int",
@@ -41,8 +45,9 @@ _ANNOTATED: dict[Any, Any] = {
     Handle: "handle",
     Handle | None: "handle",
     Handle | int: "handle",
-    list[Handle]: ("array", "int64", 1),
+    list[Handle]: ("int64", 1),
 }
+_record_types: dict[str, "RecordType"] = {}
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
@@ -59,26 +64,34 @@ class Record(Mapping[str, Any]):
         names = inspect.get_annotations(cls)
         cls._defaults = cls._defaults | {name: vars(cls)[name] for name in names if name in vars(cls)}
         for name in names:
-            if name in ("address", "layout", "cell"):
-                raise TypeError(f"{cls.__name__} cannot have a field named {name!r}.")
+            if hasattr(Record, name) or name == "address":
+                raise TypeError(
+                    f"{cls.__name__} cannot have a field named {name!r}, which records use themselves."
+                )
             setattr(cls, name, _property(name))
 
     def __init__(self, entries: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
-        declared, given = _annotations(type(self)), {**self._defaults, **(entries or {}), **fields}
-        if declared and given.keys() != declared.keys():
-            wrong = ", ".join(sorted(given.keys() ^ declared.keys()))
+        declared, objects = _declared(type(self)), {**self._defaults, **(entries or {}), **fields}
+        if declared and objects.keys() != declared.keys():
+            wrong = ", ".join(sorted(objects.keys() ^ declared.keys()))
             raise TypeError(
                 f"{type(self).__name__} needs its declared fields and no others, but for {wrong}."
             )
-        self._objects = {name: _nested(given[name]) for name in declared or given}
-        self.layout: Layout = tuple((n, _kind(n, x, declared.get(n))) for n, x in self._objects.items())
-        self._places, size, self._numba_type_ = _arranged(self.layout)
-        self._words = aligned(size, np.int64)
-        self._floats = self._words.view(np.float64)
-        self._lists: dict[str, Array] = {}
-        self.address = address_of(self._words)
-        for name, value in self._objects.items():
-            self._write(name, value)
+        # A run makes dozens of records, so this packs all the fields at once.
+        self._objects, self._lists, layout, words = objects, dict[str, Array](), [], []
+        for name in declared or objects:
+            kind = declared.get(name)
+            if kind in _NUMBERS:
+                words.append(objects[name] if kind == "float" else int(objects[name]))
+            else:
+                kind, own = self._held(name, objects[name])
+                words += own
+            layout.append((name, kind))
+        self._numba_type_ = _record_type(tuple(layout))
+        self._memory = bytearray(struct.pack(self._numba_type_.format, *words))
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)) + CACHE_LINE
+        view = memoryview(self._memory)[CACHE_LINE:]
+        self._words, self._floats = view.cast("q"), view.cast("d")
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -89,37 +102,44 @@ class Record(Mapping[str, Any]):
         return len(self._objects)
 
     def __getitem__(self, name: str) -> Any:
-        place, kind = self._places[name]
-        if kind == "float":
-            return self._floats.item(place)
-        if kind in ("int", "bool", "flag"):
-            return _SCALARS[kind](self._words.item(place))
+        place, kind = self._numba_type_.places[name]
+        if kind in _NUMBERS:
+            return self._floats[place] if kind == "float" else _SCALARS[kind](self._words[place])
         return self._objects[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
-        kind = self._places[name][1]
-        if not isinstance(kind, str):
-            value = _nested(value)
-            if _kind(name, value, _annotations(type(self)).get(name)) != kind:
-                raise TypeError(f"The state's {name!r} must keep its type and its number of dimensions.")
-        self._objects[name] = value
-        self._write(name, value)
+        place, kind = self._numba_type_.places[name]
+        if kind == "float":
+            self._floats[place] = float(value)
+        elif kind in _NUMBERS:
+            self._words[place] = int(value)
+        else:
+            for k, word in enumerate(self._held(name, value, kind)[1]):
+                self._words[place + k] = word
 
     def cell(self, name: str) -> Array:
         """A number's own memory, as an array of no dimensions."""
-        place, kind = self._places[name]
-        return (self._floats if kind == "float" else self._words)[place, ...]
+        place, kind = self._numba_type_.places[name]
+        return np.ndarray((), float if kind == "float" else np.int64, self._words, 8 * place)
 
-    def _write(self, name: str, value: Any) -> None:
-        place, kind = self._places[name]
+    def _held(self, name: str, value: Any, required: Any = None) -> tuple[Any, tuple[Any, ...]]:
+        """Keep a field's value alive, and return its kind and its words."""
+        value, declared = Record(value) if isinstance(value, dict) else value, _declared(type(self)).get(name)
+        kind = "handle" if "handle" in (declared, required) else _kind(name, value, declared)
+        if required not in (None, kind):
+            raise TypeError(f"The state's {name!r} must keep its type and its number of dimensions.")
+        self._objects[name] = value
         if isinstance(value, list):
             value = self._lists[name] = np.array([item.address for item in value], np.int64)
-        if kind == "float":
-            self._floats[place] = value
-        elif kind[0] == "array":
-            self._words[place : place + 1 + value.ndim] = (address_of(value), *value.shape)
-        else:
-            self._words[place] = 0 if value is None else getattr(value, "address", value)
+        if isinstance(value, np.ndarray):
+            return kind, (address_of(value), *value.shape)
+        return kind, (
+            _SCALARS[kind](value)
+            if kind in _NUMBERS
+            else 0
+            if value is None
+            else getattr(value, "address", value),
+        )
 
 
 class Workspace(Record):
@@ -130,46 +150,38 @@ def _property(name: str) -> property:
     return property(lambda self: self[name], lambda self, value: self.__setitem__(name, value))
 
 
-def _nested(value: Any) -> Any:
-    return Record(value) if isinstance(value, dict) else value
-
-
 @functools.cache
-def _annotations(record: type) -> dict[str, Any]:
+def _declared(record: type) -> dict[str, Any]:
+    """The kind of each annotated field. For an array or a record, its value has the last word."""
     hints = typing.get_type_hints(record, include_extras=True)
-    return {name: hint for name, hint in hints.items() if name != "_defaults"}
+    return {name: _declared_kind(hint) for name, hint in hints.items() if name != "_defaults"}
 
 
-@functools.cache
 def _declared_kind(annotation: Any) -> Any:
-    """The kind of a field when there is no value to look at, as in an empty list. Arrays have one axis here."""
     if annotation in _ANNOTATED:
         return _ANNOTATED[annotation]
     if typing.get_origin(annotation) is list:
-        return ("array", _declared_kind(*typing.get_args(annotation)), 1)
+        return _declared_kind(*typing.get_args(annotation)), 1
     if isinstance(annotation, type) and issubclass(annotation, Record):
-        return (
-            "record",
-            tuple((name, _declared_kind(own)) for name, own in _annotations(annotation).items()),
-        )
-    return ("array", "float64", 1)
+        return _record_type(tuple(_declared(annotation).items())).name
+    return "float64", 1
 
 
-def _kind(name: str, value: Any, annotation: Any) -> Any:
-    if annotation in _ANNOTATED or type(value) in _ANNOTATED:
-        return _ANNOTATED.get(annotation) or _ANNOTATED[type(value)]
+def _kind(name: str, value: Any, declared: Any) -> Any:
     if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.dtype.kind in "biuf":
-        return ("array", _dtype_name(value.dtype), value.ndim)
-    if isinstance(value, Record):
-        return ("record", value.layout)
+        return _dtype_name(value.dtype), value.ndim
     if isinstance(value, list) and all(hasattr(item, "address") for item in value):
-        if not value and annotation:
-            return _declared_kind(annotation)
+        if declared == ("int64", 1) or not value:
+            return declared or ("int64", 1)
         kinds = {_kind(name, item, None) for item in value}
-        return ("array", kinds.pop() if len(kinds) == 1 and "handle" not in kinds else "int64", 1)
+        return kinds.pop() if len(kinds) == 1 and "handle" not in kinds else "int64", 1
     if hasattr(value, "address"):
-        return "handle"
-    for kind, family in (("bool", np.bool_), ("int", (int, np.integer)), ("float", (float, np.floating))):
+        return value._numba_type_.name if isinstance(value, Record) else "handle"
+    for kind, family in (
+        ("bool", bool | np.bool_),
+        ("int", int | np.integer),
+        ("float", float | np.floating),
+    ):
         if isinstance(value, family):
             return kind
     raise TypeError(
@@ -181,36 +193,48 @@ def _kind(name: str, value: Any, annotation: Any) -> Any:
 _dtype_name = functools.cache(str)
 
 
-@functools.cache
-def _arranged(layout: Layout) -> tuple[dict[str, tuple[int, Any]], int, "RecordType"]:
-    """Each field's first word and kind, the number of words, and Numba's type."""
-    places, size = {}, 0
-    for name, kind in layout:
-        places[name] = (size, kind)
-        size += 1 + (kind[2] if kind[0] == "array" else 0)
-    return places, size, RecordType(layout)
-
-
 class RecordType(types.Type):  # type: ignore[misc]
-    """Numba's view of a `Record`: a pointer with attributes."""
+    """Numba's view of a `Record`: a pointer with attributes. `places` has each field's first word, and its kind."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+        self.places, codes = {}, ""
+        for name, kind in layout:
+            self.places[name] = len(codes), kind
+            codes += "d" if kind == "float" else "q" * (1 + (kind[1] if isinstance(kind, tuple) else 0))
+        # The padding keeps other memory, and so other threads, off the record's cache lines.
+        self.format = f"={CACHE_LINE}x{codes}{CACHE_LINE}x"
         super().__init__(f"Record_{hashlib.sha1(repr(layout).encode()).hexdigest()[:12]}")
 
 
+@functools.cache
+def _record_type(layout: Layout) -> RecordType:
+    found = RecordType(layout)
+    return _record_types.setdefault(found.name, found)
+
+
+def compile_for(function: Callable[..., int], *arguments: Any) -> int:
+    """The address of a function compiled for these arguments: records, or the annotations `int` and `Stream`."""
+    return c_function(
+        function, _signature(*(x._numba_type_ if isinstance(x, Record) else x for x in arguments))
+    )
+
+
+@functools.cache
+def _signature(*arguments: Any) -> Any:
+    return types.int64(*(types.int64 if x is int else getattr(x, "__metadata__", [x])[0] for x in arguments))
+
+
 def _numba_type(kind: Any) -> Any:
-    if isinstance(kind, str):
-        return numba.from_dtype(np.dtype(_SCALARS.get(kind, kind)))
-    return RecordType(kind[1]) if kind[0] == "record" else types.Array(_numba_type(kind[1]), kind[2], "C")
+    if isinstance(kind, tuple):
+        return types.Array(_numba_type(kind[0]), kind[1], "C")
+    return _record_types.get(kind) or numba.from_dtype(np.dtype(_SCALARS.get(kind, kind)))
 
 
 class _Attributes(AttributeTemplate):  # type: ignore[misc]
     key = RecordType
 
     def generic_resolve(self, record: RecordType, name: str) -> Any:
-        kind = dict(record.layout).get(name)
-        return kind and _numba_type(kind)
+        return _numba_type(record.places[name][1]) if name in record.places else None
 
 
 def _slot(builder: Any, record: Any, place: int, kind: Any) -> Any:
@@ -218,7 +242,7 @@ def _slot(builder: Any, record: Any, place: int, kind: Any) -> Any:
 
 
 def _get(context: Any, builder: Any, record_type: RecordType, record: Any, name: str) -> Any:
-    place, kind = _arranged(record_type.layout)[0][name]
+    place, kind = record_type.places[name]
     if kind == "flag":
         word = builder.load_atomic(_slot(builder, record, place, cgutils.intp_t), "monotonic", 8)
         return cgutils.is_not_null(builder, word)
@@ -236,8 +260,8 @@ def _get(context: Any, builder: Any, record_type: RecordType, record: Any, name:
 
 
 def _set(context: Any, builder: Any, signature: Any, args: Any, name: str) -> None:
-    place, kind = _arranged(signature.args[0].layout)[0][name]
-    if not isinstance(kind, str):
+    place, kind = signature.args[0].places[name]
+    if kind not in _SCALARS:
         raise numba.TypingError(f"Compiled code cannot rebind state.{name}: write into it with [:].")
     kind = _numba_type(kind)
     value = context.cast(builder, args[1], signature.args[1], kind)

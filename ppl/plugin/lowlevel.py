@@ -4,9 +4,9 @@ from ppl.compiler.numba_math import exp_in_range
 from ppl.compiler.program import invoke
 from ppl.native import simd
 from ppl.native.failure import Control
-from ppl.native.jit import c_function, entry, intrinsic
+from ppl.native.jit import entry, intrinsic
 from ppl.native.memory import address, address_of, aligned, aligned_copy, call, copy_bytes, pointer
 from ppl.native.random import new_stream, xoshiro
-from ppl.native.record import RecordType
+from ppl.native.record import compile_for
 from ppl.native.simd import VECTOR_WIDTH, load_vector, padded, store_vector, sum_vector, zero_vector
 from ppl.native.team import Team, in_parallel

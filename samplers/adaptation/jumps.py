@@ -19,12 +19,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, Generic, Self, TypeVar
 
-import numba
 import numpy as np
 
 from ppl import plugin
 from ppl.plugin import Array, Handle, Record, Stream, Target, Workspace, inline, jit
-from ppl.plugin.lowlevel import aligned, aligned_copy, c_function, call, padded
+from ppl.plugin.lowlevel import aligned, aligned_copy, call, compile_for, padded
 from ppl.samplers.adaptation.history import History
 
 DEGREES = 20.0
@@ -103,8 +102,11 @@ class Regions(Generic[R], Record):
             trial=aligned(target.dim),
             gradient=aligned(padded(target.dim) if "gradient" in target.sampler.needs else 0),
         )
-        signature = numba.int64(jumps._numba_type_, target._numba_type_, numba.types.CPointer(numba.uint64))
-        self.jump_code, self.confirm_code = c_function(_jump, signature), c_function(_confirm, signature)
+
+        self.jump_code, self.confirm_code = (
+            compile_for(_jump, jumps, target, Stream),
+            compile_for(_confirm, jumps, target, Stream),
+        )
 
     def snapshot(self) -> Any:
         return [dict(region) for region in self.all], self.label, self.crossings, self.history

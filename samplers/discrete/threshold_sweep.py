@@ -7,15 +7,13 @@ probability is rounded.
 import math
 
 import numpy as np
-from numba import types
 
 from ppl.plugin import OK, Array, Stream, Target, Workspace, inline, jit, uniform
 from ppl.plugin.lowlevel import (
-    RecordType,
     Team,
     address,
     aligned,
-    c_function,
+    compile_for,
     in_parallel,
     pointer,
     simd,
@@ -134,7 +132,7 @@ def threshold_sweep(block: Structure, rule: int) -> Move | None:
         fields=lowest + step * np.arange(round(top) + 1),
         schedule=schedule,
         team=Team(len(jobs)),
-        worker=c_function(_sweep_parts, types.int64(RecordType(jobs[0].layout))),
+        worker=compile_for(_sweep_parts, jobs[0]),
         jobs=jobs,
     )
     return Move("lattice thresholds", sweep_by_thresholds, state)

@@ -5,8 +5,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import numba
-
 from ppl.compiler.cost import operation_count
 from ppl.compiler.program import Context, Invocable, Program, invoke
 from ppl.compiler.rows import reduced
@@ -14,9 +12,8 @@ from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.movement import Accumulate, Matrix, Read, Strided
 from ppl.expressions.graph.node import Const, Input, Node, walk
 from ppl.expressions.graph.sums import WeightedTerm
-from ppl.native.jit import c_function
 from ppl.native.memory import Array, address, aligned, copy_bytes
-from ppl.native.record import Handle, Workspace
+from ppl.native.record import Handle, Workspace, compile_for
 from ppl.native.simd import padded
 from ppl.native.team import Team, in_parallel
 
@@ -107,9 +104,9 @@ class ShardedContext(Invocable):
         rows, threads = aligned((len(contexts), padded(program.size + 1))), min(threads, len(contexts))
         spans = [slice(len(rows) * k // threads, len(rows) * (k + 1) // threads) for k in range(threads)]
         shares = [_Share(contexts=[*contexts[span]], rows=rows[span], size=program.size) for span in spans]
-        worker = c_function(_run_share, numba.int64(numba.typeof(shares[0])))
+        worker = compile_for(_run_share, shares[0])
         Workspace.__init__(self, code=0, team=Team(threads), worker=worker, shares=shares, rows=rows)
-        self.code = c_function(_run_shards, numba.int64(*[numba.int64] * 4, numba.typeof(self)))
+        self.code = compile_for(_run_shards, int, int, int, int, self)
         self._call = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)(self.code)
 
     def __call__(self, argument: int, vector: int = 0) -> float:

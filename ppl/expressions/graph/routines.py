@@ -1,6 +1,5 @@
 """Operations that compiled code leaves to a C function, and those of them that run along one axis."""
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ import numba
 import numpy as np
 
 from ppl.expressions.graph.node import DType, Node, Op, folded
-from ppl.native.jit import c_function
 from ppl.native.memory import Array, Floats
+from ppl.native.record import compile_for
 
 
 class Routine(Op):
@@ -41,13 +40,8 @@ class Routine(Op):
 
 def compiled(function: Callable[..., int]) -> int:
     """The address of a routine written for Numba. Each parameter is an `int`, or a pointer such as `Floats`."""
-    return c_function(function, _signature(function))
-
-
-@functools.cache
-def _signature(function: Callable[..., int]) -> Any:
     *parameters, _ = function.__annotations__.values()
-    return numba.int64(*(numba.int64 if kind is int else kind.__metadata__[0] for kind in parameters))
+    return compile_for(function, *parameters)
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,12 @@ import ctypes
 
 import numpy as np
 import pytest
-from numba import types
 from spellings import SPELLINGS, enumerated, noise, spelt, target_of
 
 import ppl
 from ppl import plugin
 from ppl.plugin.discrete import commit_if, conditionals, load_sites, propose
-from ppl.plugin.lowlevel import RecordType, c_function
+from ppl.plugin.lowlevel import compile_for
 
 
 def _walk(work):
@@ -32,7 +31,7 @@ def assert_changes_are_exact(target):
     work = plugin.Record(
         {"sites": sites, "position": states[row] * 1.0, "moves": moves, "changes": np.zeros(300)}
     )
-    function = c_function(_walk, types.int64(RecordType(work.layout)))
+    function = compile_for(_walk, work)
     ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(function)(work.address)
     for (site, choice, keep), change in zip(moves, work["changes"]):
         choices = np.array(np.unravel_index(row, sites["choices"]))
