@@ -47,6 +47,8 @@ class Region(Record):
     """log |A|."""
     log_mass: float = 0.0
     """A rough estimate, up to a constant: the mean log-density plus `log_volume`. No jump's ratio uses it."""
+    compact: bool = False
+    """Whether its draws looked like those of a whole mode, not of a piece of a ridge. Only the warning reads it."""
     closed: bool = False
     """Whether jumps into and out of it are both refused."""
     fitted_draws: int = 0

@@ -51,14 +51,17 @@ def _message(target: Target, regions: Sequence[Region], weights: Array, jumps: A
     centres = np.array([region.centre for region in regions])
     distances = np.ptp(centres, axis=0) / np.min([region.scale[: target.dim] for region in regions], axis=0)
     names = [part.name for part in target.parts if (distances[part.slice] > distances.max() / 4).any()]
+    found = "modes"
+    if sum(region.compact for region in regions) < 2:
+        found = "regions (modes, or parts of one curved ridge that they explore slowly)"
     message = (
-        f"The chains found {len(regions)} separate modes, which differ most in {', '.join(map(repr, names[:6]))}"
+        f"The chains found {len(regions)} separate {found}, which differ most in {', '.join(map(repr, names[:6]))}"
         f" and hold {', '.join(f'{weight:.1%}' for weight in weights)} of the draws. "
     )
     if jumps.min() >= FEWEST_JUMPS:
-        message += "They jumped between them, so these shares estimate the modes' weights. "
+        message += "They jumped between them, so these shares estimate their weights. "
     else:
-        message += "They seldom or never jumped to some of them, so these shares are not the modes' weights. "
+        message += "They seldom or never jumped to some of them, so these shares are not their weights. "
     message += 'There may be modes that no chain found: run more chains, or use "tempering".'
     values = [np.concatenate([x.ravel() for x in target.constrain(centre).values()]) for centre in centres]
     if any(_is_permutation(a, b) for a, b in itertools.combinations(values, 2)):

@@ -81,7 +81,12 @@ def learn(chains: Sequence[Regions[Any]], fit: Fit, jumping: bool) -> None:
     found = [_new_region(_pool(chains, cluster), cluster, fit) for cluster in clusters]
     regions = found + [chains[0].all[label] for label in kept]
     for region, cluster in zip(found, clusters):
-        region.closed = _is_rivalled(region, regions) and all(map(_still_spreading, cluster))
+        spreading = all(map(_still_spreading, cluster))
+        # The centre of a curved ridge lies off the ridge, below the mean log-density of its draws.
+        (height,) = _log_densities(chains[0].target, region.centre[None])
+        region.compact = not spreading and height > region.log_mass - region.log_volume
+        stayed = all(group.stayed for group in cluster)  # Else closing it might shut every chain out.
+        region.closed = spreading and stayed and _is_rivalled(region, regions)
     modes = _modes(chains[0].target, regions)
     for own in chains:
         own.arrange([region.replace() for region in found] + [own.all[label] for label in kept], 0)
@@ -97,7 +102,7 @@ def drop_unreachable(chains: Sequence[Regions[Any]]) -> None:
 
 
 def _reachable(chains: Sequence[Regions[Any]]) -> list[int]:
-    """Also kept is a mode with no chain left in it that looks large, so that the user hears of it."""
+    """Also kept is a mode that looks large although its chains jumped out, so that the user hears of it."""
     regions = chains[0].all
     occupied = [regions[own.label] for own in chains]
     large = max(region.log_mass for region in occupied) + math.log(LIKELY_WEIGHT)
@@ -105,7 +110,11 @@ def _reachable(chains: Sequence[Regions[Any]]) -> list[int]:
         label
         for label, region in enumerate(regions)
         if any(own.label == label or own.all[label].best_log_ratio > UNREACHABLE for own in chains)
-        or (region.log_mass > large and all(region.mode != other.mode for other in occupied))
+        or (
+            not region.closed
+            and region.log_mass > large
+            and all(region.mode != other.mode for other in occupied)
+        )
     ]
 
 
@@ -173,15 +182,18 @@ def _apart(target: Target, first: Array, second: Array) -> bool:
 
 def _has_valley(target: Target, start: Array, end: Array) -> bool:
     """Whether the log-density dips on the line between two points. A log-concave density never does."""
-    points = start + FRACTIONS[:, None] * (end - start)
-    if not np.isfinite(points).all():  # An improper density has carried the chains out of range.
-        return False
-    if "gradient" in target.sampler.needs:
-        values = [target.log_density_and_gradient(point)[0] for point in points]
-    else:
-        values = [*map(target.log_density, np.where(integer_limits(target)[0], np.rint(points), points))]
+    values = _log_densities(target, start + FRACTIONS[:, None] * (end - start))
     ends = min(values[0], values[-1])
     return ends == -math.inf or min(values) < ends - VALLEY
+
+
+def _log_densities(target: Target, points: Array) -> list[float]:
+    """By the function that the sampler has compiled already."""
+    if not np.isfinite(points).all():  # An improper density has carried the chains out of range.
+        return [math.nan] * len(points)
+    if "gradient" in target.sampler.needs:
+        return [target.log_density_and_gradient(point)[0] for point in points]
+    return [*map(target.log_density, np.where(integer_limits(target)[0], np.rint(points), points))]
 
 
 def _modes(target: Target, regions: Sequence[Region]) -> list[int]:
@@ -231,11 +243,11 @@ def _is_rivalled(region: Region, regions: Sequence[Region]) -> bool:
 
 @np.errstate(all="ignore")
 def _still_spreading(group: Group) -> bool:
-    """Whether one chain still diffuses: along some element or principal axis, the window's quarters differ."""
+    """Whether the draws still diffuse: along some element or principal axis, the window's quarters differ."""
     positions = group.draws[0] - group.draws[0].mean(0)
     count, dim = positions.shape
     standard = np.nan_to_num(positions / positions.std(0), posinf=0, neginf=0)
     if dim <= min(MOST_DENSE, count // 2):
         standard = np.hstack([standard, standard @ np.linalg.eigh(standard.T @ standard)[1]])
     means = [quarter.mean(0) for quarter in np.array_split(standard, 4)]
-    return group.stayed and bool((np.var(means, axis=0) > SPREADING * standard.var(0)).any())
+    return bool((np.var(means, axis=0) > SPREADING * standard.var(0)).any())

@@ -142,7 +142,7 @@ def test_a_high_ridge_gets_its_small_weight(sampler, seed):
     on_ridge = posterior["x"].values[..., 0] < 15
     assert z_score(on_ridge, 0.01) < 4
     np.testing.assert_allclose(posterior.attrs["mode_weights"], [1 - on_ridge.mean(), on_ridge.mean()])
-    assert "2 separate modes" in said and "estimate the modes' weights" in said and "Ordered" not in said
+    assert "2 separate modes" in said and "estimate their weights" in said and "Ordered" not in said
 
 
 @each_sampler
@@ -192,7 +192,7 @@ def test_chains_that_cannot_jump_are_seen_to_disagree():
         bananas_and_ball(15), "nuts", [np.zeros(30), np.full(30, -50)], warmup=300, draws=300
     )
     assert (posterior["x"][0] > -25).all() and (posterior["x"][1] < -25).all()
-    assert "R-hat" in said and "not the modes' weights" in said
+    assert "R-hat" in said and "not their weights" in said
 
 
 @ppl.model
@@ -205,9 +205,14 @@ def funnel():
     ppl.prior("x", ppl.Normal(0, np.exp(ppl.prior("v", ppl.Normal(0, 3)) / 2)), shape=9)
 
 
+@ppl.model
+def ring():
+    ppl.factor("radius", ppl.Normal(5, 0.05).logp(np.sqrt((ppl.prior("x", ppl.Flat(), shape=2) ** 2).sum())))
+
+
 @pytest.mark.slow
 @each_sampler
-@pytest.mark.parametrize("model", [banana, funnel, lambda: single(ppl.Cauchy(0, 1), 5)])
+@pytest.mark.parametrize("model", [banana, funnel, ring, lambda: single(ppl.Cauchy(0, 1), 5)])
 def test_one_awkward_mode_is_not_called_several(sampler, model):
     assert not any("separate modes" in run(model(), sampler, seed=seed)[1] for seed in range(10))
 
@@ -230,4 +235,4 @@ def test_a_half_explored_mode_is_not_abandoned(sampler, warmup):
     starts = [np.zeros(20), *[np.full(20, -50)] * 3]
     for seed in range(3):
         posterior, said = run(bananas_and_ball(10), sampler, starts, warmup=warmup, draws=500, seed=seed)
-        assert (posterior["x"] > -25).any() and "separate modes" in said
+        assert (posterior["x"] > -25).any() and "2 separate" in said
