@@ -39,14 +39,20 @@ def invalid_parameter_nearby(replica: Replica, log_density: Callable[[], float])
     """
     rng, start, level = np.random.default_rng(0), replica.reals.copy(), log_density()
     names = continuous(replica.space.model)
+    safe: dict[str, int] = {}  # For each variable, how many of the shortest steps have proved harmless.
     try:
         for attempt in range(_DIRECTIONS if names else 0):
-            moved, direction = replica.slices[names[rng.integers(len(names))]], np.zeros(start.size)
-            for span in [replica.slices[name] for name in names] if attempt % 4 == 3 else [moved]:
+            moved, direction = (
+                "" if attempt % 4 == 3 else names[rng.integers(len(names))],
+                np.zeros(start.size),
+            )
+            for span in (replica.slices[name] for name in ([moved] if moved else names)):
                 direction[span] = rng.normal(size=span.stop - span.start)
-            for step in _STEPS * rng.uniform(1, 2):
+            skipped = safe.get(moved, 0)
+            for k, step in enumerate(_STEPS[skipped:] * rng.uniform(1, 2), skipped):
                 replica.reals[:] = start + step * direction
                 if not (value := log_density()) > level - _REACHED:
+                    safe[moved] = max(k - 3, 0)
                     break
             if not np.isfinite(value) and (found := invalid_parameter(replica)):
                 return found

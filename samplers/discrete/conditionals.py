@@ -111,7 +111,7 @@ def _heat_bath(state: Conditionals, i: int, rng: Stream) -> float:
 
 @jit
 def _try_pairs(state: Conditionals, rng: Stream) -> float:
-    """Our move: exchange two sites' values, or draw both anew; one time in three, go on with another two.
+    """Our move: swap two sites' values, or draw both anew; one time in three, go on with another two.
 
     Each step is symmetric, and so is a run of them. A run can reach any state, through forbidden ones.
     """

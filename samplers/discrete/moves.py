@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from ppl.plugin import Array, Kernel, Pairwise, Record, Sampler, State, Stream, 
 from ppl.plugin.discrete import FormUpdate, Lattice
 from ppl.samplers.discrete.checkerboard import Checkerboard, checkerboard_of
 from ppl.samplers.discrete.neighbours import Adjacency, adjacency_of
+
+T = TypeVar("T")
 
 
 class Unsuitable(ValueError):
@@ -40,6 +42,12 @@ class Structure:
             raise Unsuitable("its log-density is not a sum over sites and pairs. Use 'gibbs'.")
         return self._form
 
+    def shared(self, build: Callable[..., T], *arguments: Any) -> T:
+        """`build(*arguments)`, once for all chains. The arguments must follow from the form's fixed arrays."""
+        if build not in self.form.shared:
+            self.form.shared[build] = build(*arguments)
+        return self.form.shared[build]  # type: ignore[no-any-return]
+
     @functools.cached_property
     def adjacency(self) -> Adjacency:
         return adjacency_of(self.form)
@@ -51,7 +59,7 @@ class Structure:
             return None
         graph, table = self.form.graph, self.form.tables[0]
         if isinstance(graph, Lattice) and graph.n_edges and np.array_equal(table, table.T):
-            return checkerboard_of(graph, self.form.weights[0])
+            return self.shared(checkerboard_of, graph, self.form.weights[0])
         return None
 
 

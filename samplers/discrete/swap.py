@@ -1,4 +1,4 @@
-"""Kawasaki's move (Phys. Rev. 145, 224, 1966): two sites exchange their values."""
+"""Kawasaki's move (Phys. Rev. 145, 224, 1966): two sites swap their values."""
 
 from dataclasses import dataclass
 
@@ -22,7 +22,7 @@ class _Swaps(MoveState, Workspace):
 
 @dataclass(frozen=True)
 class Swap(MoveSampler):
-    """An iteration proposes one exchange for each site: between any two, or only between `neighbours`.
+    """An iteration proposes one swap for each site: between any two, or only between `neighbours`.
 
     Given an `init` and no term in the field's total, each value keeps the count that it starts with: the draws
     are conditional on those counts. Otherwise other moves join in, and the draws follow the model. `conserve`

@@ -65,9 +65,8 @@ class Thresholds(MoveState, Workspace):
     site: Array
     strengths: Array
     fields: Array  # The local fields that occur.
-    strength: float = (
-        math.nan
-    )  # The thresholds were computed for this strength and these odds of the site term.
+    # The thresholds were computed for this strength, and these odds of the site term.
+    strength: float = math.nan
     bias: float = math.nan
     schedule: _Schedule
     team: Team
@@ -82,20 +81,9 @@ def threshold_sweep(block: Structure, rule: int) -> Move | None:
     form, board = block.form, block.checkerboard
     if board is None or not board.weights.any():
         return None
-    (low, mixed), (_, high) = form.tables[0]
-    # The log-odds of a 1 are the sum over neighbours j of weight * (odds_at_zero + coupling * x[j]).
-    odds_at_zero, coupling, active = mixed - low, high + low - 2 * mixed, board.units != 0
-    smallest = np.abs(board.weights[board.weights != 0]).min()
-    lowest = board.sums(odds_at_zero * board.weights + np.minimum(coupling * board.weights, 0))[active].min()
-    for step in abs(coupling) * smallest / np.array([1, 2]) if coupling else ():
-        weights = board.weights * (coupling / step)
-        bases = np.where(active, (odds_at_zero * board.sums(board.weights) - lowest) / step, LEVELS)
-        top = (bases + board.sums(np.maximum(weights, 0)))[active].max()
-        if top < LEVELS - 0.5 and all(np.abs(part - part.round()).max() < 1e-12 for part in (weights, bases)):
-            break
-    else:
+    if (tables := block.shared(_tables, board, form.tables[0], form.graph.n)) is None:
         return None
-    n, batches, colours = form.graph.n, *_batches(board)
+    n, (fields, (visits, rows, offsets), (batches, colours)) = form.graph.n, tables
     # The parts depend on the size alone, and so do the draws.
     stages = (
         np.linspace(colours[:-1], colours[1:], PARTS + 1, axis=1) if n >= LARGE else colours[None, [0, -1]]
@@ -109,7 +97,6 @@ def threshold_sweep(block: Structure, rule: int) -> Move | None:
         )
         for _ in range(stages.shape[1] - 1)
     ]
-    visits, rows, offsets = _rows(board, bases.round(), weights.round(), n)
     schedule = _Schedule(
         codes=block.position,
         visits=visits,
@@ -129,13 +116,34 @@ def threshold_sweep(block: Structure, rule: int) -> Move | None:
         rule=rule,
         site=form.site,
         strengths=form.strengths,
-        fields=lowest + step * np.arange(round(top) + 1),
+        fields=fields,
         schedule=schedule,
         team=Team(len(jobs)),
         worker=compile_for(_sweep_parts, jobs[0]),
         jobs=jobs,
     )
     return Move("lattice thresholds", sweep_by_thresholds, state)
+
+
+def _tables(
+    board: Checkerboard, table: Array, n: int
+) -> tuple[Array, tuple[Array, ...], tuple[Array, ...]] | None:
+    """The local fields that occur, the `_rows` and the `_batches`."""
+    (low, mixed), (_, high) = table
+    # The log-odds of a 1 are the sum over neighbours j of weight * (odds_at_zero + coupling * x[j]).
+    odds_at_zero, coupling, active = mixed - low, high + low - 2 * mixed, board.units != 0
+    smallest = np.abs(board.weights[board.weights != 0]).min()
+    lowest = board.sums(odds_at_zero * board.weights + np.minimum(coupling * board.weights, 0))[active].min()
+    for step in abs(coupling) * smallest / np.array([1, 2]) if coupling else ():
+        weights = board.weights * (coupling / step)
+        bases = np.where(active, (odds_at_zero * board.sums(board.weights) - lowest) / step, LEVELS)
+        top = (bases + board.sums(np.maximum(weights, 0)))[active].max()
+        if top < LEVELS - 0.5 and all(np.abs(part - part.round()).max() < 1e-12 for part in (weights, bases)):
+            break
+    else:
+        return None
+    fields = lowest + step * np.arange(round(top) + 1)
+    return fields, _rows(board, bases.round(), weights.round(), n), _batches(board)
 
 
 def _batches(board: Checkerboard) -> tuple[Array, Array]:

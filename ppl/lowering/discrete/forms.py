@@ -1,6 +1,7 @@
 """The pairwise form: a field's log-density as plain arrays, so that samplers compile once for all models."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +62,8 @@ class Pairwise:
     """A handle for `invoke(refresh, position, out)` that rewrites the changing arrays, if there are any."""
     out: Array = field(default_factory=lambda: np.zeros(0))
     """The flat buffer that `refresh` writes. The changing arrays can be views of it."""
+    shared: dict[Any, Any] = field(default_factory=dict)
+    """One dict for all replicas, in which samplers may keep what they work out from the fixed arrays."""
 
     @property
     def q(self) -> int:
@@ -72,7 +75,9 @@ class Pairwise:
 
     def state(self) -> FormState:
         """The arrays by name, for a sampler to keep in its state and its kernel to read."""
-        return FormState(**{name: value for name, value in vars(self).items() if name != "graph"})
+        return FormState(
+            **{name: value for name, value in vars(self).items() if name not in ("graph", "shared")}
+        )
 
     def log_density(self, codes: Array) -> float:
         """The definition above, in NumPy, from the arrays as they stand."""

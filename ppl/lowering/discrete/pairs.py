@@ -31,6 +31,7 @@ def pairwise_form(replica: "Replica", name: str) -> Pairwise | None:
     analysis = replica.density.cached(("pairwise", name), lambda: _analyse(replica.density, name))
     if analysis is None:
         return None
+    shared: dict[Any, Any] = replica.density.cached(("pairwise tables", name), dict)
     out = aligned(sum(node.size for node in analysis.changing.values() if not node.constant))
     arrays, start = {}, 0
     for key, node in analysis.changing.items():
@@ -41,7 +42,7 @@ def pairwise_form(replica: "Replica", name: str) -> Pairwise | None:
     refresh = replica.bind(analysis.program) if analysis.program else None
     if refresh:
         refresh(0, address_of(out))
-    return Pairwise(**analysis.fixed, **arrays, refresh=refresh, out=out)  # type: ignore[arg-type]
+    return Pairwise(**analysis.fixed, **arrays, refresh=refresh, out=out, shared=shared)  # type: ignore[arg-type]
 
 
 def _analyse(density: "Density", name: str) -> _Analysis | None:

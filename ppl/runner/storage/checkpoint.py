@@ -235,7 +235,7 @@ def _exclusive(folder: Path) -> Iterator[None]:
 
 
 def _swapped(rows: Array) -> Array:
-    """A copy of some bytes with the first two axes exchanged. Whole rows move faster than their bytes do."""
+    """A copy of some bytes with the first two axes swapped. Whole rows move faster than their bytes do."""
     swapped = np.empty((rows.shape[1], rows.shape[0], rows.shape[2]), np.uint8)
     if rows.size:
         whole = np.dtype((np.void, rows.shape[2]))

@@ -210,7 +210,7 @@ class _Annealer:
 
 
 def _probe(point: Point, name: str, rng: np.random.Generator) -> float:
-    """The log-density after a change of one element or, if that is ruled out, an exchange of two."""
+    """The log-density after a change of one element or, if that is ruled out, a swap of two."""
     values, field = point.replica[name].reshape(-1), point.model.fields.get(name)
     q = len(field.support) if field else 0
     i, j = rng.integers(values.size, size=2)
