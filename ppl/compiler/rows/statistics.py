@@ -155,9 +155,12 @@ def _squares(table: Table, linear: Linear) -> list[Node] | None:
             own[k] = own[k] - own[j] * slope[groups.of_row]
             row.append(ops.multiply(const(slope), at_groups(grouped[k][0])))
         slopes = np.zeros((len(norms), width))
-        for rows in chunks:
-            np.add.at(slopes, groups.of_row[rows], weights[rows, None] * remainder(rows))
         removed.append((own[j], slopes))
+        for _ in range(2):  # The second pass removes the rounding error of the first one's long sums.
+            change = np.zeros_like(slopes)
+            for rows in chunks:
+                np.add.at(change, groups.of_row[rows], weights[rows, None] * remainder(rows))
+            slopes += change
         residual = functools.reduce(ops.add, [*row, *_times(slopes, factors)])
         parts.append(ops.multiply(const(norms), ops.square(residual)))
 
