@@ -5,6 +5,7 @@ import math
 
 from ppl.distributions.base import Distribution, Standardized
 from ppl.distributions.supports import Interval, nonnegative, positive
+from ppl.expressions.graph.bounds import bounds
 from ppl.expressions.graph.node import Shape
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
@@ -281,6 +282,14 @@ class HalfStudentT(Folded):
     def __init__(self, nu: Operand, sigma: Operand = None, lam: Operand = None) -> None:
         self.whole = StudentT(self.parameter("nu", nu, positive))
         self.scale = self.declare_scale(sigma, "lam", lam)
+
+    def log_density(self, x: Tensor) -> Tensor:
+        nu = self.parameters["nu"].value
+        if x.node.constant or bounds(nu.node)[0] >= 1:
+            return super().log_density(x)
+        # A prior with so heavy a tail has mass where the square of x overflows, so this uses log(x) alone.
+        peak = super().log_density(as_tensor(0.0))
+        return peak - (nu + 1) / 2 * fn.softplus(2 * (fn.log(x) - fn.log(self.scale)) - fn.log(nu))
 
 
 class HalfCauchy(Folded):

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from ppl.distributions.supports import (
     simplex,
     unit_interval,
 )
+from ppl.expressions.graph import ops
 from ppl.expressions.graph.node import Shape
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
@@ -164,15 +166,33 @@ class Mixture(Distribution):
         return from_smaller(lower, self._mixed(lambda part, at: part.tails_anywhere(at)[1], x))
 
     def draw(self, rng: Random, shape: Shape) -> Tensor:
+        return self._chosen(rng, shape, lambda part, size: part.draw(rng, size))
+
+    def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
+        own = self.support
+        if all(type(s) is Interval and _same_limits(s, own) for s in (own, *(p.support for p in self.parts))):
+            return self._chosen(rng, shape, lambda part, size: part.draw_unconstrained(rng, size))
+        return super().draw_unconstrained(rng, shape)
+
+    def _chosen(self, rng: Random, shape: Shape, draw: Callable[[Distribution, Shape], Tensor]) -> Tensor:
+        """The draw of a random component."""
         axis = len(shape) - self.event_ndim
         k = choose(self.w, rng.uniform(shape[:axis]))[(..., *[None] * self.event_ndim)]
         if self.stacked:
-            each = self.parts[0].draw(rng, (*shape[:axis], self.w.shape[-1], *shape[axis:]))
+            each = draw(self.parts[0], (*shape[:axis], self.w.shape[-1], *shape[axis:]))
             return pick(moveaxis(each, axis, -1), k)
-        result, *others = (part.draw(rng, shape) for part in self.parts)
+        result, *others = (draw(part, shape) for part in self.parts)
         for index, other in enumerate(others, 1):
             result = fn.where(k == index, other, result)
         return result
+
+
+def _same_limits(a: Any, b: Any) -> bool:
+    """Whether two intervals have the same bounds, and so the same transform."""
+    return all(
+        x is y or (x is not None and y is not None and ops.to_float(x.node) is ops.to_float(y.node))
+        for x, y in zip(a.limits(), b.limits())
+    )
 
 
 class NormalMixture(Mixture):

@@ -222,30 +222,41 @@ class Circle(Interval):
     """Angles from -pi to pi, each held as the direction of a point in the plane, along a new last axis.
 
     One real coordinate would not do: any map from the line has a seam, or turns of unequal weight, and a chain
-    is then right only if it crosses between them. The point's radius is log-normal and independent of its
-    angle, so the angle keeps its law.
+    is then right only if it crosses between them. The point's squared radius is Gamma(SHAPE, SHAPE) and
+    independent of its angle, so the angle keeps its law.
     """
 
-    RADIAL_SPREAD = 0.2  # Of the log-radius. A thinner ring needs more steps, and a thicker one is a funnel.
+    SHAPE = (
+        6.0  # A larger one gives a thin ring, which needs more steps; a smaller one a funnel, which diverges.
+    )
 
     def free_shape(self, shape: Shape) -> Shape:
         return (*shape, 2)
 
     def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
         x, y = reductions.unstack(free)
-        log_radius, spread = fn.log(fn.square(x) + fn.square(y)) / 2, self.RADIAL_SPREAD
-        normal = -0.5 * fn.square(log_radius / spread) - math.log(spread * math.sqrt(math.tau))
-        return fn.arctan2(y, x), normal - 2 * log_radius  # dx dy is r^2 d(log r) d(angle).
+        square, a = fn.square(x) + fn.square(y), self.SHAPE
+        radial = (a - 1) * fn.log(square) - a * square + (a * math.log(a) - math.lgamma(a))
+        return fn.arctan2(y, x), radial + math.log(2)  # d(r^2) d(angle) is 2 dx dy.
 
     def unconstrain(self, x: Tensor) -> Tensor:
         return stack([fn.cos(x), fn.sin(x)], -1)
 
     def unconstrain_draw(self, x: Tensor, rng: Random) -> Tensor:
-        return self.unconstrain(x) * fn.exp(self.RADIAL_SPREAD * rng.normal((*x.shape, 1)))
+        return self.unconstrain(x) * fn.sqrt(rng.gamma(self.SHAPE, (*x.shape, 1)) / self.SHAPE)
 
 
 def sums_from_right(x: Tensor) -> Tensor:
     return reductions.cumsum(x[..., ::-1], -1)[..., ::-1]
+
+
+def _log_cumsum(logs: Tensor) -> Tensor:
+    """log(cumsum(exp(logs))) along the last axis, by a prefix sum that doubles its reach at each pass."""
+    reach = 1
+    while reach < logs.shape[-1]:
+        logs = concatenate([logs[..., :reach], fn.logaddexp(logs[..., reach:], logs[..., :-reach])], -1)
+        reach *= 2
+    return logs
 
 
 def logits_of(p: Tensor) -> Tensor | None:
@@ -392,6 +403,18 @@ class Increasing(Support):
         if lower and upper:
             return simplex.unconstrain(gaps)
         return fn.log(gaps) if lower or upper else concatenate([x[..., :1], fn.log(gaps)], -1)
+
+    def stable_forms(self, x: Tensor, free: Tensor) -> dict[Tensor, Operand]:
+        lower, upper = self.within.limits()
+        if lower is None or not is_number(lower.node, 0) or not self._shared():
+            return {}
+        if upper is None:
+            return {fn.log(x): _log_cumsum(free), x > 0: True}
+        log_gaps = simplex.constrain(free)[1] + fn.log(upper)
+        forms: dict[Tensor, Operand] = {fn.log(x): _log_cumsum(log_gaps[..., :-1]), x > 0: True}
+        if is_number(upper.node, 1):
+            forms |= {fn.log1p(-x): _log_cumsum(log_gaps[..., :0:-1])[..., ::-1], x < 1: True}
+        return forms
 
     def __str__(self) -> str:
         return "increasing along the last axis" + (f", and {self.within}" if self.within.sides() else "")

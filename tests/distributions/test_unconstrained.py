@@ -26,6 +26,10 @@ def logit_beta(u, a, b):
     return -a * softplus(-u) - b * softplus(u) - special.betaln(a, b)
 
 
+def two_gammas(u):
+    return np.logaddexp(log_gamma(u), log_gamma(u, 2)) - np.log(2)
+
+
 def lkj(u):
     b = A + np.array([0.5, 0.5, 0])
     return logit_beta(2 * u, b, b) + np.log(2)
@@ -47,6 +51,8 @@ DRAWN = {
     "LKJCholesky": (ppl.LKJCholesky(3, A), lkj),
     "LKJCorr": (ppl.LKJCorr(3, A), lkj),
     "LKJCorr of two": (ppl.LKJCorr(2, A), lambda u: logit_beta(2 * u, A, A) + np.log(2)),
+    "Mixture": (ppl.Mixture([0.5, 0.5], ppl.Gamma([A, 2], 1)), two_gammas),
+    "Mixture of a list": (ppl.Mixture([0.5, 0.5], [ppl.Gamma(A, 1), ppl.Gamma(2, 1)]), two_gammas),
 }
 UNDRAWN = {
     "Truncated": (
@@ -57,9 +63,9 @@ UNDRAWN = {
         ppl.Truncated(ppl.Beta(1, A), lower=0.5),
         lambda u: logit_beta(u, 1, A),
     ),
-    "Mixture": (
-        ppl.Mixture([0.5, 0.5], ppl.Gamma([A, 2], 1)),
-        lambda u: np.logaddexp(log_gamma(u), log_gamma(u, 2)) - np.log(2),
+    "HalfStudentT": (
+        ppl.HalfStudentT(A, 3),
+        lambda u: logit_beta(2 * u - np.log(9 * A), 0.5, A / 2) + np.log(2),
     ),
 }
 
@@ -74,13 +80,32 @@ def alone(dist, shape=None):
 def test_densities_and_gradients_far_out(case, batch):
     dist, exact = (DRAWN | UNDRAWN)[case]
     space = space_of(alone(dist, batch + dist.shape))
-    raw, total = space.raw["x"], sums.total(sums.pieces(space.terms["x"]))
+    raw, total = space.raw["x"], sums.total(sums.weighted_terms(space.terms["x"]))
     for centre in (-2000, -50, 0, 50, 2000):
         u = centre + np.random.default_rng(0).normal(size=raw.shape)
         if exact(u).sum() > -1e5:
             value, slope = evaluate([total, *gradient(total, [raw])], {raw: u})
             assert value == pytest.approx(exact(u).sum(), rel=1e-9)
             np.testing.assert_allclose(slope, (exact(u + 1e-4) - exact(u - 1e-4)) / 2e-4, 1e-5, 1e-7)
+
+
+@pytest.mark.parametrize("shape", [(1,), (3,), (2, 9)])
+@pytest.mark.parametrize("centre", [-2000, 0, 200])
+def test_ordered_values_far_out(shape, centre):
+    def density(dist, u):
+        space = space_of(alone(ppl.Ordered(dist), shape))
+        total = sum(evaluate(space.terms["x"], {space.raw["x"]: u})[k].sum() for k in range(2))
+        return total - u[..., 0].size * special.gammaln(shape[-1] + 1)
+
+    u = centre + np.random.default_rng(0).normal(size=shape)
+    logs = np.logaddexp.accumulate(u, -1)
+    assert density(ppl.Gamma(A, 1), u) == pytest.approx((log_gamma(logs) - logs + u).sum())
+    # Each value takes a share of what the last left of the unit interval.
+    logits = u - np.log(np.arange(shape[-1], 0, -1))
+    above = np.cumsum(-softplus(logits), -1)
+    below = np.logaddexp.accumulate(above + logits, -1)
+    exact = (A - 1) * (below + above) - special.betaln(A, A) + above - softplus(-logits)
+    assert density(ppl.Beta(A, A), u) == pytest.approx(exact.sum())
 
 
 @pytest.mark.parametrize("case", DRAWN)
