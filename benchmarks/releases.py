@@ -1,0 +1,97 @@
+"""The working tree beside an earlier checkout, in seconds for the same calls.
+
+    git worktree add /tmp/earlier COMMIT
+    python benchmarks/releases.py /tmp/earlier [data folder] [words that select cases]
+
+The two run in processes of their own, and take turns seed by seed. A figure is the median over the seeds.
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import cases
+import numpy as np
+
+import ppl
+
+SECONDS_A_CASE, MOST_SEEDS = 1.5, 15
+
+
+@ppl.model
+def lattice(side, values=(-1, 1), beta=0.44):
+    u, v = ppl.field("x", ppl.Lattice((side, side), periodic=True), values=values).pairs()
+    ppl.energy("H", -(u * v).sum() if len(values) == 2 else (u != v).sum(), beta=beta)
+
+
+def calls(folder):
+    """Each case's name, and a function that prepares it and returns a function of a seed."""
+
+    def fit(build, *sampler, fresh=False, **options):
+        def prepare():
+            model = build()
+            return lambda seed: ppl.sample(build() if fresh else model, *sampler, seed=seed, **options)
+
+        return prepare
+
+    def bayesian(name):
+        data = cases.load(name, folder)
+        return cases.MODELS[name](data)
+
+    found = {f"nuts {name}": fit(lambda name=name: bayesian(name)) for name in cases.available(folder, ())}
+    found["edited line"] = fit(lambda: bayesian("line"), fresh=True)
+    for sampler in ("random-walk", "slice", "tempering", "smc"):
+        found[f"{sampler} line"] = fit(lambda: bayesian("line"), sampler)
+    for side, draws in ((32, 100_000), (256, 2000), (1024, 200)):
+        one_chain = dict(keep=["H"], chains=1, cores=1, warmup=0, draws=draws)
+        found[f"gibbs {side}"] = fit(lambda side=side: lattice(side), "gibbs", **one_chain)
+    found["gibbs potts 256"] = fit(lambda: lattice(256, range(3), 1.0), "gibbs", **one_chain)
+    for sampler in ("field", "swendsen-wang", "wolff"):
+        found[f"{sampler} 64"] = fit(lambda: lattice(64), sampler, keep=["H"], warmup=200)
+    found["anneal 64"] = lambda: lambda seed: ppl.anneal(lattice(64), seed=seed)
+    found["simulate 32"] = lambda: lambda seed: ppl.simulate(lattice(32), draws=100, seed=seed)
+    return found
+
+
+def serve(folder):
+    """Reads lines of "seed name", and prints the seconds of each."""
+    warnings.simplefilter("ignore")
+    known, prepared = calls(folder), {}
+    for line in sys.stdin:
+        seed, name = line.strip().split(" ", 1)
+        run = prepared.get(name) or prepared.setdefault(name, known[name]())
+        started = time.perf_counter()
+        run(int(seed))
+        print(time.perf_counter() - started, flush=True)
+
+
+def main(earlier, folder="../shared", *words):
+    folder, workers = cases.find_folder(folder), []
+    for tree in (earlier, Path(__file__).parents[1]):
+        environment = os.environ | {"PYTHONPATH": str(tree), "OPENBLAS_NUM_THREADS": "1"}
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        workers.append(
+            subprocess.Popen([sys.executable, __file__, "--serve", folder], env=environment, **pipes)
+        )
+
+    def seconds(name, seed):
+        for worker in workers:
+            print(seed, name, file=worker.stdin, flush=True)
+            yield float(worker.stdout.readline())
+
+    print("| Case | Earlier | Now | Now over earlier |\n| --- | --- | --- | --- |")
+    for name in (name for name in calls(folder) if not words or any(word in name for word in words)):
+        list(seconds(name, 0))  # This compiles it.
+        times = [list(seconds(name, 1))]
+        while len(times) < MOST_SEEDS and np.sum(times) < 2 * SECONDS_A_CASE:
+            times.append(list(seconds(name, len(times) + 1)))
+        before, after = map(statistics.median, zip(*times))
+        print(f"| {name} | {before:.3g} | {after:.3g} | {after / before:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[2]) if sys.argv[1] == "--serve" else main(*sys.argv[1:])
