@@ -28,12 +28,15 @@ STIFFNESS = 4  # A count of steps that stability limited. From STIFF on, the met
 NEXT_STEP = 5  # The length that error control asks for.
 BRACKET = 6  # A time before which a switch is known to lie, or infinity.
 VERDICT = 7  # Whether the last attempt was accepted (1), rejected (0) or hopeless (-1).
-STATE = 8  # Then y, its sensitivity, and the slopes of both.
+ATOL = 8  # The absolute tolerance.
+STATE = 9  # Then y, its sensitivity, and the slopes of both.
 
 FEEDBACK = (NEXT_STEP, BRACKET, VERDICT)
 """What a rejected attempt changes in the row that it started from."""
 
 STIFF = 40
+SMALL = 1e-9
+"""The default absolute tolerance, for a state of size 1 or more."""
 SENSITIVITY_SLACK = 10.0
 """The sensitivity's tolerance over the state's. Its error estimate is that of the lower order, so this is safe."""
 LARGEST_DEFECT = 1000.0
@@ -45,12 +48,20 @@ ROUNDING = 2.0**-46
 class Settings(NamedTuple):
     outputs: int
     rtol: float
-    atol: float
+    atol: float | None
     max_steps: int
 
 
-def first_row(system: System, t: Tensor, y: Tensor, v: Tensor, end: Tensor) -> Node:
-    header = [t, as_tensor(np.zeros(4)), (end - t) / 100, as_tensor([np.inf, 1])]
+def _absolute_tolerance(settings: Settings, y: Tensor, earlier: Tensor | float = SMALL**2) -> Tensor:
+    """By default it is relative to the largest that the state has been, if that is below 1, as in molar units."""
+    if settings.atol is not None:
+        return as_tensor(settings.atol)
+    return fn.clip(SMALL * abs(y).sum(), earlier, SMALL)
+
+
+def first_row(system: System, settings: Settings, t: Tensor, y: Tensor, v: Tensor, end: Tensor) -> Node:
+    atol = fn.stop_gradient(_absolute_tolerance(settings, y))
+    header = [t, as_tensor(np.zeros(4)), (end - t) / 100, as_tensor([np.inf, 1]), atol]
     slope, variation = map(fn.stop_gradient, system.slopes(t, y, v))
     return packed([part.node for part in (*header, y, v, slope, finite_or_zero(variation))])
 
@@ -80,22 +91,27 @@ def attempt(slope: Body, settings: Settings, stiff: bool) -> Body:
     resolution = ROUNDING * abs(t) + 1e-30 * wish
     crossing = fn.maximum(0.1 * settings.rtol * wish, 4 * resolution)  # The longest step across a switch.
 
-    h = _length(switches, row, resolution, crossing)
+    # Two equal steps to an output time are rejected less often than a long one and a short one.
+    halved = fn.where((wish < target - t) & (target - t < 2 * wish), 0.5 * (target - t), wish)
+    h = _length(switches, row, halved, resolution, crossing)
     arrives = target - t <= h
     h = fn.where(arrives, target - t, h)
     span = Span(t, h, fn.where(arrives, target, t + h))
     step = method.step(system, span, [y, v], slopes)
-    error = _error(settings, span, [y, v], step)
+    # No step is short enough to take a state of zero across an unseen jump at a tighter tolerance than SMALL.
+    atol = fn.where(h > 4 * resolution, row[ATOL], settings.atol or SMALL)
+    error = _error(settings, atol, span, [y, v], step)
 
     crossed = switches.crossed(t, y, span.end, step.values[0]) & (error < np.inf)
     # A state that rests on a threshold crosses it by rounding alone, at no time that could be found.
-    rests = fn.square((step.values[0] - y) / (settings.atol + settings.rtol * abs(y))).sum() < 1e-4
+    rests = fn.square((step.values[0] - y) / (row[ATOL] + settings.rtol * abs(y))).sum() < 1e-4
     overshot = crossed & (h > crossing) & ~rests
     good = ~overshot & ((error <= 1) | (crossed & (h <= 4 * resolution)))
     # The squared error grows as h^10. This Pade approximant of root^-0.8 also limits the change, to 1/9 and 9.
     root = fn.sqrt(fn.sqrt(fn.sqrt(fn.where(error < 1e12, error, 1e12))))
     proposed = 0.9 * h * (root + 9) / (9 * root + 1)
-    following = fn.where(overshot | (good & (h < wish) & (proposed < wish)), wish, proposed)
+    # A step that was cut very short says little about the next one.
+    following = fn.where(overshot | (good & (h < 0.25 * wish) & (proposed < wish)), wish, proposed)
     bracket = as_tensor(np.inf)
     if switches.branches:
         passed = good & (crossed | (span.end >= row[BRACKET]))
@@ -112,14 +128,15 @@ def attempt(slope: Body, settings: Settings, stiff: bool) -> Body:
 
     verdict = fn.where(hopeless, -1.0, fn.where(good, 1.0, 0.0))
     header = [span.end, h, row[OUTPUTS] + arrives, crossed, stiffness, following, bracket, verdict]
+    header.append(_absolute_tolerance(settings, step.values[0], row[ATOL]))
     # A sensitivity that overflows, as in a chaotic system, starts again from zero.
     vectors = [x for state, moved in (step.values, step.slopes) for x in (state, finite_or_zero(moved))]
     return _body([row.node, times.node], [*system.parameters, *system.directions], [*header, *vectors])
 
 
-def _length(switches: Switches, row: Tensor, resolution: Tensor, crossing: Tensor) -> Tensor:
-    """The step that error control asks for, cut short to end just before the next switch, or just after it."""
-    t, y, h = row[TIME], _vectors(row)[0], row[NEXT_STEP]
+def _length(switches: Switches, row: Tensor, h: Tensor, resolution: Tensor, crossing: Tensor) -> Tensor:
+    """The step h, cut short to end just before the next switch, or just after it."""
+    t, y = row[TIME], _vectors(row)[0]
     if not (landmark := switches.time_to_next("landmark", t, y, resolution)).node.constant:
         h = fn.minimum(h, landmark)
     if not switches.branches:
@@ -139,15 +156,15 @@ def _length(switches: Switches, row: Tensor, resolution: Tensor, crossing: Tenso
     return fn.where(gap < np.inf, fn.minimum(h, search), h)
 
 
-def _error(settings: Settings, span: Span, starts: list[Tensor], step: Step) -> Tensor:
+def _error(settings: Settings, atol: Tensor, span: Span, starts: list[Tensor], step: Step) -> Tensor:
     """The squared error over its tolerance: a sum, not a mean, so that a quiet part cannot hide an error."""
     state, sensitivity = (
-        fn.square(error / (settings.atol + settings.rtol * fn.maximum(abs(start), abs(end)))).sum()
+        fn.square(error * (1 / (atol + settings.rtol * fn.maximum(abs(start), abs(end))))).sum()
         for start, end, error in zip(starts, step.values, step.errors)
     )
     # A sensitivity that is singular, as where a square root reaches zero, must not stop the solution.
     counts = (sensitivity < np.inf) & (span.length > 1e-10 * abs(span.start))
-    return state + fn.where(counts, sensitivity / SENSITIVITY_SLACK**2, 0.0)
+    return state + fn.where(counts, sensitivity * SENSITIVITY_SLACK**-2, 0.0)
 
 
 def step_back(slope: Body, settings: Settings, stiff: bool) -> Body:
@@ -167,7 +184,7 @@ def step_back(slope: Body, settings: Settings, stiff: bool) -> Body:
     span = Span(old[TIME], new[STEP], new[TIME])
     by_time, *parts = method.adjoint(system, span, y, seed)
     defect = (seed * after - parts[0] * before).sum() - by_time
-    parts[0] += _phase_correction(settings, span, y, before, parts[0], defect)
+    parts[0] += _phase_correction(settings.rtol, old[ATOL], span, y, before, parts[0], defect)
 
     # A switch that comes later leaves the state longer on the slope before it, and shorter on the one after.
     delay = (seed * (before - after)).sum()
@@ -181,7 +198,7 @@ def step_back(slope: Body, settings: Settings, stiff: bool) -> Body:
 
 
 def _phase_correction(
-    settings: Settings, span: Span, y: Tensor, slope: Tensor, adjoint: Tensor, defect: Tensor
+    rtol: float, atol: Tensor, span: Span, y: Tensor, slope: Tensor, adjoint: Tensor, defect: Tensor
 ) -> Tensor:
     """What to add to the adjoint so that a step carries a pure shift in time without error. This is ours.
 
@@ -190,7 +207,7 @@ def _phase_correction(
     a step, and `defect` is by how much it is not. It is removed only where it is small, and where the state moves
     by far more than its tolerance, so that its slope is more than noise.
     """
-    weights = slope / fn.square(settings.atol + settings.rtol * abs(y))
+    weights = slope / fn.square(atol + rtol * abs(y))
     norm = (weights * slope).sum()
-    small = abs(defect) < LARGEST_DEFECT * settings.rtol * abs(adjoint * slope).sum()
+    small = abs(defect) < LARGEST_DEFECT * rtol * abs(adjoint * slope).sum()
     return fn.where(small & (fn.square(span.length) * norm > 1e6), defect / norm * weights, 0.0)

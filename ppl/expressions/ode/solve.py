@@ -23,6 +23,7 @@ from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.shaping import concatenate, diff
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_node, as_tensor
 from ppl.expressions.ode.control import STATE, Settings, attempt, first_row, step_back
+from ppl.expressions.ode.switches import hidden_pulse_times
 from ppl.expressions.ode.system import System, generic_direction
 from ppl.native.memory import Array
 
@@ -97,14 +98,15 @@ def odeint(
     t0: Operand = None,
     args: Sequence[Any] = (),
     rtol: float = 1e-6,
-    atol: float = 1e-9,
+    atol: float | None = None,
     max_steps: int = 10_000,
 ) -> Tensor:
     """Solve dy/dt = function(t, y, *args) from y(t0) = y0, and return y at each of `times`, as rows.
 
     `t0` is by default the first of `times`, which must not decrease. `function` may use any variable of
     the model, and may be stiff or have switches. A solve that needs more than `max_steps` steps, besides one
-    for each output time, rejects the point and is counted.
+    for each output time, rejects the point and is counted. `atol` is by default 1e-9, and less while the state
+    has always been smaller than 1.
     """
     start, ends = as_tensor(y0, "y0 of odeint"), as_tensor(times, "times of odeint")
     if ends.ndim != 1 or not ends.size or not start.size:
@@ -118,7 +120,9 @@ def odeint(
     if gaps.node.constant and (bad := ~((value_of(gaps.node) >= 0) & np.isfinite(value_of(gaps.node)))).any():
         found = first(bad, value_of(ends.node))
         raise ValueError(f"odeint's times must be finite and never decrease from t0 on, but have {found}.")
-    if not (0 <= rtol < 1 and 0 < atol < math.inf and 0 < operator.index(max_steps) <= 10**7):
+    if not (
+        0 <= rtol < 1 and (atol is None or 0 < atol < math.inf) and 0 < operator.index(max_steps) <= 10**7
+    ):
         raise ValueError(
             f"odeint needs 0 <= rtol < 1, atol > 0 and max_steps from 1 to 10 million, not {rtol}, {atol} and "
             f"{max_steps}."
@@ -135,13 +139,25 @@ def odeint(
     # The solver holds the times fixed. Moving one moves the state along its slope, which these zeros add.
     y, fixed = start.reshape(-1), fn.stop_gradient(origin)
     y = y if origin.node.constant else y - at(fixed, y) * (origin - fixed)
-    states = Tensor(_solution(slope, parameters, fixed, y, ends, Settings(ends.size, rtol, atol, max_steps)))
+    stops, rows = _stops(slope, origin, ends)
+    settings = Settings(stops.size, rtol, atol, max_steps)
+    states = Tensor(_solution(slope, parameters, fixed, y, stops, settings))[rows]
     if states.node.constant and np.isnan(value_of(states.node)).any():
         raise ValueError("odeint failed: the solution is not finite, or needs more than max_steps steps.")
     if not ends.node.constant:
         slopes = scan(lambda _, x: (None, at(*x)), None, (ends, states))[1]
         states = states + fn.stop_gradient(slopes) * (ends - fn.stop_gradient(ends))[:, None]
     return states.reshape(ends.size, *start.shape)
+
+
+def _stops(slope: Body, origin: Tensor, ends: Tensor) -> tuple[Tensor, Array | slice]:
+    """The times at which steps must end, and where the output times are among them."""
+    if origin.node.constant and ends.node.constant:
+        times = value_of(ends.node)
+        if (extra := hidden_pulse_times(slope, float(origin), times[-1])).size:
+            stops = np.union1d(times, extra)
+            return as_tensor(stops), np.searchsorted(stops, times)
+    return ends, slice(None)
 
 
 def _solution(
@@ -154,7 +170,7 @@ def _solution(
     arguments = [t.node, ops.to_float(y.node), sensitivity.node, times[-1].node]
     inputs = [tracer(x.shape) for x in arguments]
     known = zip([*inputs, *system.parameters, *system.directions], [*arguments, *parameters, *directions])
-    (row,) = substitute([first_row(system, *map(Tensor, inputs))], dict(known))
+    (row,) = substitute([first_row(system, settings, *map(Tensor, inputs))], dict(known))
     op = Solution(attempt(slope, settings, stiff=False), slope, settings)
     node = folded(Node(op, (row, times.node, *parameters, *directions), (times.size, y.size), "float"))
     vouch_for(node, [*arguments, times.node, *parameters])

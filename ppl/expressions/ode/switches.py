@@ -10,16 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl.expressions.external import Call
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.gradient import pull_back
 from ppl.expressions.graph.movement import Accumulate, Read, accumulate, broadcast
-from ppl.expressions.graph.node import Node, const, dependents, substitute, walk
-from ppl.expressions.loops.bodies import tracer
+from ppl.expressions.graph.node import Node, const, dependents, evaluate, inputs_of, substitute, walk
+from ppl.expressions.loops.bodies import Body, tracer
+from ppl.expressions.loops.recurrence import Scan
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.expressions.ode.methods import Span
 from ppl.expressions.ode.system import System, derivative, finite_or_zero
 from ppl.expressions.special.functions import NDTR
+from ppl.native.memory import Array
+
+TABULATED, VISITS = 10_001, 101
 
 # Smooth pulses and ramps are built from these, and are centred where the argument is zero.
 _CENTRED = {
@@ -36,9 +41,7 @@ _CENTRED = {
 
 class Switch(NamedTuple):
     functions: list[Tensor]  # It switches at a zero of any of these.
-    branch: (
-        Tensor | None
-    )  # Changes when it does. None if nothing switches, and the place is only worth a visit.
+    branch: Tensor | None  # Its value changes at the switch. None for a place that steps need only visit.
     jumps: bool  # Whether the slope can be discontinuous there.
 
 
@@ -65,6 +68,24 @@ def _switch(node: Node, timed: bool) -> Switch | None:
     if timed and (op is ops.exp or op in _CENTRED):
         return Switch([x + 1 if op is ops.exp else x], None, False)
     return None
+
+
+def hidden_pulse_times(slope: Body, start: float, end: float) -> Array:
+    """Times to visit for the sake of an `external` or a `scan` that reads the time, whose switches cannot be seen.
+
+    One that reads nothing else is tabulated, and visited wherever it starts or stops rising or falling.
+    Any other is visited at regular intervals.
+    """
+    time, order = slope.inputs[0], walk(slope.results)
+    timed, found = dependents(order, [time]), [np.zeros(0)]
+    for node in (node for node in order if node in timed and isinstance(node.op, Call | Scan)):
+        if inputs_of([node]) == [time]:
+            grid = np.linspace(start, end, TABULATED)
+            trend = np.sign(np.diff(np.nan_to_num(evaluate([node], {time: grid}, batched=True)[0]), axis=0))
+            found.append(grid[1:-1][(trend[1:] != trend[:-1]).any(1)])
+        else:
+            found.append(np.linspace(start, end, VISITS))
+    return np.concatenate(found)
 
 
 def _least(x: Tensor) -> Tensor:

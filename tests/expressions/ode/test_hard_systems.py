@@ -64,6 +64,16 @@ CLOSED_FORMS = {
         lambda p: np.stack([p[1] + 0 * T, 1e-6 + p[1] * (T - p[0] - 1e-6)], 1),
         [1.2, 4],
     ),
+    "molar units": (
+        lambda p: 1e12 * from_zero(lambda t, y, p: -p[0] * y, T, 1e-12)(p),
+        lambda p: np.exp(-p[0] * T),
+        [0.9],
+    ),
+    "molar units from zero": (
+        lambda p: 1e10 * from_zero(lambda t, y, p: np.where(t > 1, 1e-10, 0) - p[0] * y, T)(p),
+        lambda p: infusion(T, 1, 9, 1, p[0]),
+        [2.0],
+    ),
     "narrow pulse": (
         from_zero(lambda t, y, p: (abs(t - p[0]) < 1e-6 * p[1]) * 1e6 - y, T),
         lambda p: 2e6 * np.sinh(1e-6 * p[1]) * np.exp(p[0] - T),
@@ -182,3 +192,25 @@ def test_a_stiff_external_slope_needs_no_gradient():
     decay = ppl.external(lambda y, k: k * (1 - y))
     node, inputs = traced(lambda k: ppl.odeint(lambda t, y: decay(y, k), 0.0, [0, 200]), 1e5)
     np.testing.assert_allclose(compiled([node], inputs)[0], [0, 1], rtol=1e-6)
+
+
+def doses_by_scan(t):
+    def add_dose(carry, _):
+        start, rate = carry
+        return (start + 24, rate + ((t > start) & (t < start + 0.05))), None
+
+    return ppl.scan(add_dose, (7.0, 0.0), length=4)[0][1]
+
+
+@pytest.mark.parametrize(
+    ("slope", "starts", "width"),
+    [
+        (lambda t, y, p: ppl.external(lambda t: 41 < t < 41.05)(t) - p[0] * y, [41], 0.05),
+        (lambda t, y, p: doses_by_scan(t) - p[0] * y, [7, 31, 55, 79], 0.05),
+        (ppl.external(lambda t, y, p: (41.1 < t < 42.1) - p[0] * y), [41.1], 1),
+    ],
+)
+def test_pulses_that_the_graph_does_not_show(slope, starts, width):
+    node, inputs = traced(from_zero(slope, DAYS), np.array([0.1]))
+    exact = sum(infusion(DAYS, start, start + width, 1, 0.1) for start in starts)
+    np.testing.assert_allclose(compiled([node], inputs)[0], exact, rtol=1e-3)
