@@ -16,6 +16,7 @@ from ppl.expressions.graph import sums
 from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.gradient import gradient
 from ppl.expressions.graph.node import Node, inputs_of, substitute, walk
+from ppl.expressions.graph.unused import idle_where_unused
 from ppl.expressions.numpy_api.axes import axes_of, joined
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.modeling.dimensions import Dimensions
@@ -114,7 +115,7 @@ class Model:
     def terms(self) -> dict[str, Node]:
         """Each named term of the log-density, event by event, as an expression in the latent variables."""
         terms = {name: v.term for name, v in self.variables.items() if isinstance(v, Term)}
-        return dict(zip(terms, self.bind(list(terms.values()))))
+        return dict(zip(terms, idle_where_unused(self.bind(list(terms.values())))))
 
     def depends_on(self, nodes: Iterable[Node]) -> list[str]:
         """The names of the variables in some expressions."""

@@ -1,7 +1,7 @@
 """Operations that compiled code leaves to a C function, and those of them that run along one axis."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,10 @@ class Routine(Op):
     def address(self, node: Node) -> int:
         """The function, which must live as long as this object does."""
         raise NotImplementedError
+
+    def trivial_arguments(self, node: Node) -> Sequence[Node]:
+        """Arguments with which it cannot fail, for when its result is not used. By default, its own."""
+        return node.args
 
     def sizes(self, node: Node) -> tuple[int, ...]:
         return ()

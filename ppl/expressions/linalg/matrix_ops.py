@@ -76,6 +76,9 @@ class MatrixOp(Routine):
         """The result for one matrix of each stack, and LAPACK's status."""
         raise NotImplementedError
 
+    def trivial_arguments(self, node: Node) -> list[Node]:
+        return [const(np.eye(node.args[0].shape[-1])), *node.args[1:]]
+
     def evaluate(self, node: Node, *values: Any) -> Array:
         batch = max(map(len, values))
         stacks = [np.broadcast_to(v, (batch, *v.shape[1:])).reshape(-1, *v.shape[-2:]) for v in values]

@@ -106,7 +106,7 @@ def attempt(slope: Body, settings: Settings, stiff: bool) -> Body:
     # A state that rests on a threshold crosses it by rounding alone, at no time that could be found.
     rests = fn.square((step.values[0] - y) / (row[ATOL] + settings.rtol * abs(y))).sum() < 1e-4
     overshot = crossed & (h > crossing) & ~rests
-    good = ~overshot & ((error <= 1) | (crossed & (h <= 4 * resolution)))
+    good = ~overshot & ((error <= 1) | (target == t) | (crossed & (h <= 4 * resolution)))
     # The squared error grows as h^10. This Pade approximant of root^-0.8 also limits the change, to 1/9 and 9.
     root = fn.sqrt(fn.sqrt(fn.sqrt(fn.where(error < 1e12, error, 1e12))))
     proposed = 0.9 * h * (root + 9) / (9 * root + 1)

@@ -22,7 +22,7 @@ from ppl.expressions.loops.scan import scan
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.shaping import concatenate, diff
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_node, as_tensor
-from ppl.expressions.ode.control import STATE, Settings, attempt, first_row, step_back
+from ppl.expressions.ode.control import STATE, TIME, Settings, attempt, first_row, step_back
 from ppl.expressions.ode.switches import hidden_pulse_times
 from ppl.expressions.ode.system import System, generic_direction
 from ppl.native.memory import Array
@@ -59,6 +59,10 @@ class Solution(Stepping):
 
     def stiff_body(self) -> Body:
         return attempt(self.slope, self.settings, stiff=True)
+
+    def trivial_arguments(self, node: Node) -> list[Node]:
+        row, _, *rest = node.args
+        return [row, part_of(row, TIME, ()), *rest]  # Every output time is the start.
 
     def adjoint(self, node: Node, adjoint: Node, index: int) -> Node | None:
         flat, n = _adjoints(node, adjoint), node.shape[1]
