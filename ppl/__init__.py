@@ -1,5 +1,6 @@
 """Probabilistic programming: declare a model, compile it to machine code, sample it."""
 
+# mypy: implicit-reexport
 from ppl import diagnostics, finite, plots, plugin, samplers, testing
 from ppl.diagnostics import Estimate, SamplingWarning, estimate, expectation, suggest_burn_in
 from ppl.distributions import *

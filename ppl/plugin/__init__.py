@@ -1,5 +1,6 @@
 """The plugin interface: the names that docs/plugins.md documents. Its submodules serve special kinds of sampler."""
 
+# mypy: implicit-reexport
 from ppl.engine.kernel import (
     OK,
     acceptance_probability,

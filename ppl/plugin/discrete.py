@@ -1,5 +1,6 @@
 """A discrete block's density, site by site: its pairwise form if it has one, and conditionals in any case."""
 
+# mypy: implicit-reexport
 from ppl.engine.target import Target
 from ppl.lowering.discrete.conditionals import (
     Sites,

@@ -1,5 +1,6 @@
 """For samplers that move a whole model along a path of densities, from a reference to the posterior."""
 
+# mypy: implicit-reexport
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -26,8 +27,6 @@ from ppl.native.failure import Control
 from ppl.native.memory import Array
 from ppl.native.random import Stream, below, new_stream
 from ppl.native.record import Handle, Record
-
-__all__ = ["Path", "PathSampler", "Rung", "diverged", "next_step"]
 
 
 class PathSampler(Sampler):

@@ -28,6 +28,28 @@ def test_the_interface_is_what_the_guide_documents():
     assert submodules - {"wrapping"} == set(re.findall(r"`ppl\.plugin\.(\w+)`", GUIDE))
 
 
+@pytest.mark.slow
+def test_strict_mypy_sees_the_interface_and_a_misspelt_field(tmp_path, monkeypatch):
+    mypy = pytest.importorskip("mypy.api")
+    monkeypatch.setenv("MYPYPATH", str(ROOT))
+    monkeypatch.chdir(tmp_path)
+    source = """
+import ppl
+from ppl import plugin
+from ppl.plugin.lowlevel import invoke
+
+class State(plugin.Record):
+    scale: float
+
+def kernel(state: State, target: ppl.Target, rng: plugin.Stream) -> int:
+    state.scael = plugin.normal(rng)
+    return plugin.OK
+"""
+    report, _, _ = mypy.run(["--strict", "--follow-imports=silent", "-c", source])
+    assert re.findall(r'error: (.*?"\w+".*?"\w+")', report) == ['"State" has no attribute "scael"']
+    assert "Found 1 error" in report
+
+
 @pytest.fixture(scope="module")
 def guide():
     scope = {"__name__": "guide"}
