@@ -71,7 +71,10 @@ def _trap(message: str, control: Control) -> Invocable:
 
 
 class Block:
-    """`stats` holds the latest statistics: for a kernel it is the state itself."""
+    """`stats` holds the sampler's own statistics: for a kernel it is the state itself.
+
+    `cells` has the memory of each declared statistic, whether its own or a wrapped sampler's.
+    """
 
     def __init__(self, target: Target, rng: np.random.Generator) -> None:
         self.target, self.sampler, self.rng = target, target.sampler, rng
@@ -79,10 +82,11 @@ class Block:
         self.state = self._accept(self.sampler.init(target, target.position.copy(), rng), "init")
         kernel = self.sampler.kernel(target, self.state)
         self.compiled = kernel is not None
+        borrowed = self.sampler.borrowed_stats(target)
+        self._own_stats = {name: kind for name, kind in self.sampler.stats.items() if name not in borrowed}
         code: Handle | int
         if kernel is None:
-            state = self.stats = Record({name: kind() for name, kind in self.sampler.stats.items()})
-            self._cells = {name: self.stats.cell(name) for name in self.stats}
+            state = self.stats = Record({name: kind() for name, kind in self._own_stats.items()})
             code = Callback(self._step, 3)
             target.control.steps_in_python = True
         else:
@@ -92,7 +96,8 @@ class Block:
             if "valid_position" not in self.sampler.provides:
                 state = self._guard(code)
                 code = self._compile(_guarded, state)
-        diverging = self.stats.cell("diverging") if "diverging" in self.sampler.stats else np.zeros(1)
+        self.cells = {name: self.stats.cell(name) for name in self._own_stats} | dict(borrowed)
+        diverging = self.cells.get("diverging", np.zeros(1))
         self.step = Step(kernel=code, state=state, target=target, diverging=diverging.reshape(1).view(float))
 
     def provided(self, name: str) -> Array | None:
@@ -100,19 +105,12 @@ class Block:
         return self.stats.cell(name) if self.compiled and name in self.sampler.provides else None
 
     def _as_record(self, state: State) -> Record:
-        stats = self.sampler.stats
         if not isinstance(state, Record):
-            state = Record(
-                {
-                    **state,
-                    **{n: kind(state.get(n, 0)) for n, kind in stats.items()},
-                    "position": self.target.position,
-                }
-            )
+            stats = {name: kind(state.get(name, 0)) for name, kind in self._own_stats.items()}
+            state = Record({**state, **stats, "position": self.target.position})
         state["position"] = self.target.position
-        for name, kind in (
-            dict.fromkeys(self.sampler.provides - {"valid_position"}, float) | dict(stats)
-        ).items():
+        provided = dict.fromkeys(self.sampler.provides - {"valid_position"}, float)
+        for name, kind in {**provided, **self._own_stats}.items():
             if type(state.get(name)) is not kind:
                 raise BrokenSampler(
                     f"{self.name} declares {name!r}, but its state has no such {kind.__name__}."
@@ -204,7 +202,7 @@ class Block:
         return state
 
     def _step(self, *_: int) -> int:
-        target, declared = self.target, self.sampler.stats
+        target, declared = self.target, self._own_stats
         if target.changed:
             self.state["position"] = target.position.copy()
         result = self.sampler.step(target, self.state, self.rng, target.tune)
@@ -222,7 +220,7 @@ class Block:
             try:
                 if kind is not float and kind(value) != value:
                     raise ValueError
-                self._cells[name][()] = value if kind is not float else float(value)
+                self.cells[name][()] = value if kind is not float else float(value)
             except (TypeError, ValueError, OverflowError):
                 raise BrokenSampler(
                     f"{self.name}.step reported {name}={value!r}, but declares one {kind.__name__}."

@@ -91,6 +91,10 @@ class Sampler:
         """Numbers, strings or 1-D arrays about the finished run, for the result's attributes."""
         return {}
 
+    def borrowed_stats(self, target: "Target") -> Mapping[str, Array]:
+        """The memory of those of its `stats` that a wrapped sampler reports for it."""
+        return {}
+
     def untransformed(self, names: Sequence[str]) -> Iterable[str]:
         """Which of its variables stay on the user's scale. A sampler that wraps others asks them."""
         return names if "user_scale" in self.needs else ()

@@ -14,10 +14,24 @@ from ppl.native.record import Workspace
 
 
 class Wrapper(Sampler):
-    """The base of a sampler that advances `target.fork(self.sampler)`. It passes warm-up on to that sampler."""
+    """The base of a sampler that advances `target.fork(self.sampler)`. It passes warm-up on to that sampler.
+
+    It reports the statistics of that sampler's last step, unless a subclass declares `stats` of its own.
+    """
 
     sampler: str | Sampler
-    needs = frozenset[str]()
+
+    @functools.cached_property
+    def needs(self) -> Set[str]:  # type: ignore[override]
+        return find_sampler(self.sampler).needs & {"normaliser"}
+
+    @functools.cached_property
+    def stats(self) -> Mapping[str, type]:  # type: ignore[override]
+        return find_sampler(self.sampler).stats
+
+    def borrowed_stats(self, target: Target) -> Mapping[str, Array]:
+        blocks = target.fork(self.sampler).blocks
+        return blocks[0].cells if blocks and type(self).stats is Wrapper.stats else {}
 
     @functools.cached_property
     def handles(self) -> Set[str]:  # type: ignore[override]
@@ -49,6 +63,16 @@ class _Copy(Workspace):
     size: int
 
 
+def _copy(to: Array, source: Array) -> _Copy:
+    alike = (to.size, to.dtype) == (source.size, source.dtype)
+    if not (alike and to.flags.c_contiguous and source.flags.c_contiguous):
+        raise ValueError(
+            "Copies takes pairs of C-contiguous arrays of one size and dtype, but got "
+            f"{to.dtype}{list(to.shape)} and {source.dtype}{list(source.shape)}."
+        )
+    return _Copy(to=address_of(to), source=address_of(source), size=to.nbytes)
+
+
 class Copies(Workspace):
     """Pairs (to, source) of arrays. A call, or `copy_all` in a kernel, overwrites each `to`."""
 
@@ -56,8 +80,7 @@ class Copies(Workspace):
 
     def __init__(self, pairs: Iterable[tuple[Array, Array]]) -> None:
         self._arrays = list(pairs)
-        spans = [[address_of(to), address_of(source), to.nbytes] for to, source in self._arrays]
-        super().__init__(pairs=[_Copy(to=to, source=source, size=size) for to, source, size in spans])
+        super().__init__(pairs=[_copy(to, source) for to, source in self._arrays])
 
     def __call__(self) -> None:
         for to, source in self._arrays:

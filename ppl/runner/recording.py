@@ -66,7 +66,7 @@ class Recorder:
         self.averaging = [action for name in layout.job.average for action in self._average(name)]
 
     def _statistics(self) -> Source:
-        cells = [block.stats.cell(key) for block in self.chain.sweep.blocks for key in block.sampler.stats]
+        cells = [block.cells[key] for block in self.chain.sweep.blocks for key in block.sampler.stats]
         failures = [self.chain.control.cell("failures")] * self.layout.density.fallible
         writer = plan.gather(cells + failures)
         return Source([writer, *map(plan.clear, failures)], writer)
