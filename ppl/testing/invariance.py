@@ -3,6 +3,9 @@
 Chains start at independent exact draws, so a correct sampler's averages are unbiased however slowly it
 mixes, and their spread between chains is an honest standard error. They are compared with averages over
 further exact draws. A suspicious first run is only a reason for a larger, independent one.
+
+Warm-up is no Markov chain: tuning that follows a chain's own path takes it away from the exact law, and a slow
+chain is long in coming back. So the second run puts the tuned chains back at exact draws.
 """
 
 import itertools
@@ -27,10 +30,9 @@ MOST_SKEWNESS = 2.5
 def invariance(trial: Trial) -> None:
     from scipy.special import stdtrit
 
-    case, warmup = trial.case, trial.warmup()
+    case = trial.case
     for stage, (chains, level) in enumerate(zip(CHAINS, (FIRST_LEVEL, trial.level / FIRST_LEVEL)), 1):
-        starts, size = trial.starts(chains, stage), chains * trial.draws
-        draws = trial.values(stage, chains=chains, draws=trial.draws, warmup=warmup, init=starts)
+        draws, size = _run(trial, stage, chains), chains * trial.draws
         exact = case.draw(np.random.default_rng([trial.seed, stage, 2]), 2 * size)
         both = {name: np.concatenate([exact[name], *draws[name]]) for name in draws}
         elements, deviations, stuck = _elements(case, both), [], []
@@ -65,6 +67,17 @@ def invariance(trial: Trial) -> None:
         f"Its draws do not follow the target: {label} is too {'high' if errors > 0 else 'low'} on average, "
         f"{min(abs(errors), 999):.0f} standard errors off. {advice}"
     )
+
+
+def _run(trial: Trial, stage: int, chains: int) -> Values:
+    starts, warmup = trial.starts(chains, stage), trial.warmup()
+    if stage > 1 and warmup:
+        try:
+            return trial.values_after_reset(stage, starts, warmup)
+        except ValueError as error:  # An ensemble refuses to be moved from outside.
+            if not trial.declines(error):
+                raise
+    return trial.values(stage, chains=chains, draws=trial.draws, warmup=warmup, init=starts)
 
 
 def _squashed(values: Array) -> Array:

@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,7 @@ from ppl.diagnostics import SamplingWarning
 from ppl.engine.assignment import assign, space_for
 from ppl.engine.block import BrokenSampler
 from ppl.engine.chain import Chain
-from ppl.engine.initialize import start_chain
+from ppl.engine.initialize import find_start, start_chain
 from ppl.engine.registry import find_sampler
 from ppl.engine.sampler import Assigned, Sampler
 from ppl.engine.sweep import Sweep
@@ -20,6 +21,10 @@ from ppl.lowering.density import density_of
 from ppl.native.memory import Array
 from ppl.plugin import Wrapper
 from ppl.runner import sample
+from ppl.runner.job import Job, checked_seed
+from ppl.runner.layout import Layout
+from ppl.runner.review import groups_of
+from ppl.runner.run import Run
 from ppl.testing.cases import Case, Values
 
 SHORT_WARMUP = 60
@@ -80,6 +85,20 @@ class Trial:
     def values(self, stream: int = 0, **options: Any) -> dict[str, Array]:
         posterior = self.sample(stream, **options).posterior
         return {name: posterior[name].values for name in self.case.model.latents}
+
+    def values_after_reset(self, stream: int, starts: list[Values], warmup: int) -> dict[str, Array]:
+        """As `values`, but the tuned chains are put back at new exact draws, and discard `warmup` more steps."""
+        model, rng = self.case.model, np.random.default_rng([self.seed, stream, 3])
+        inits, keep = [model.given(start, "init") for start in starts], dict.fromkeys(model.latents, 1)
+        job = Job(model, self._assigned, len(starts), checked_seed(rng), inits, warmup, 1, keep, (), False)
+        with closing(Run(Layout(job, job.density), warmup + self.draws, None, None, None, False)) as run:
+            run.warm_up()
+            for chain, start in zip(run.chains, self.starts(len(starts), stream + 1)):
+                find_start(chain.replica, model.given(start, "init"), rng, lambda: 0.0)
+                for target in chain.sweep.targets:
+                    target.changed = True
+            run.draw(warmup + self.draws)
+        return {name: x[:, warmup:] for name, x in groups_of(run, warmup + self.draws)["posterior"].items()}
 
     def _blocks(self) -> tuple[Any, Any]:
         return density_of(space_for(self.case.model, self._assigned)), self._assigned

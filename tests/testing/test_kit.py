@@ -425,6 +425,23 @@ def test_exact_draws_follow_the_models_density(name):
     assert abs(np.mean(terms)) < 4 * stats.sem(terms)
 
 
+class Greedy(ppl.Sampler):
+    """Its warm-up only climbs. After that it is exact, but too slow to get far from the mode."""
+
+    def step(self, target, state, rng, tune):
+        x = state["position"]
+        new = x + (0.5 if tune else 0.01) * rng.normal(size=target.dim)
+        level = target.log_density(x) - (0 if tune else rng.exponential())
+        return {"position": new} if target.log_density(new) > level else state, {}
+
+    def warmup(self, target):
+        return 30
+
+
+def test_what_warm_up_does_to_the_law_is_no_fault():
+    invariance.invariance(Trial(Greedy(), TARGETS["skewed"], 0, 40, conformance.FALSE_ALARMS))
+
+
 BUILT_IN = [
     *sorted(ppl.engine.registry._ours()),
     ppl.samplers.Metropolis(ppl.Normal(0.2, 0.7)),
