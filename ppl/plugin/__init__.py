@@ -12,7 +12,7 @@ from ppl.engine.kernel import (
 )
 from ppl.engine.registry import find_sampler
 from ppl.engine.sampler import Assigned, Kernel, Sampler, SamplerSpec, State
-from ppl.engine.sweep import Sweep, adapt, advance, reports
+from ppl.engine.sweep import Sweep, adapt, advance, diverged, reports
 from ppl.engine.target import Target
 from ppl.lowering.discrete.forms import FormState, Pairwise, refresh_form
 from ppl.native.failure import Callback

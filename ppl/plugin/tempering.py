@@ -18,7 +18,7 @@ from ppl.engine.plan import Plan
 from ppl.engine.registry import find_sampler
 from ppl.engine.sampler import KINDS, Assigned, Kernel, Sampler, SamplerSpec
 from ppl.engine.snapshot import restore, snapshot
-from ppl.engine.sweep import Sweep, diverged
+from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
 from ppl.lowering.density import Density
 from ppl.lowering.replica import Replica

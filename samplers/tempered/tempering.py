@@ -23,6 +23,7 @@ from ppl.plugin import (
     adapt,
     advance,
     copy_all,
+    diverged,
     inline,
     jit,
     metropolis,
@@ -30,7 +31,7 @@ from ppl.plugin import (
     stopped,
 )
 from ppl.plugin.lowlevel import address, copy_bytes, invoke
-from ppl.plugin.tempering import PathSampler, diverged
+from ppl.plugin.tempering import PathSampler
 from ppl.samplers.tempered.ladder import Ladder
 
 MOST_GIVEN = 4096
