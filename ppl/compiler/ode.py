@@ -16,7 +16,7 @@ from ppl.compiler.program import Context, Program
 from ppl.compiler.recursion import copy, fill, fixed_inputs, memory_at
 from ppl.expressions.graph.node import Node, Op, placeholder
 from ppl.expressions.loops.bodies import Body
-from ppl.expressions.ode.control import FEEDBACK, OUTPUTS, STATE, STIFF, STIFFNESS, VERDICT
+from ppl.expressions.ode.control import FEEDBACK, LATE, OUTPUTS, STATE, STIFF, STIFFNESS, VERDICT
 from ppl.expressions.ode.solve import Solution, SolutionAdjoint, Stepping
 from ppl.native.failure import Callback
 from ppl.native.memory import Array, aligned
@@ -106,6 +106,7 @@ def _solution(emitter: Emitter, node: Node) -> None:
     loop = Loop(frame.builder)
     old = loop.carry(start)
     new = old.at(frame.integer(row.size))
+    old.at(LATE).store((loop.index > frame.integer(op.attempts // 2)).cast("uitofp", "double"))
     alive = _step(emitter, op, {**given, row: memory_at(frame, old)}, old, new)
     copy(frame, new.at(STATE), out.at(old.at(OUTPUTS).load().cast("fptosi", "i64") * frame.integer(n)), n)
     verdict = alive.choose(new.at(VERDICT).load(), -1.0)

@@ -28,15 +28,15 @@ STIFFNESS = 4  # A count of steps that stability limited. From STIFF on, the met
 NEXT_STEP = 5  # The length that error control asks for.
 BRACKET = 6  # A time before which a switch is known to lie, or infinity.
 VERDICT = 7  # Whether the last attempt was accepted (1), rejected (0) or hopeless (-1).
-ATOL = 8  # The absolute tolerance.
-STATE = 9  # Then y, its sensitivity, and the slopes of both.
+LATE = 8  # Whether half of the allowed attempts are spent. The loop writes it.
+STATE = 9  # Then y, its sensitivity, the slopes of both, and each component's absolute tolerance.
 
 FEEDBACK = (NEXT_STEP, BRACKET, VERDICT)
 """What a rejected attempt changes in the row that it started from."""
 
 STIFF = 40
 SMALL = 1e-9
-"""The default absolute tolerance, for a state of size 1 or more."""
+"""The default absolute tolerance, for a component of size 1 or more."""
 SENSITIVITY_SLACK = 10.0
 """The sensitivity's tolerance over the state's. Its error estimate is that of the lower order, so this is safe."""
 LARGEST_DEFECT = 1000.0
@@ -53,21 +53,21 @@ class Settings(NamedTuple):
 
 
 def _absolute_tolerance(settings: Settings, y: Tensor, earlier: Tensor | float = SMALL**2) -> Tensor:
-    """By default it is relative to the largest that the state has been, if that is below 1, as in molar units."""
+    """By default it is relative to the largest that each component has been, if that is below 1."""
     if settings.atol is not None:
-        return as_tensor(settings.atol)
-    return fn.clip(SMALL * abs(y).sum(), earlier, SMALL)
+        return as_tensor(np.full(y.size, settings.atol))
+    return fn.clip(SMALL * abs(y), earlier, SMALL)
 
 
 def first_row(system: System, settings: Settings, t: Tensor, y: Tensor, v: Tensor, end: Tensor) -> Node:
     atol = fn.stop_gradient(_absolute_tolerance(settings, y))
-    header = [t, as_tensor(np.zeros(4)), (end - t) / 100, as_tensor([np.inf, 1]), atol]
+    header = [t, as_tensor(np.zeros(4)), (end - t) / 100, as_tensor([np.inf, 1, 0])]
     slope, variation = map(fn.stop_gradient, system.slopes(t, y, v))
-    return packed([part.node for part in (*header, y, v, slope, finite_or_zero(variation))])
+    return packed([part.node for part in (*header, y, v, slope, finite_or_zero(variation), atol)])
 
 
 def _vectors(row: Tensor) -> list[Tensor]:
-    return list(row[STATE:].reshape(4, -1))
+    return list(row[STATE:].reshape(5, -1))
 
 
 def _body(inputs: Sequence[Node], fixed: Sequence[Node], results: Sequence[Tensor]) -> Body:
@@ -85,8 +85,8 @@ def attempt(slope: Body, settings: Settings, stiff: bool) -> Body:
     """From a row, the output times, the parameters and their directions to the next row."""
     system, method = System(slope), Radau() if stiff else DormandPrince()
     switches = Switches(system)
-    row, times = Tensor(tracer((STATE + 4 * system.size,))), Tensor(tracer((settings.outputs,)))
-    t, wish, (y, v, *slopes) = row[TIME], row[NEXT_STEP], _vectors(row)
+    row, times = Tensor(tracer((STATE + 5 * system.size,))), Tensor(tracer((settings.outputs,)))
+    t, wish, (y, v, *slopes, tight) = row[TIME], row[NEXT_STEP], _vectors(row)
     target = Tensor(movement.take(times.node, row[OUTPUTS].node))
     resolution = ROUNDING * abs(t) + 1e-30 * wish
     crossing = fn.maximum(0.1 * settings.rtol * wish, 4 * resolution)  # The longest step across a switch.
@@ -98,14 +98,16 @@ def attempt(slope: Body, settings: Settings, stiff: bool) -> Body:
     h = fn.where(arrives, target - t, h)
     span = Span(t, h, fn.where(arrives, target, t + h))
     step = method.step(system, span, [y, v], slopes)
-    # No step is short enough to take a state of zero across an unseen jump at a tighter tolerance than SMALL.
-    atol = fn.where(h > 4 * resolution, row[ATOL], settings.atol or SMALL)
-    error = _error(settings, atol, span, [y, v], step)
+    # A tolerance below SMALL must not fail a solve: no step can meet it where a component of zero crosses an unseen
+    # jump, or holds nothing but rounding error.
+    atol = settings.atol or fn.where((h > 4 * resolution) & (row[LATE] == 0), tight, SMALL)
+    error = _error(settings.rtol, atol, span, [y, v], step)
 
     crossed = switches.crossed(t, y, span.end, step.values[0]) & (error < np.inf)
     # A state that rests on a threshold crosses it by rounding alone, at no time that could be found.
-    rests = fn.square((step.values[0] - y) / (row[ATOL] + settings.rtol * abs(y))).sum() < 1e-4
+    rests = fn.square((step.values[0] - y) / (atol + settings.rtol * abs(y))).sum() < 1e-4
     overshot = crossed & (h > crossing) & ~rests
+    # An empty step is always good. So is the shortest one across a switch, whose error cannot be made smaller.
     good = ~overshot & ((error <= 1) | (target == t) | (crossed & (h <= 4 * resolution)))
     # The squared error grows as h^10. This Pade approximant of root^-0.8 also limits the change, to 1/9 and 9.
     root = fn.sqrt(fn.sqrt(fn.sqrt(fn.where(error < 1e12, error, 1e12))))
@@ -128,9 +130,10 @@ def attempt(slope: Body, settings: Settings, stiff: bool) -> Body:
 
     verdict = fn.where(hopeless, -1.0, fn.where(good, 1.0, 0.0))
     header = [span.end, h, row[OUTPUTS] + arrives, crossed, stiffness, following, bracket, verdict]
-    header.append(_absolute_tolerance(settings, step.values[0], row[ATOL]))
+    header.append(as_tensor(0.0))  # LATE
     # A sensitivity that overflows, as in a chaotic system, starts again from zero.
     vectors = [x for state, moved in (step.values, step.slopes) for x in (state, finite_or_zero(moved))]
+    vectors.append(_absolute_tolerance(settings, step.values[0], tight))
     return _body([row.node, times.node], [*system.parameters, *system.directions], [*header, *vectors])
 
 
@@ -156,10 +159,10 @@ def _length(switches: Switches, row: Tensor, h: Tensor, resolution: Tensor, cros
     return fn.where(gap < np.inf, fn.minimum(h, search), h)
 
 
-def _error(settings: Settings, atol: Tensor, span: Span, starts: list[Tensor], step: Step) -> Tensor:
+def _error(rtol: float, atol: Tensor | float, span: Span, starts: list[Tensor], step: Step) -> Tensor:
     """The squared error over its tolerance: a sum, not a mean, so that a quiet part cannot hide an error."""
     state, sensitivity = (
-        fn.square(error * (1 / (atol + settings.rtol * fn.maximum(abs(start), abs(end))))).sum()
+        fn.square(error * (1 / (atol + rtol * fn.maximum(abs(start), abs(end))))).sum()
         for start, end, error in zip(starts, step.values, step.errors)
     )
     # A sensitivity that is singular, as where a square root reaches zero, must not stop the solution.
@@ -174,17 +177,17 @@ def step_back(slope: Body, settings: Settings, stiff: bool) -> Body:
     """
     system = System(slope)
     method: Method = Radau() if stiff else DormandPrince()
-    n, row = system.size, (STATE + 4 * system.size,)
+    n, row = system.size, (STATE + 5 * system.size,)
     inputs = [tracer((n + sum(x.size for x in system.parameters),)), tracer(row), tracer(row)]
     inputs.append(tracer((settings.outputs, n)))
     totals, old, new, seeds = map(Tensor, inputs)
     direct = Tensor(movement.take(seeds.node, (old[OUTPUTS] * n + np.arange(n)).node))
     seed = totals[:n] + fn.where(new[OUTPUTS] > old[OUTPUTS], direct, 0.0)
-    (y, _, before, _), (state, _, after, _) = _vectors(old), _vectors(new)
+    (y, _, before, _, atol), (state, _, after, _, _) = _vectors(old), _vectors(new)
     span = Span(old[TIME], new[STEP], new[TIME])
     by_time, *parts = method.adjoint(system, span, y, seed)
     defect = (seed * after - parts[0] * before).sum() - by_time
-    parts[0] += _phase_correction(settings.rtol, old[ATOL], span, y, before, parts[0], defect)
+    parts[0] += _phase_correction(settings.rtol, atol, span, y, before, parts[0], defect)
 
     # A switch that comes later leaves the state longer on the slope before it, and shorter on the one after.
     delay = (seed * (before - after)).sum()

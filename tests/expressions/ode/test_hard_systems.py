@@ -74,6 +74,11 @@ CLOSED_FORMS = {
         lambda p: infusion(T, 1, 9, 1, p[0]),
         [2.0],
     ),
+    "rare invader": (
+        lambda p: from_zero(lambda t, y, p: np.stack([1, p[0]]) * y * (1 - y), DAYS, [1, 1e-12])(p)[:, 1],
+        lambda p: expit(p[0] * DAYS + np.log(1e-12)),
+        [0.9],
+    ),
     "narrow pulse": (
         from_zero(lambda t, y, p: (abs(t - p[0]) < 1e-6 * p[1]) * 1e6 - y, T),
         lambda p: 2e6 * np.sinh(1e-6 * p[1]) * np.exp(p[0] - T),
@@ -214,3 +219,13 @@ def test_pulses_that_the_graph_does_not_show(slope, starts, width):
     node, inputs = traced(from_zero(slope, DAYS), np.array([0.1]))
     exact = sum(infusion(DAYS, start, start + width, 1, 0.1) for start in starts)
     np.testing.assert_allclose(compiled([node], inputs)[0], exact, rtol=1e-3)
+
+
+def test_a_component_of_rounding_error_does_not_fail_the_solve():
+    def slope(t, y, p):
+        growth = p[0] * y[1] * (1 - y[1] / 1e6)
+        return [growth - (p[0] * y[1] - p[0] * y[1] ** 2 / 1e6), growth]
+
+    node, inputs = traced(from_zero(slope, T, [0, 1e4]), np.array([0.7]))
+    exact = np.stack([0 * T, 1e6 * expit(0.7 * T - np.log(99))], 1)
+    np.testing.assert_allclose(compiled([node], inputs)[0], exact, rtol=1e-5, atol=1e-8)
