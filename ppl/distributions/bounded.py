@@ -99,9 +99,8 @@ class InverseGamma(Distribution):
 
     def log_density(self, x: Tensor) -> Tensor:
         normaliser = self.alpha * fn.log(self.beta) - fn.gammaln(self.alpha)
-        inverse = (
-            1 / x if x.node.constant else fn.exp(-fn.log(x))
-        )  # Its gradient survives an x that overflows.
+        # The gradient of the second form stays finite where x overflows.
+        inverse = 1 / x if x.node.constant else fn.exp(-fn.log(x))
         return as_tensor(normaliser - (self.alpha + 1) * fn.log(x) - self.beta * inverse)
 
     def tails(self, x: Tensor) -> Tails:

@@ -70,7 +70,7 @@ def _operands(node: Node) -> Sequence[Node]:
         condition, *branches = node.args
         if any(is_number(branch, -np.inf) for branch in branches) or set(branches) == set(condition.args):
             return branches  # A hard constraint, or a maximum or minimum written out.
-    if isinstance(op, Scan):  # Its middle step stands for all.
+    if isinstance(op, Scan):  # Only the switches of its middle step are tried.
         moving = op.carries + op.sequences
         arrays = [
             *(op.steps(node, k, before=True) for k in range(op.carries)),

@@ -54,9 +54,8 @@ def push_forward(result: Node, moves: Mapping[Node, Node]) -> Node:
     for adjoint, move in zip(pull_back({result: seed}, list(moves)), moves.values()):
         terms[adjoint].append(move)
     found = pull_back({adjoint: add_all(parts) for adjoint, parts in terms.items()}, [seed])
-    return substitute(found, {seed: broadcast(const(1.0), seed.shape)})[
-        0
-    ]  # Guards against infinity still read it.
+    # The seed has cancelled, except in the guards against infinity.
+    return substitute(found, {seed: broadcast(const(1.0), seed.shape)})[0]
 
 
 def add_all(parts: Sequence[Node]) -> Node:

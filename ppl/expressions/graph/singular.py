@@ -16,7 +16,7 @@ _ROOTS = (ops.sqrt, ops.power, ops.arctan2)
 """These are finite where their slope is not. They are always guarded: that is cheap beside their own cost, and
 the zeros under them, such as a point's distance from itself, need not show in the graph."""
 
-_POLES = {"log", "log1p", "gammaln", "digamma", "ndtri", "ndtri_exp", "erfinv"}
+_POLES = {"divide", "power", "log", "log1p", "gammaln", "digamma", "ndtri", "ndtri_exp", "erfinv"}
 _POSITIVE = (ops.exp, ops.expit, ops.softplus)
 _PRODUCTS = (ops.multiply, ops.strong_multiply, ops.divide, ops.power)
 
@@ -59,10 +59,7 @@ def _is_pinned(node: Node, pinned: set[Node]) -> bool:
 
 
 def _has_pole(node: Node, pinned: set[Node]) -> bool:
-    if not (
-        node.op in (ops.divide, ops.power)
-        or (isinstance(node.op, ops.Elementwise) and node.op.name in _POLES)
-    ):
+    if not isinstance(node.op, ops.Elementwise) or node.op.name not in _POLES:
         return False
-    x = node.args[node.op is ops.divide]
+    x = node.args[1 if node.op is ops.divide else 0]
     return x.op not in _POSITIVE and (x in pinned or absorbs(x))

@@ -135,10 +135,7 @@ class Tensor:
         return _apply(ufunc, args, options)
 
     def __array_function__(self, function: Any, _: Any, args: Any, options: Any) -> Any:
-        if function in (
-            np.linalg.diagonal,
-            np.linalg.trace,
-        ):  # Unlike their namesakes, they use the last axes.
+        if function in (np.linalg.diagonal, np.linalg.trace):  # These use the last two axes.
             args = (np.moveaxis(args[0], (-2, -1), (0, 1)),)
         return _apply(function, args, options)
 

@@ -42,7 +42,7 @@ class Step(NamedTuple):
 
 
 def _combined(weights: Sequence[float], h: Tensor, slopes: Sequence[Tensor], start: Operand) -> Tensor:
-    """The newest slope comes last, so that one multiply-add is all that waits for it."""
+    """start + h * sum(w * k). The newest slope is added last, so that only one multiply-add has to wait for it."""
     *older, (weight, newest) = [(w, k) for w, k in zip(weights, slopes) if w]
     known = start + h * sum(w * k for w, k in older) if older else start
     return as_tensor(known) + (weight * h) * newest

@@ -30,7 +30,7 @@ ROUNDS = 12
 MOST_CORNERS = 8
 """Up to this many coordinates, a simplex search follows gradients that have stalled."""
 MOST_REFITS = 24
-"""For how many steps of a density that jumps the other coordinates are fitted afresh."""
+"""At how many places between the jumps of one coordinate the other coordinates are refitted."""
 NEGLIGIBLE = 1e-6
 """A rise in log-density that does not count."""
 _DISTANCES = np.concatenate(
@@ -137,7 +137,7 @@ class Point:
 
 
 def _climb(target: Target) -> bool:
-    """Local searches, in turn with scans of the coordinates along which those are blind. Whether it found a peak."""
+    """Local searches, in turn with scans of the coordinates whose gradient says nothing. True at a peak."""
     replica = target.replica
     jumps = np.concatenate(
         [np.full(replica[name].size, name in jumping(replica.space)) for name in target.names]
@@ -147,19 +147,18 @@ def _climb(target: Target) -> bool:
         converged = _local(target, smooth, ~jumps)
         flat, blocked = _surroundings(target, smooth)
         rises = [_scan(target, i) for i in np.flatnonzero(jumps | flat).tolist()]
-        if sum(rises) < NEGLIGIBLE and not (jumps.any() and _refit_nearby(target, smooth, jumps)):
+        if sum(rises) < NEGLIGIBLE and not _refit_nearby(target, smooth, jumps):
             return converged and not blocked
     return False
 
 
 def _local(target: Target, smooth: bool, free: Array) -> bool:
-    """Gradients move only the `free` coordinates."""
+    """Climb to a local peak, and return whether it is one. Gradients move only the `free` coordinates."""
     by_gradient = functools.partial(_quasi_newton, free=free)
     converged = _repeat(by_gradient if smooth else _simplex, target)
     if smooth and not (converged and free.all()) and target.dim <= MOST_CORNERS:
-        _repeat(
-            _simplex, target
-        )  # Gradients stall against a hard constraint, where a simplex slides along it.
+        # Gradients stall against a hard constraint, where a simplex slides along it.
+        _repeat(_simplex, target)
         converged = _repeat(by_gradient, target)
     return converged
 
@@ -197,14 +196,14 @@ def _scan(target: Target, i: int) -> float:
 
 
 def _refit_nearby(target: Target, smooth: bool, jumps: Array) -> bool:
-    """Whether another step is higher once the other coordinates are fitted to it. If so, move there."""
+    """Profile the likelihood across a coordinate's jumps: move if a place is higher once the rest are refitted."""
+    if not smooth or jumps.all() or not 0 < jumps.sum() <= MOST_CORNERS:
+        return False
     start = target.position.copy()
     best, top = start, target.log_density(start) + NEGLIGIBLE
-    for i in (
-        np.flatnonzero(jumps).tolist() if smooth and jumps.sum() <= MOST_CORNERS and not jumps.all() else ()
-    ):
+    for i in np.flatnonzero(jumps).tolist():
         places, values = _along(target, i, np.sort(OFFSETS))
-        # Between two jumps, which stand out from the changes next to them, the highest place stands for all.
+        # A jump is a change much larger than the one next to it. Take the highest place between each two.
         changes = np.nan_to_num(abs(np.diff(values, prepend=values[0])))
         edges = np.flatnonzero(changes[1:-1] > 3 * np.minimum(changes[:-2], changes[2:]) + NEGLIGIBLE) + 1
         peaks = [step[np.argmax(values[step])] for step in np.split(np.arange(len(values)), edges)]
@@ -233,8 +232,8 @@ def _quasi_newton(target: Target, start: Array, free: Array) -> tuple[Array, flo
     first, first_gradient = target.log_density_and_gradient(start)
     scales = free * _scales(target.log_density_and_gradient, start, first_gradient)
     distance = float(abs(scales * first_gradient).max(initial=0))
-    # Far down an exponential slope a standard deviation is no step at all, and the density's differences
-    # have no digits. There the unit is Newton's step, and the logarithm of the depth is what is lowered.
+    # Far down an exponential slope, a step of one standard deviation is lost in the density's rounding error.
+    # There the unit is Newton's step, and the cost is the arcsinh of the log-density.
     far = FAR < distance < np.inf
     scales *= distance if far else 1
     best, top = start, first
