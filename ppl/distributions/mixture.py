@@ -34,6 +34,9 @@ from ppl.expressions.random import Random
 from ppl.expressions.special import functions as special
 from ppl.expressions.special.incomplete import Tails, from_smaller
 
+MOST_UNROLLED = 32
+"""Components of a bounded prior that are written out one by one. Compile time grows with them."""
+
 
 def _log_weighted_sum(weights: Sequence[Tensor], logs: Sequence[Tensor], last_axis: bool = False) -> Tensor:
     """log(sum(w * exp(l))), over the lists and perhaps their last axis.
@@ -138,11 +141,15 @@ class Mixture(Distribution):
         if not self.stacked:
             return _log_weighted_sum(reductions.unstack(self.w), [log_of(part, x) for part in self.parts])
         at = x[(..., None, *[slice(None)] * self.event_ndim)]
-        if not (x.node.constant or self.event_ndim) and self.w.shape[-1] <= reductions.SHORT_AXIS:
-            at = broadcast_to(at, (*x.shape, self.w.shape[-1]))  # Then each unrolled component sees x itself.
+        latent = not (x.node.constant or self.event_ndim)
+        # Unrolled, each component sees x itself, whose logs the support keeps exact next to an edge.
+        edged = latent and type(self.support) is Interval and self.support.sides()
+        unrolled = self.w.shape[-1] <= (MOST_UNROLLED if edged else reductions.SHORT_AXIS)
+        if latent and unrolled:
+            at = broadcast_to(at, (*x.shape, self.w.shape[-1]))
         logs = log_of(self.parts[0], at)
         logs = broadcast_to(logs, np.broadcast_shapes(logs.shape, self.w.shape[-1:]))
-        if self.w.shape[-1] > reductions.SHORT_AXIS:
+        if not unrolled:
             return _log_weighted_sum([self.w], [logs], last_axis=True)
         return _log_weighted_sum(reductions.unstack(self.w), reductions.unstack(logs))
 

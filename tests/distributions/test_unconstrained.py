@@ -52,6 +52,7 @@ DRAWN = {
     "LKJCorr": (ppl.LKJCorr(3, A), lkj),
     "LKJCorr of two": (ppl.LKJCorr(2, A), lambda u: logit_beta(2 * u, A, A) + np.log(2)),
     "Mixture": (ppl.Mixture([0.5, 0.5], ppl.Gamma([A, 2], 1)), two_gammas),
+    "Mixture of many": (ppl.Mixture(np.full(8, 1 / 8), ppl.Gamma([A, 2] * 4, 1)), two_gammas),
     "Mixture of a list": (ppl.Mixture([0.5, 0.5], [ppl.Gamma(A, 1), ppl.Gamma(2, 1)]), two_gammas),
 }
 UNDRAWN = {
