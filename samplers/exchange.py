@@ -10,7 +10,6 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -25,22 +24,24 @@ from ppl.samplers.adaptation.directions import Directions, displace, new_directi
 from ppl.samplers.adaptation.history import remember
 from ppl.samplers.adaptation.jumps import Regions
 from ppl.samplers.discrete.field import FieldSampler
+from ppl.samplers.settings import require_count
 
 TARGET_ACCEPT = 0.35
 FEWEST_PROPOSALS = 3
-"""In an iteration. With fewer, a single parameter lags behind the hidden field that it follows."""
+"""In an iteration. With fewer, a single parameter mixes more slowly than the hidden field that it depends on."""
 FIRST_SWEEPS, FEWEST_SWEEPS = 16, 8
 SHORTEST_WARMUP = 20
 AUTOCORRELATION_TIMES = 3
-"""The auxiliary field's sweeps, in integrated autocorrelation times. In each, a correlation falls by e^2. So
-about e^-6 of the start remains, and the posterior's variance is too large by that share."""
+"""How long the auxiliary chain runs, in integrated autocorrelation times. In each such time its correlation with its
+start falls by a factor of e^2, so about e^-6 is left. The posterior's variance is too large by that share."""
 RESTARTS = 16
 """Pilot runs from the current field. The error of their mean is a quarter of a standard deviation."""
 PILOTS = 7
 """At how many of the values that the chains visited the sweeps are measured."""
 RESERVOIR = 128
 NEGLIGIBLE, NOTICEABLE = 0.005, 0.02
-"""Shares of the draws: below the first they get no pilot, and above the second they get one after the run."""
+"""Shares of the draws. A region with less than the first gets no pilot run. If more than the second lie outside the
+range that the pilots covered, further pilots check them after the run."""
 
 
 class ExchangeState(Record):
@@ -56,7 +57,7 @@ class ExchangeState(Record):
     """A uniform sample of the positions of the last `seen` iterations (Vitter, 1985). It steers no draw."""
     seen: int = 0
     measured: Array
-    """The range of each element over the positions that the last pilots stood for, as rows (low, high)."""
+    """The range of each element that the last pilot runs covered, as rows (low, high)."""
     acceptance_rate: float = 0.0
 
     def visited(self) -> Array:
@@ -80,12 +81,9 @@ class Exchange(Sampler):
     stats = {"acceptance_rate": float}
 
     def __post_init__(self) -> None:
-        for name, value in (
-            ("sweeps", 1 if self.sweeps is None else self.sweeps),
-            ("max_sweeps", self.max_sweeps),
-        ):
-            if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-                raise ValueError(f"Exchange's {name} must be a whole number of at least 1, not {value!r}.")
+        require_count(self, "max_sweeps")
+        if self.sweeps is not None:
+            require_count(self, "sweeps")
 
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> ExchangeState:
         is_integer = np.zeros(target.dim, bool)
@@ -165,7 +163,7 @@ class Exchange(Sampler):
         outside = [points[flags.any(1)] for points, flags in zip(visited, beyond)]
         share, used = sum(map(len, outside)) / sum(map(len, visited)), states[0].auxiliary_sweeps
         needed, where = _most_needed(targets, states, outside, 3, self.max_sweeps, share)
-        if needed > 2 * used:  # Else at most e^-3 of the start remains, and the measure is no more precise.
+        if needed > 2 * used:  # Otherwise the correlation left is at most e^-3, within the pilots' own error.
             count = f"about {needed:.0f}" if needed <= self.max_sweeps else f"over {self.max_sweeps}"
             warnings.warn(
                 f"The posterior may be wrong: {share:.0%} of the draws lie beyond those of the warm-up, and "
@@ -221,7 +219,7 @@ def _sweeps_needed(target: Target, state: ExchangeState, point: Array, most: int
 def _settling_time(offsets: Array) -> int:
     """The sweeps until the mean over runs of (run, sweep, statistic) is within 1 of zero, and stays there.
 
-    A single run cannot take it away again, since in equilibrium too a run is now and then on a rare excursion.
+    "Stays" leaves out the farthest run at each sweep, since even in equilibrium one run may make a rare excursion.
     """
     total, farthest = offsets.sum(0), np.take_along_axis(offsets, np.abs(offsets).argmax(0)[None], 0)[0]
     start = np.flatnonzero((np.abs(total - farthest) > len(offsets) - 1).any(1)).max(initial=-1) + 1
@@ -298,7 +296,7 @@ def exchange(state: ExchangeState, target: Target, rng: Stream) -> int:
             region.spreads[direction] *= math.exp(learning_rate * (rate - TARGET_ACCEPT))
     if target.tune:
         region.sweeps += 1
-        # Without Z the chains cannot be ranked, so all are given the same log-density.
+        # The log-density is unknown without Z, so the history records 0 for it.
         remember(state.regions.history, position, 0, 0.0, 0)
     row = state.seen if state.seen < RESERVOIR else int(plugin.uniform(state.pilot_stream) * (state.seen + 1))
     if row < len(state.reservoir):

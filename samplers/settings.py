@@ -1,7 +1,7 @@
 """Checks of a sampler's settings, made when it is constructed."""
 
 import math
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 
@@ -11,3 +11,11 @@ def require_between(sampler: object, name: str, low: float, high: float = math.i
     if isinstance(value, bool) or not isinstance(value, Real) or not low < float(value) < high:
         limits = f"above {low}" if high == math.inf else f"between {low} and {high}, exclusive"
         raise ValueError(f"{type(sampler).__name__}'s {name} must be a number {limits}, not {value!r}.")
+
+
+def require_count(sampler: object, name: str, least: int = 1, most: float = math.inf) -> None:
+    """The setting must be a whole number within the limits."""
+    value: Any = getattr(sampler, name)
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        limits = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise ValueError(f"{type(sampler).__name__}'s {name} must be a whole number {limits}, not {value!r}.")

@@ -12,7 +12,8 @@ from ppl.modeling.joint import Model
 
 DEFAULTS = {"continuous": "nuts", "finite": "gibbs", "integer": "slice", "field": "field"}
 MOST_SLICED = 8
-"""Up to this many smooth coordinates share a block with variables that jump, which then follows their correlations."""
+"""Where the density jumps in some variables, up to this many other coordinates join them in the slice sampler's
+block, so that it can follow the correlations between the two."""
 _NOUNS = {
     "continuous": "continuous",
     "finite": "discrete, with few values",
@@ -20,6 +21,7 @@ _NOUNS = {
     "composition": "a discrete vector whose elements depend on each other",
     "field": "a field",
 }
+_SINGLE_SITE = " For Metropolis updates of one site at a time, use 'single-site'."
 
 
 def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) -> list[Assigned]:
@@ -33,14 +35,12 @@ def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) 
     if isinstance(spec, Mapping):
         for key, choice in spec.items():
             block = tuple(key) if isinstance(key, tuple) and key else (key,)
-            blocks += _blocks(
-                model, [model.lookup(name, names, "sampler").name for name in block], find_sampler(choice)
-            )
+            known = [model.lookup(name, names, "sampler").name for name in block]
+            blocks += _blocks(model, known, find_sampler(choice))
     elif spec is not None:
         sampler = find_sampler(spec)
-        blocks += _blocks(
-            model, [name for name in names if kinds[name] in sampler.handles] or list(names), sampler
-        )
+        handled = [name for name in names if kinds[name] in sampler.handles]
+        blocks += _blocks(model, handled or list(names), sampler)
     rest = dict(kinds)
     for block, sampler in blocks:
         _check_declarations(sampler)
@@ -48,9 +48,7 @@ def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) 
             if rest.pop(name, None) is None:
                 raise ValueError(f"sampler names {name!r} twice. A variable belongs to one block.")
             if kinds[name] not in sampler.handles:
-                advice = " For Metropolis updates of one site at a time, use 'single-site'." * (
-                    kinds[name] == "field"
-                )
+                advice = _SINGLE_SITE if kinds[name] == "field" else ""
                 raise ValueError(
                     f"{type(sampler).__name__} cannot move {name!r}, which is {_NOUNS[kinds[name]]}.{advice}"
                 )
@@ -105,10 +103,9 @@ def _has_modes(space: Space, name: str) -> bool:
     """Whether a prior is a mixture that can be drawn from. Local moves might never cross between its parts."""
     dist = space.model.priors[name].dist
     members = [dist] if dist.event_ndim else dist.family()
+    is_mixture = any(isinstance(member, Mixture | ZeroInflated) for member in members)
     try:
-        return any(isinstance(member, Mixture | ZeroInflated) for member in members) and bool(
-            space.prior_draw(name)
-        )
+        return is_mixture and bool(space.prior_draw(name))
     except ValueError:
         return False
 

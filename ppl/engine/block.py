@@ -60,14 +60,14 @@ def _guarded(guard: _Guard, target: Target, rng: Stream) -> int:
     return OK
 
 
-def _trap(message: str, control: Control) -> Invocable:
+def _unavailable(message: str, control: Control) -> Invocable:
     """What a kernel gets in place of a function that was not compiled. It is -inf, and stops the chain."""
 
-    def spring(*_: int) -> int:
+    def fail(*_: int) -> int:
         control.stop = True
         raise BrokenSampler(message)
 
-    return Invocable(code=Callback(spring, 5))
+    return Invocable(code=Callback(fail, 5))
 
 
 class Block:
@@ -126,7 +126,7 @@ class Block:
             elif target[field] is None:
                 advice = f"Add {need!r} to its needs" if flat else "Set joint = False, to keep fields apart"
                 message = f"{self.name}.kernel asked for a {need} that it was not given. {advice}."
-                target[field] = _trap(message, target.control)
+                target[field] = _unavailable(message, target.control)
 
     def _compile(self, kernel: Kernel, state: Record) -> int:
         try:
@@ -195,7 +195,7 @@ class Block:
             raise BrokenSampler(
                 f"{self.name}.{method} gave a position of {position.dtype}, not of real numbers."
             )
-        # A first state nearly always holds the position that it was given, and a large field is slow to check.
+        # Discrete values are checked after `step` only: `init` rarely changes them, and a large field takes long.
         if np.count_nonzero(np.isfinite(position)) < position.size or (method == "step" and self._discrete):
             self._require_values(position, method)
         current[...] = position

@@ -42,10 +42,10 @@ def invalid_parameter_nearby(replica: Replica, log_density: Callable[[], float])
     safe: dict[str, int] = {}  # For each variable, how many of the shortest steps have proved harmless.
     try:
         for attempt in range(_DIRECTIONS if names else 0):
-            moved, direction = (
-                "" if attempt % 4 == 3 else names[rng.integers(len(names))],
-                np.zeros(start.size),
-            )
+            moved = (
+                "" if attempt % 4 == 3 else names[rng.integers(len(names))]
+            )  # One variable, or "" for all.
+            direction = np.zeros(start.size)
             for span in (replica.slices[name] for name in ([moved] if moved else names)):
                 direction[span] = rng.normal(size=span.stop - span.start)
             skipped = safe.get(moved, 0)

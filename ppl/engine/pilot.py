@@ -5,6 +5,7 @@ lengthened until they agree.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ LEAST_DRAWS, LEAST_ESS = 256, 48
 """What the second halves of all runs together must hold, and be worth as independent draws."""
 SHORTEST_RUN = 32
 BRIEF = 8
-"""An autocorrelation time, in sweeps."""
+"""A statistic whose autocorrelation time is at most this many sweeps makes no long excursions."""
 
 
 class Equilibrium(NamedTuple):
@@ -106,14 +107,11 @@ class Pilot:
                 own.append(self._trace(k, max(length, SHORTEST_RUN)))
                 state[:] = chains[k].replica.codes
 
-        pool = Pool(len(chains))
-        try:
+        with closing(Pool(len(chains))) as pool:
             while length < longest:
                 pool.map(extend, len(chains), [chain.control for chain in chains])
                 length = max(2 * length, SHORTEST_RUN)
                 yield np.stack([np.concatenate(own) for own in rows])
-        finally:
-            pool.close()
 
     def equilibrate(self, states: Sequence[Array], longest: float) -> Equilibrium | None:
         """Run from each of the `states`, in place, until all agree. None if they do not within `longest` sweeps."""
@@ -127,8 +125,8 @@ class Pilot:
                 mean, sd = late.mean((0, 1)), np.where(varies, late.std((0, 1)), np.inf)
             # Differences between the runs count as autocorrelation here.
             sizes = np.fmin(ess(late[..., varies], "mean"), draws)
-            # The kurtosis is about the draws for each one in a rare excursion. One long excursion shows
-            # nothing of how long such excursions last, however large the ESS.
+            # If a share p of the draws lie in rare excursions, the kurtosis is about 1 / p. An ESS of twice that
+            # is asked for, since a single excursion does not show how long they last.
             kurtosis = np.square(np.square((late - mean)[..., varies] / sd[varies])).mean((0, 1))
             enough = sizes >= np.where(draws / sizes > BRIEF, np.fmax(LEAST_ESS, 2 * kurtosis), LEAST_ESS)
             if enough.all() and not all(map(self._is_trapped, starts, states)):
@@ -136,7 +134,7 @@ class Pilot:
         return None
 
     def _is_trapped(self, start: Array, end: Array) -> bool:
-        """Whether a run has at most renamed the values, and hard constraints, not the cold, are to blame."""
+        """Whether a run has only relabelled the values, and hard constraints forbid every single-site change tried."""
         renamed = np.zeros(256, np.uint8)
         renamed[start] = end
         if (renamed[start] != end).any():

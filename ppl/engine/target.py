@@ -34,9 +34,7 @@ class Part(NamedTuple):
     shape: Shape  # As held there, which for a simplex is not its own.
     bounds: tuple[float, float]  # Of what is held there: infinite if transformed, 0 to q - 1 for a field.
     on_surface: bool  # Whether equations tie the numbers held there, as for an untransformed simplex.
-    events: (
-        int  # Into how many equal pieces the slice falls that are independent under a prior. 1 for a field.
-    )
+    events: int  # How many equal pieces of the slice its prior makes independent. 1 for a field.
 
 
 class Pointer(NamedTuple):
@@ -91,11 +89,7 @@ class Target(Record):
             ends[raw.op.codes] = span.stop
             tied = name in space.untransformed and space.model.priors[name].dist.support.is_surface(raw.shape)
             prior = space.working.priors.get(name)
-            events = (
-                prior.node.size // math.prod(prior.shape[len(prior.shape) - prior.dist.event_ndim :])
-                if prior
-                else 1
-            )
+            events = math.prod(prior.shape[: len(prior.shape) - prior.dist.event_ndim]) if prior else 1
             parts.append(Part(name, kind, span, raw.shape, raw.op.bounds, tied, events))
         return tuple(parts)
 
@@ -123,9 +117,9 @@ class Target(Record):
         if need == "prior_draw":
             return self._prior_draw
         density = self.replica.density
-        return self._function(
-            density.split(self.names)[1] if need == "log_likelihood" else density, need == "gradient"
-        )
+        if need == "log_likelihood":
+            _, density = density.split(self.names)
+        return self._function(density, need == "gradient")
 
     def _function(self, density: Density, gradient: bool) -> Context | ShardedContext:
         if (density, gradient) not in self._functions:

@@ -60,17 +60,15 @@ class Density:
         """The terms that change with a block. For a block of all variables, all: constants too."""
         if len(names) == len(self.space.raw):
             return self.weighted_terms
-        moving = dependents(self._graph, [self.space.raw[name] for name in names])
+        moving = self._moving(names)
         return [weighted for weighted in self.weighted_terms if not moving.isdisjoint(weighted)]
 
     def split(self, names: tuple[str, ...]) -> tuple["Density", "Density"]:
         """The priors of a block, and the rest."""
 
         def build() -> tuple[Density, Density]:
-            priors, rest = (
-                [term for name in names for term in self.space.terms.get(name, ())],
-                list(self.terms),
-            )
+            priors = [term for name in names for term in self.space.terms.get(name, ())]
+            rest = list(self.terms)
             for term in priors:
                 if term in rest:
                     rest.remove(term)
@@ -81,10 +79,11 @@ class Density:
         return self.cached((names, "split"), build)
 
     def differentiable(self, names: Sequence[str]) -> bool:
-        fixed = [node for node in self._graph if not node.op.differentiable]
-        return not fixed or dependents(self._graph, [self.space.raw[name] for name in names]).isdisjoint(
-            fixed
-        )
+        no_gradient = [node for node in self._graph if not node.op.differentiable]
+        return not no_gradient or self._moving(names).isdisjoint(no_gradient)
+
+    def _moving(self, names: Sequence[str]) -> set[Node]:
+        return dependents(self._graph, [self.space.raw[name] for name in names])
 
     def flattened(self, names: Sequence[str], nodes: Sequence[Node]) -> tuple[Node, list[Node]]:
         """One flat Input for a block's position, and the expressions in terms of it."""
@@ -111,7 +110,6 @@ class Density:
 
     def program(self, names: tuple[str, ...], with_gradient: bool) -> Program:
         """A block's log-density, as a function of its position."""
-
         return self.cached(
             (names, with_gradient),
             lambda: self._compile(names, self.summed(self.conditional(names)), with_gradient),

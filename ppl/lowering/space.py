@@ -58,11 +58,8 @@ class Space:
             self._known[variable.node] = self._declare(variable)
         self.values = dict(zip(model.latents, self.express([model.variables[n].node for n in model.latents])))
         self.user_terms = dict(zip(model.terms, self.express(list(model.terms.values()))))
-        own = (
-            self.user_terms.values()
-            if self.working is model
-            else self.express([*self.working.terms.values()])
-        )
+        unchanged = self.working is model
+        own = self.user_terms.values() if unchanged else self.express([*self.working.terms.values()])
         self.terms = {
             name: [term, *filter(None, [self._jacobians.get(name)])] for name, term in zip(model.terms, own)
         }

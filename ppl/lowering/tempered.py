@@ -49,9 +49,8 @@ class Path:
         for name, variable in model.variables.items():
             own = space.terms.get(name, [])
             if name in model.fields and name in space.raw:
-                self._log_ratio[name] = [
-                    const(variable.node.size * math.log(len(model.fields[name].support)))
-                ]
+                log_states = variable.node.size * math.log(len(model.fields[name].support))
+                self._log_ratio[name] = [const(log_states)]
             elif not isinstance(variable, Prior):
                 self._log_ratio[name] = own
             elif self._is_own_reference(variable, fit_all):
@@ -59,6 +58,7 @@ class Path:
             else:
                 self._reference.append(student := self._fit(name))
                 self._log_ratio[name] = [*own, ops.negative(student)]
+        self._ratio_terms = [term for terms in self._log_ratio.values() for term in terms]
 
     def _is_own_reference(self, prior: Prior, fit_all: bool) -> bool:
         can_fit = kind_of(prior) == "continuous"
@@ -83,8 +83,8 @@ class Path:
 
     def density(self, weight: Callable[[Node], Node], parameters: Mapping[Node, Any]) -> Density:
         """`reference + weight(log_ratio)`. The weight may use `parameters`, given here with their first values."""
-        log_ratio = _total([term for terms in self._log_ratio.values() for term in terms])
-        return Density(self.space, [*self._reference, weight(log_ratio)], {**parameters, **self._parameters})
+        terms = [*self._reference, weight(_total(self._ratio_terms))]
+        return Density(self.space, terms, {**parameters, **self._parameters})
 
     @functools.cached_property
     def tempered(self) -> Density:
@@ -102,7 +102,7 @@ class Path:
 
     def log_ratio_program(self) -> Program:
         def build() -> Program:
-            parts = self._reference, [term for terms in self._log_ratio.values() for term in terms]
+            parts = self._reference, self._ratio_terms
             reference, ratio = (self.tempered.summed(sums.weighted_terms(own)) for own in parts)
             # A draw with invalid parameters is outside the model, so it has no weight.
             return Program(
@@ -116,7 +116,7 @@ class Path:
         return self.space.model.cached((self, order), lambda: draw_program(self.space, self._draws, order))
 
     def constants(self, log_z: float, error: float) -> dict[str, Any]:
-        """The log of the density's integral, under the names that are true of it, for a sampler's report."""
+        """Log Z and its error for a sampler's report: also as "log_evidence", if Z is a marginal likelihood."""
         model = self.space.model
         vague = [name for name, prior in model.priors.items() if not _is_normalised(prior)]
         if vague and model.likelihoods:

@@ -12,15 +12,14 @@ from threadpoolctl import ThreadpoolController
 
 @functools.lru_cache(maxsize=1)
 def _blas_libraries(_modules: int) -> list[Any]:
-    """Looking for them takes milliseconds, and only an import loads another."""
+    """Looking for them takes milliseconds. The key is the number of imported modules, since only an import adds one."""
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 def _set_threads(library: Any, count: int) -> None:
     library.set_num_threads(count)
-    if hasattr(
-        library, "clear_controlling_thread"
-    ):  # Else threadpoolctl 3.8 heeds no other thread from now on.
+    # Without this, threadpoolctl 3.8 ignores later calls from any other thread.
+    if hasattr(library, "clear_controlling_thread"):
         library.clear_controlling_thread()
 
 

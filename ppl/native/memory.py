@@ -26,7 +26,7 @@ def address_of(array: Array) -> int:
 
 
 def aligned(shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:
-    """Zeros that start on a cache line and share none with another array, nor so with another thread."""
+    """Zeros that start on a cache line and share none with another array, which avoids false sharing."""
     size = (math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
     block = np.zeros(size + 2 * CACHE_LINE, np.uint8)
     return np.ndarray(shape, dtype, block.data, -address_of(block) % CACHE_LINE)

@@ -1,8 +1,9 @@
 """Running jobs on threads, while the caller's own thread shows progress and hears Ctrl-C."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent import futures
+from contextlib import closing
 from typing import TypeVar
 
 from ppl.native.blas import one_blas_thread
@@ -38,7 +39,7 @@ class Pool:
         try:
             with one_blas_thread():
                 jobs.extend(self._threads.submit(one_blas_thread()(job), k) for k in range(count))
-                pending: Sequence[futures.Future[T]] | set[futures.Future[T]] = jobs
+                pending = set(jobs)
                 while True:
                     done, pending = futures.wait(pending, TICK, futures.FIRST_EXCEPTION)
                     for finished in done:
@@ -59,8 +60,6 @@ class Pool:
 
 def in_threads(job: Callable[[int, Control], T], count: int, cores: int | None = None) -> list[T]:
     """`job(k, control)` for each k, on a pool of its own. Each job has a control, whose `stop` it should watch."""
-    pool, controls = Pool(cores), [Control() for _ in range(count)]
-    try:
+    controls = [Control() for _ in range(count)]
+    with closing(Pool(cores)) as pool:
         return pool.map(lambda k: job(k, controls[k]), count, controls)
-    finally:
-        pool.close()

@@ -8,7 +8,7 @@ from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
 from ppl.expressions.graph import movement
 from ppl.expressions.graph.node import value_of
-from ppl.lowering.density import Density, density_of
+from ppl.lowering.density import Density, density_of, flat
 from ppl.lowering.space import Space, space_of
 from ppl.modeling.joint import Model
 from ppl.modeling.submodels import fields_alone
@@ -72,8 +72,7 @@ def _lower(space: Space, groups: tuple[Normaliser, ...]) -> tuple[Density, Progr
     names = list(dict.fromkeys(name for group in groups for name in group.latents))
     fields, energies = [n for g in groups for n in g.fields], [n for g in groups for n in g.energies]
     density = density_of(space_of(fields_alone(space.model, fields, energies, names), names))
-    values = [movement.reshape(space.values[name], (space.values[name].size,)) for name in names]
-    return density, Program(vector=movement.concatenate(values))
+    return density, Program(vector=movement.concatenate([flat(space.values[name]) for name in names]))
 
 
 def _require_observations(model: Model, group: Normaliser) -> None:
@@ -81,9 +80,7 @@ def _require_observations(model: Model, group: Normaliser) -> None:
     parents = {n: set(model.depends_on([v.term])) for n, v in model.distributed.items()}
     parents |= {name: {*other.fields, *other.latents} for other in model.normalisers for name in other.fields}
     reached = set(group.fields)
-    while new := {
-        name for name, own in parents.items() if name not in reached and not own.isdisjoint(reached)
-    }:
+    while new := {name for name, own in parents.items() if own & reached} - reached:
         reached |= new
     if reached.isdisjoint(model.observed):
         raise ValueError(

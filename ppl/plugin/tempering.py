@@ -136,10 +136,10 @@ class Rung(Record):
 
 def next_step(log_ratios: Array, share: float, most: float) -> float:
     """The step in beta, up to `most`, whose importance weights leave this share of the effective sample size."""
-    below_top = log_ratios[np.isfinite(log_ratios)] - log_ratios.max()
+    shifted = log_ratios[np.isfinite(log_ratios)] - log_ratios.max()
 
     def enough(step: float) -> bool:
-        weights = np.exp(step * below_top)
+        weights = np.exp(step * shifted)
         return bool(weights.sum() ** 2 >= share * len(weights) * (weights @ weights))
 
     if enough(most):

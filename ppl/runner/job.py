@@ -45,7 +45,7 @@ class Job:
 
     def chain(self, density: Density, index: int, threads: int = 1) -> Chain:
         seed = np.random.SeedSequence(self.seed, spawn_key=(index,))
-        turn = None if self.warmup == 0 else index  # A quench starts from noise.
+        turn = None if self.warmup == 0 else index  # With no warm-up (a quench), every field starts as noise.
         return start_chain(density, self.assigned, seed, self.inits[index % len(self.inits)], threads, turn)
 
 

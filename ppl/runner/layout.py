@@ -31,7 +31,7 @@ class Column(NamedTuple):
 
     @property
     def stored(self) -> np.dtype[np.generic]:
-        """A truth value takes a word, as the other numbers of its row do."""
+        """A bool is stored in 8 bytes, like the other numbers of its row."""
         return np.dtype(np.int64 if self.dtype == "bool" else self.dtype)
 
 

@@ -93,5 +93,5 @@ def _errors(until: Precision, kept: Mapping[str, Array]) -> Iterator[tuple[float
 
 
 def next_length(draws: int, factor: float, until: Precision) -> int:
-    """Aim a little past the goal: a run that creeps up on it stops at the first lucky estimate."""
+    """Aim a little past the goal. By small extensions, a run would stop at its first overestimate of the ESS."""
     return min(math.ceil(draws * min(max(1.1 * factor, 1.25), 4)), until.max_draws)

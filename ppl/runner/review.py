@@ -35,9 +35,8 @@ def draw_until(run: Run, draws: int, until: Precision) -> tuple[int, str]:
     while True:
         run.draw(draws)
         groups = groups_of(run, draws)
-        kept = {n: x for group, own in groups.items() if group != STATS for n, x in own.items()}
-        unkept = _unkept(run)
-        factor, reason = shortfall(until, kept, _kept(run, groups) | unkept, unkept, _continuous(run))
+        stored, unkept = _stored(groups), _unkept(run)
+        factor, reason = shortfall(until, stored, _kept(run, groups) | unkept, unkept, _continuous(run))
         if factor <= 1:
             return draws, ""
         if draws >= until.max_draws:
@@ -71,15 +70,15 @@ def warnings_of(run: Run, groups: Groups) -> list[str]:
     failed = np.nansum(stats.get("failed_solves", 0))
     if failed and not failures_matter(run.layout.density, groups.get("posterior", {})):
         del stats["failed_solves"]
-    stored = {name: x for group, own in groups.items() if group != STATS for name, x in own.items()}
-    judged = _kept(run, groups) | _unkept(run)
+    stored, judged = _stored(groups), _kept(run, groups) | _unkept(run)
     elements: dict[str, Sequence[int]] = {
         name: range(0, model.variables[name].node.size, run.layout.watched[name].step)
         for name in run.layout.unkept
     }
     for name in run.layout.fields.values():
         elements[name], sites = _sites(stored[name])
-        # A move that permutes the values mixes each site, even of a pattern that never changes.
+        # A move that relabels the values makes each site look well mixed, even if the pattern never changes.
+        # Whether two sites are equal does not depend on the labels.
         judged |= {name: sites, name + _SAME: sites == sites[..., :1]}
     label = functools.partial(_label, model, elements)
     messages += health.check_health(
@@ -139,6 +138,11 @@ def _lost_integers(model: Model, stored: Mapping[str, Array]) -> Iterator[str]:
                 f"{name} is a whole number, but {count:,} of its values are not finite or exceed 2**63, and are "
                 f"stored as {NOT_AN_INTEGER}. Multiply it by 1.0 to store it as floats."
             )
+
+
+def _stored(groups: Groups) -> dict[str, Array]:
+    """The draws of every stored variable, whatever its thinning."""
+    return {name: x for group, own in groups.items() if group != STATS for name, x in own.items()}
 
 
 def _kept(run: Run, groups: Groups) -> dict[str, Array]:

@@ -37,7 +37,7 @@ REWARMED = "rewarmed_at"
 STAGES = 5
 """Of a warm-up that the run chooses. Each is twice as long as the last, so the cap is 31 times the first."""
 WATCHED_DRAWS = 2048
-"""A chain's most. Beyond it, every other one is dropped."""
+"""The most draws of a chain that are held to compare the chains. Beyond that, every other one is dropped."""
 ROUND_SECONDS, ROUND_BYTES = 1.0, 2**26
 """The size of a round that ends in a checkpoint or in a message from a worker. Cores wait for each other at
 its end, so rounds lengthen to a tenth of the time so far, and at most to ten times this."""
@@ -109,7 +109,7 @@ class Run:
         self.chains = [job.chain(self.layout.density, k, self._threads) for k in range(job.chains)]
         self.recorders = [Recorder(self.layout, chain) for chain in self.chains]
         self.sweeps = [chain.sweep for chain in self.chains]
-        self._unwatch()
+        self._clear_watch()
 
     def close(self) -> None:
         self._executor.close()
@@ -149,7 +149,7 @@ class Run:
                 if self.at.agreed:
                     break
         self.at.warm = True
-        self._unwatch()
+        self._clear_watch()
         for chain in self.chains:
             chain.control.failures = 0
 
@@ -157,7 +157,7 @@ class Run:
         if self.job.save_warmup:
             self.require_memory(self._draws)
         if self.at.warmed == start:
-            self._unwatch()
+            self._clear_watch()
 
         def window(_: int, end: int) -> None:
             while self.at.warmed < start + end:
@@ -224,7 +224,7 @@ class Run:
         total = chains * (self._stage_end + self._draws * self.job.thin)
         self._progress.show("Warm-up" if span.tune else "Sampling", done, total)
 
-    def _unwatch(self) -> None:
+    def _clear_watch(self) -> None:
         self.watch = np.empty((self.job.chains, 0, sum(map(len, self.layout.watched.values()))))
 
     def _save_if_due(self) -> None:

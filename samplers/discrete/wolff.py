@@ -23,6 +23,7 @@ from ppl.samplers.discrete.acceptance import BOND, accepts
 from ppl.samplers.discrete.clusters import embed_edge, require_clusters
 from ppl.samplers.discrete.moves import Move, MoveSampler, MoveState, Structure
 from ppl.samplers.discrete.neighbours import Adjacency, is_flat, row, scale_tables
+from ppl.samplers.settings import require_count
 
 
 class _Growth(Workspace):
@@ -55,10 +56,8 @@ class Wolff(MoveSampler):
     bytes_per_element = 76
 
     def __post_init__(self) -> None:
-        if self.clusters is not None and not (
-            isinstance(self.clusters, int | np.integer) and self.clusters > 0
-        ):
-            raise ValueError(f"Wolff's clusters must be a positive integer or None: got {self.clusters!r}.")
+        if self.clusters is not None:
+            require_count(self, "clusters")
 
     def moves(self, block: Structure) -> list[Move]:
         require_clusters(block)

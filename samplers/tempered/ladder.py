@@ -57,7 +57,8 @@ class Ladder(Record):
     def respaced(self, rejection_rates: Array, count: int | None) -> Array:
         """Betas at equal steps of the communication barrier: the sum of the rejection rates of a very fine ladder."""
         betas, rates = self.betas, np.clip(rejection_rates, 1e-3, 0.995)
-        # A rate cannot pass 1, however far apart the rungs are. This undoes that exactly for normal log-ratios.
+        # A rejection rate saturates at 1, so it understates the barrier between distant rungs. This correction is
+        # exact if the log-ratios are normal.
         steps = [math.sqrt(2 / math.pi) * NormalDist().inv_cdf((1 + rate) / 2) for rate in rates]
         barrier = np.cumsum([0, *steps])
         count = count or min(self.most, max(3, math.ceil(2 * barrier[-1]) + 1))

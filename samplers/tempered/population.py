@@ -23,9 +23,9 @@ class Estimate(NamedTuple):
 
     log_z: float
     variance: float
-    """Were the particles in equilibrium at every stage."""
+    """Its variance, assuming that the particles were in equilibrium at every stage."""
     bias: float
-    """About how far too low it is, because they were not. It is infinite if they missed a phase."""
+    """About how much too low it is, because they were not. It is infinite if they missed a phase."""
 
 
 class Population:
@@ -57,8 +57,8 @@ class Population:
     def _fill(self, _: int) -> int:
         while not self._stopped and not self._temper():
             pass
-        # Relatives stay next to each other, so that the error they share shows as autocorrelation, and error
-        # bars allow for it. A random first particle makes every draw's law the population's.
+        # Particles with a common ancestor stay adjacent, so that their dependence shows as autocorrelation, which
+        # error bars allow for. After a random rotation, each draw is a uniformly chosen particle.
         shift = self.rng.integers(len(self.points))
         self.points[:], self.divergences[:] = np.roll(self.points, shift, 0), np.roll(self.divergences, shift)
         return OK
@@ -86,17 +86,15 @@ class Population:
             effective = weights.sum() ** 2 / (weights @ weights)
             log_z += step * log_ratios.max() + math.log(weights.mean())
             variance += 1 / effective - 1 / count
-            ends, marks = np.cumsum(weights), (np.arange(count) + 1 - rng.random()) / count
-            chosen = ends.searchsorted(marks * ends[-1])  # Systematic resampling.
+            cumulative, grid = np.cumsum(weights), (np.arange(count) + 1 - rng.random()) / count
+            chosen = cumulative.searchsorted(grid * cumulative[-1])  # Systematic resampling.
             points[:], log_ratios = points[chosen], log_ratios[chosen]
             self.rung.beta[...], before = beta, log_ratios.copy()
             self._tune(chain)
             least = max((moves for low, high, moves in self._slow if low <= beta <= high), default=1)
             stages.append((beta, effective / count, moves := self._rejuvenate(chain, log_ratios, least)))
-            drift, noise = (
-                log_ratios.mean() - before.mean(),
-                before.var() / effective + log_ratios.var() / count,
-            )
+            drift = log_ratios.mean() - before.mean()
+            noise = before.var() / effective + log_ratios.var() / count
             if drift > LAGGING * math.sqrt(noise) + 1e-6 and least < MOST_MOVES:
                 start = betas[max(len(betas) - 3, 0)]
                 self._slow.append((start - step / 2, beta + step / 2, min(4 * max(moves, least), MOST_MOVES)))
@@ -123,9 +121,10 @@ class Population:
         chain.warm_up(length, Plan(before=[plan.load(self.rung.point).along(copies)]))
 
     def _rejuvenate(self, chain: Chain, log_ratios: Array, least: int) -> int:
-        """Double the moves until each watched number has forgotten its start, or has stopped leaving it.
+        """Double the moves until the rank of each watched number is nearly independent of its first rank.
 
-        Diffusion doubles the squared distance with the moves. Particles held in separate modes do not.
+        It is enough, too, that the squared distance between the two has stopped growing, as it does for particles in
+        separate modes. While they diffuse, it doubles with the moves.
         """
         reals = self.points[:, : self.rung.replica.reals.nbytes].view(float)
         watched = reals[:, :: max(1, -(-reals.shape[1] // WATCHED))]

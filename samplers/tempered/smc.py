@@ -8,22 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ppl import plugin
 from ppl.diagnostics import SamplingWarning
-from ppl.plugin import (
-    OK,
-    Array,
-    Copies,
-    Handle,
-    Kernel,
-    Record,
-    SamplerSpec,
-    Stream,
-    Target,
-    copy_all,
-    stopped,
-)
+from ppl.plugin import OK, Array, Copies, Handle, Kernel, Record, SamplerSpec, Stream, Target
 from ppl.plugin.lowlevel import address, call, copy_bytes
 from ppl.plugin.tempering import PathSampler, Rung
+from ppl.samplers.settings import require_between, require_count
 from ppl.samplers.tempered.population import Population
 
 MOST_BYTES = 2**31
@@ -32,8 +22,9 @@ MOST_BYTES = 2**31
 class SMCState(Record):
     position: Array
     refill: Handle
+    """The `Population`. Calling it replaces `points` with new, finished particles."""
     rung: Rung
-    hand_over: Copies
+    to_chain: Copies
     points: Array
     divergences: Array
     used: int
@@ -46,8 +37,9 @@ class SMCState(Record):
 class SMC(PathSampler):
     """A population that goes from the prior to the posterior by stages: reweight, resample, move.
 
-    Each stage goes as far as leaves an effective share `threshold` of the `particles`. `sampler` moves them, and is
-    anything that `ppl.sample` takes. A chain's draws are its final particles, and then those of a new population.
+    Each stage raises beta until the effective sample size is the share `threshold` of the `particles`. `sampler`
+    moves them, and is anything that `ppl.sample` takes.
+    A chain's draws are its final particles, and then those of a new population.
     """
 
     sampler: SamplerSpec = None
@@ -57,18 +49,14 @@ class SMC(PathSampler):
     stats = {"diverging": bool, "population": int}
 
     def __post_init__(self) -> None:
-        if not isinstance(self.particles, int | np.integer) or self.particles < 50:
-            raise ValueError(
-                f"SMC's particles must be a whole number of at least 50, not {self.particles!r}."
-            )
-        if not isinstance(self.threshold, float | np.floating) or not 0 < self.threshold < 1:
-            raise ValueError(f"SMC's threshold must be between 0 and 1, not {self.threshold!r}.")
+        require_count(self, "particles", 50)
+        require_between(self, "threshold", 0, 1)
 
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> SMCState:
         rung = self.rung(target)
-        for name in rung.path.fitted:
+        if fitted := list(rung.path.fitted):
             raise ValueError(
-                f"SMC starts from draws of the prior, but that of {name!r} is improper or has none. "
+                f"SMC starts from draws of the prior, but that of {fitted[0]!r} is improper or has none. "
                 "Give it another prior, or use 'tempering', which fits a reference."
             )
         if (size := self.particles * rung.point.size) > MOST_BYTES:
@@ -81,14 +69,14 @@ class SMC(PathSampler):
             position=position,
             refill=population,
             rung=rung,
-            hand_over=Copies((target.replica[name], rung.replica[name]) for name in target.names),
+            to_chain=Copies((target.replica[name], rung.replica[name]) for name in target.names),
             points=population.points,
             divergences=population.divergences,
             used=self.particles,
         )
 
     def kernel(self, target: Target, state: SMCState) -> Kernel:
-        return hand_out
+        return next_particle
 
     def warmup(self, target: Target) -> int:
         return 0
@@ -113,14 +101,15 @@ class SMC(PathSampler):
         return {"populations": count, **dict(stages), **constants}
 
 
-def hand_out(state: SMCState, target: Target, rng: Stream) -> int:
+def next_particle(state: SMCState, target: Target, rng: Stream) -> int:
+    """Make the next finished particle the chain's draw."""
     if state.used == len(state.points):
         if call(state.refill, (0,)) != OK:
             return 0
-        if stopped(target):
+        if plugin.stopped(target):
             return OK
         state.used, state.population = 0, state.population + 1
     copy_bytes(address(state.rung.point), address(state.points[state.used]), state.rung.point.size)
-    copy_all(state.hand_over)
+    plugin.copy_all(state.to_chain)
     state.diverging, state.used = state.divergences[state.used], state.used + 1
     return OK

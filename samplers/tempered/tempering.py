@@ -9,48 +9,31 @@ from typing import Any
 
 import numpy as np
 
+from ppl import plugin
 from ppl.diagnostics import SamplingWarning
-from ppl.plugin import (
-    OK,
-    Array,
-    Copies,
-    Kernel,
-    Record,
-    SamplerSpec,
-    Stream,
-    Target,
-    acceptance_probability,
-    adapt,
-    advance,
-    copy_all,
-    diverged,
-    inline,
-    jit,
-    metropolis,
-    reports,
-    stopped,
-)
+from ppl.plugin import OK, Array, Copies, Kernel, Record, SamplerSpec, Stream, Target, inline, jit
 from ppl.plugin.lowlevel import address, copy_bytes, invoke
 from ppl.plugin.tempering import PathSampler
+from ppl.samplers.settings import require_count
 from ppl.samplers.tempered.ladder import Ladder
 
-MOST_GIVEN = 4096
+MOST_GIVEN_RUNGS = 4096
 BATCHES = 8
 FEWEST_TRIPS = 20
-UNSEEN, COOLING, WARMING = range(3)  # Which end of the ladder a rung's point has touched last.
+UNSEEN, COOLING, WARMING = range(3)  # A point's direction on its round trip, by the end that it touched last.
 
 
-class Round(Record):
+class RoundStatistics(Record):
     """What a chain has seen since its ladder last changed, or since the warm-up ended."""
 
     betas: Array
     log_ratios: Array
     moved: Array
     """Which rungs have had their points swapped since their last step."""
-    headings: Array
+    directions: Array
     steps: int = 0
     trips: int = 0
-    outside: int = 0
+    ruled_out: int = 0
     """Draws of the reference that the model rules out."""
     rejections: Array
     moments: Array
@@ -63,9 +46,9 @@ class Round(Record):
 class TemperingState(Record):
     position: Array
     ladder: Ladder
-    round: Round
-    hand_over: Copies
-    take_over: Copies
+    round: RoundStatistics
+    to_chain: Copies
+    from_chain: Copies
     spare: Array
     parity: int = 0
     diverging: bool = False
@@ -89,12 +72,8 @@ class Tempering(PathSampler):
     stats = {"diverging": bool, "swap_rate": float, "trips": int}
 
     def __post_init__(self) -> None:
-        if self.rungs is not None and not (
-            isinstance(self.rungs, int | np.integer) and 2 <= self.rungs <= MOST_GIVEN
-        ):
-            raise ValueError(
-                f"Tempering's rungs must be a whole number from 2 to {MOST_GIVEN}, not {self.rungs!r}."
-            )
+        if self.rungs is not None:
+            require_count(self, "rungs", 2, MOST_GIVEN_RUNGS)
         if self.reference not in ("prior", "fitted"):
             raise ValueError(f"Tempering's reference must be 'prior' or 'fitted', not {self.reference!r}.")
 
@@ -110,8 +89,8 @@ class Tempering(PathSampler):
             position=position,
             ladder=ladder,
             round=_new_round(ladder),
-            hand_over=Copies(pairs),
-            take_over=Copies((inner, outer) for outer, inner in pairs),
+            to_chain=Copies(pairs),
+            from_chain=Copies((inner, outer) for outer, inner in pairs),
             spare=coldest.point.copy(),
         )
 
@@ -133,16 +112,16 @@ class Tempering(PathSampler):
         for start, end in _rounds(length):
             if start <= done <= end:
                 for rungs in zip(*(ladder.rungs[1:] for ladder in ladders)):
-                    adapt([rung.sweep for rung in rungs], done - start, end - start)
+                    plugin.adapt([rung.sweep for rung in rungs], done - start, end - start)
             if done == end < length:
                 _fit_reference(states)
                 betas = ladders[0].respaced(_rejection_rates([state.round for state in states]), self.rungs)
                 for ladder in ladders:
                     ladder.arrange(betas)
             for state in states if done in (0, end) else ():
-                headings, state.round = state.round.headings, _new_round(state.ladder)
-                if done == length:  # The ladder has not changed, so points stay on their way round.
-                    state.round.headings = headings
+                directions, state.round = state.round.directions, _new_round(state.ladder)
+                if done == length:  # The ladder has not changed, so the round trips under way still count.
+                    state.round.directions = directions
 
     def report(self, targets: Sequence[Target], states: Sequence[TemperingState]) -> dict[str, Any]:
         rounds, ladder = [state.round for state in states], states[0].ladder
@@ -150,7 +129,7 @@ class Tempering(PathSampler):
             return {}
         trips = sum(own.trips for own in rounds)
         rates = 1 - np.sum([own.rejections for own in rounds], 0) / steps
-        rates[0] -= sum(own.outside for own in rounds) / steps
+        rates[0] -= sum(own.ruled_out for own in rounds) / steps
         if trips < FEWEST_TRIPS:
             warnings.warn(
                 f"Tempering made only {trips} round trips between the reference and the posterior, so neither the "
@@ -159,21 +138,21 @@ class Tempering(PathSampler):
                 stacklevel=2,
             )
         found = {"round_trips": trips, "ladder": ladder.betas, "swap_rates": rates}
-        with warnings.catch_warnings():  # What traps one rung need not trap the ladder.
+        with warnings.catch_warnings():  # A sampler that is stuck on one rung is freed by the swaps.
             warnings.simplefilter("ignore", SamplingWarning)
-            inner = reports([state.ladder.coldest.sweep for state in states])
+            inner = plugin.reports([state.ladder.coldest.sweep for state in states])
         if paths := [report["path"] for report in inner if "path" in report]:
             found["path"] = "; ".join(paths)
         return {**found, **ladder.coldest.path.constants(*_log_z(rounds))}
 
 
-def _new_round(ladder: Ladder) -> Round:
+def _new_round(ladder: Ladder) -> RoundStatistics:
     count, coldest = len(ladder.rungs), ladder.coldest
-    return Round(
+    return RoundStatistics(
         betas=ladder.betas,
         log_ratios=np.zeros(count),
         moved=np.ones(count, bool),
-        headings=np.full(count, UNSEEN),
+        directions=np.full(count, UNSEEN),
         rejections=np.zeros(count - 1),
         moments=np.zeros((2, coldest.replica.reals.size * bool(coldest.path.fitted))),
         bridges=np.full((BATCHES, 2 * (count - 1)), -np.inf),
@@ -185,14 +164,14 @@ def _rounds(length: int) -> list[tuple[int, int]]:
     return list(itertools.pairwise([0, *(length >> k for k in range(6, 0, -1) if length >> k >= 12), length]))
 
 
-def _rejection_rates(rounds: Sequence[Round]) -> Array:
+def _rejection_rates(rounds: Sequence[RoundStatistics]) -> Array:
     proposals = np.full(len(rounds[0].rejections), sum(own.steps for own in rounds))
-    proposals[0] -= sum(own.outside for own in rounds)  # No spacing would help those.
+    proposals[0] -= sum(own.ruled_out for own in rounds)  # These swaps fail however close the rungs are.
     return np.asarray(sum(own.rejections for own in rounds) / np.maximum(proposals, 1))
 
 
 def _fit_reference(states: Sequence[TemperingState]) -> None:
-    """Centre it on the draws of all chains. It never narrows: it would then find no mode but those it has."""
+    """Centre the fitted reference on the draws of all chains. It never narrows, so that it can still find new modes."""
     coldest = states[0].ladder.coldest
     means, squares = np.stack([state.round.moments for state in states], 1)
     spread = np.sqrt(squares.mean(0) / max(states[0].round.steps, 1) + means.var(0))
@@ -206,7 +185,7 @@ def _fit_reference(states: Sequence[TemperingState]) -> None:
             location[...], own_scale[...] = centre, width
 
 
-def _log_z(rounds: Sequence[Round]) -> tuple[float, float]:
+def _log_z(rounds: Sequence[RoundStatistics]) -> tuple[float, float]:
     """Each ratio of neighbours by the geometric bridge (Meng and Wong, 1996); the error from batch means."""
     sums = np.concatenate([own.bridges[: -(-own.steps // own.batch_length)] for own in rounds])
     totals = np.logaddexp.reduce(sums)
@@ -223,7 +202,7 @@ def _log_add(a: float, b: float) -> float:
 
 
 @jit
-def _add_to_bridges(seen: Round) -> None:
+def _add_to_bridges(seen: RoundStatistics) -> None:
     bridges, log_ratios, betas = seen.bridges, seen.log_ratios, seen.betas
     if seen.steps == BATCHES * seen.batch_length:  # All batches are full: merge them in pairs.
         seen.batch_length *= 2
@@ -244,24 +223,24 @@ def _add_to_bridges(seen: Round) -> None:
 def _swap_neighbours(state: TemperingState, rng: Stream) -> None:
     """Even and odd pairs take turns, so that a point keeps its direction until a swap is rejected."""
     rungs, seen, spare, total = state.ladder.rungs, state.round, address(state.spare), 0.0
-    betas, log_ratios, headings, last = seen.betas, seen.log_ratios, seen.headings, len(rungs) - 1
+    betas, log_ratios, directions, last = seen.betas, seen.log_ratios, seen.directions, len(rungs) - 1
     for k in range(last):
         possible = log_ratios[k] > -math.inf
         change = (betas[k + 1] - betas[k]) * (log_ratios[k] - log_ratios[k + 1]) if possible else -math.inf
-        probability = acceptance_probability(change)
+        probability = plugin.acceptance_probability(change)
         total += probability
         seen.rejections[k] += (1 - probability) * possible
-        if k % 2 == state.parity and metropolis(change, rng)[0]:
+        if k % 2 == state.parity and plugin.metropolis(change, rng)[0]:
             hotter, colder = address(rungs[k].point), address(rungs[k + 1].point)
             copy_bytes(spare, hotter, state.spare.size)
             copy_bytes(hotter, colder, state.spare.size)
             copy_bytes(colder, spare, state.spare.size)
             seen.moved[k] = seen.moved[k + 1] = True
-            headings[k], headings[k + 1] = headings[k + 1], headings[k]
-    seen.trips += headings[0] == WARMING
-    headings[0] = COOLING
-    if headings[last] == COOLING:
-        headings[last] = WARMING
+            directions[k], directions[k + 1] = directions[k + 1], directions[k]
+    seen.trips += directions[0] == WARMING
+    directions[0] = COOLING
+    if directions[last] == COOLING:
+        directions[last] = WARMING
     state.parity, state.swap_rate, state.trips = 1 - state.parity, total / last, seen.trips
 
 
@@ -269,16 +248,16 @@ def temper(state: TemperingState, target: Target, rng: Stream) -> int:
     rungs, seen = state.ladder.rungs, state.round
     coldest, moments = rungs[len(rungs) - 1], seen.moments
     if target.changed:
-        copy_all(state.take_over)
+        plugin.copy_all(state.from_chain)
         seen.moved[len(rungs) - 1] = True
     for k in range(len(rungs)):
-        if stopped(target):
+        if plugin.stopped(target):
             return OK
-        if advance(rungs[k].sweep, rng, target.tune, seen.moved[k]) != OK:
+        if plugin.advance(rungs[k].sweep, rng, target.tune, seen.moved[k]) != OK:
             return 0
         seen.log_ratios[k], seen.moved[k] = invoke(rungs[k].log_ratio, 0, 0), False
-    state.diverging = diverged(coldest.sweep)
-    seen.outside += seen.log_ratios[0] == -math.inf
+    state.diverging = plugin.diverged(coldest.sweep)
+    seen.ruled_out += seen.log_ratios[0] == -math.inf
     _add_to_bridges(seen)
     _swap_neighbours(state, rng)
     seen.steps += 1
@@ -286,5 +265,5 @@ def temper(state: TemperingState, target: Target, rng: Stream) -> int:
         change = coldest.reals[i] - moments[0, i]
         moments[0, i] += change / seen.steps
         moments[1, i] += change * (coldest.reals[i] - moments[0, i])
-    copy_all(state.hand_over)
+    plugin.copy_all(state.to_chain)
     return OK

@@ -107,7 +107,7 @@ def require_same_identity(stored: Mapping[str, Any], own: Mapping[str, Any]) -> 
             if not _alike(stored[part].get(name), own[part].get(name), _NEGLIGIBLE * (part == "expressions")):
                 raise OtherRun(difference.format(name))
     require_same_settings(stored["settings"], own["settings"])
-    # Naming the default changes the first alone, and a release with other defaults changes the second alone.
+    # One match is enough: naming the default sampler changes only "chosen", and new defaults only "assigned".
     if not any(_alike(stored[part], own[part]) for part in ("chosen", "assigned")):
         raise OtherRun("other samplers, or other settings of them")
     if not _alike(stored["init"], own["init"]):

@@ -30,7 +30,8 @@ from ppl.workflow.optimization.modes import Mode, Point, best_of, scorer
 SWEEPS, RESTARTS = 1000, 8
 PROBES = 128
 MOST_SLICED = 32
-"""A slice steps over valleys at which a trajectory turns back, but costs an evaluation for each number."""
+"""Up to this many continuous coordinates get the slice sampler. It can cross regions of low density that NUTS cannot,
+but it costs evaluations for each coordinate."""
 STAGE = 100
 """A sampler of continuous variables is tuned again in each stage of this many sweeps."""
 
@@ -114,7 +115,7 @@ class _Best(Record):
     highest: float = -math.inf
     current: float = math.nan
     score: Handle
-    """Evaluates the log-density at `point`. That is spared if the sampler gives the `change` at this `beta`."""
+    """Evaluates the log-density at `point`. It is not called if the sampler gives the `change` at this `beta`."""
     change: Array
     beta: Array
 
@@ -143,11 +144,8 @@ class _Annealer:
         self.path, self.assigned, self.given = path, assigned, given
         self.rng, stream = generators(seed)
         rung = self.rung = Rung(path, assigned, control, path.annealed)
-        self.point, self.score, self.chain = (
-            Point(path.space),
-            scorer(rung.replica),
-            Chain(rung.sweep, stream),
-        )
+        self.point, self.score = Point(path.space), scorer(rung.replica)
+        self.chain = Chain(rung.sweep, stream)
         find_start(self.point.replica, given, self.rng, self.point.score)
         rung.start(self.point.replica, self.rng)
         block, *others = rung.sweep.blocks
@@ -162,7 +160,7 @@ class _Annealer:
         )
 
     def own_schedule(self, sweeps: int) -> Array:
-        """From where single changes are mostly accepted to where none that loses is; then a short quench."""
+        """From a beta at which most single changes are accepted, to one at which only gains are; then a quench."""
         ranges = []
         if len(self.point.moving) < len(self.path.space.raw):
             typical, small = self.path.annealed.cached("changes", self._changes)
@@ -189,11 +187,13 @@ class _Annealer:
             before = point.score()
             for k in rng.choice(len(names), PROBES // 4, p=sizes / sizes.sum()):
                 changes.append(_probe(point, names[k], rng) - before)
-        felt = np.array([abs(change) for change in changes if np.isfinite(change)])
-        if not felt.any():
+        finite = np.array([abs(change) for change in changes if np.isfinite(change)])
+        if not finite.any():
             return 1.0, 1.0
-        typical = math.sqrt(felt @ felt / len(felt))
-        return typical, float(np.quantile(felt[felt > 1e-9 * typical], 0.25))  # Below that it is rounding.
+        typical = math.sqrt(finite @ finite / len(finite))
+        return typical, float(
+            np.quantile(finite[finite > 1e-9 * typical], 0.25)
+        )  # Below that it is rounding.
 
     def restart(self, powers: Array) -> Mode:
         rung, best = self.rung, self.best

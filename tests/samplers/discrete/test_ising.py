@@ -154,5 +154,5 @@ def test_clusters_refuse_what_is_not_pairwise():
     for sampler in ("wolff", "swendsen-wang"):
         with pytest.raises(ValueError, match=r"cannot move 'x'.*gibbs"):
             ppl.sample(plaquettes(), sampler)
-    with pytest.raises(ValueError, match="positive integer"):
+    with pytest.raises(ValueError, match="whole number of at least 1"):
         Wolff(clusters=0)
