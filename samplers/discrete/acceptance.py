@@ -10,8 +10,11 @@ from ppl.plugin.lowlevel import address, pointer
 HEAT_BATH, METROPOLIS, BOND = range(3)
 
 LAZINESS = 7 / 8
-"""Our Metropolis rule accepts this share of what it could, which keeps detailed balance. In a fixed order, a rule
-that accepts some moves surely can trap a chain in a cycle: on a ring of spins, it never meets most states."""
+"""Metropolis's probability of acceptance is multiplied by this factor, which is our own choice.
+
+It is exact, since it scales a move and its reverse alike, and so cancels from the equation of detailed balance.
+It is needed because sites are swept in a fixed order. Plain Metropolis accepts a flip that costs nothing with
+certainty, so a sweep can be deterministic: on a ring of spins, the chain then never reaches most states."""
 
 with np.errstate(divide="ignore"):
     _u = np.arange(257) / 256

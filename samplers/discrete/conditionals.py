@@ -30,9 +30,7 @@ class Conditionals(MoveState):
     changed: Array  # The whole sampler's `target.changed`, which leaves out what its other moves did.
     logs: Array  # One site's conditional log-density at each value.
     sums: Array
-    steepest: float = (
-        0.0  # The least change of log-density that was proposed, apart from the sites' own terms.
-    )
+    steepest: float = 0.0  # The most negative change of log-density proposed, without the sites' own terms.
     paired: bool = False  # Whether pairs of sites are proposed too.
     first: bool = True  # Whether no sweep has been made.
 

@@ -23,7 +23,7 @@ LIKELY = -4.0
 
 
 def _allowed_totals(form: Pairwise) -> Array | None:
-    """None if all are."""
+    """The totals that the form allows, or None if it allows all."""
     constrained = form.has_total and form.counted and np.isinf(form.penalty).any()
     return np.flatnonzero(np.isfinite(form.penalty)) if constrained else None
 
@@ -42,9 +42,8 @@ def require_free_total(form: Pairwise) -> None:
 def may_trap(form: Pairwise) -> bool:
     """False if sweeps and swaps are sure to join all the allowed states."""
     totals, pairs, values = _allowed_totals(form), np.isfinite(form.tables).all(0), np.isfinite(form.site)
-    if (
-        not pairs.all()
-    ):  # A value that may lie at any site and next to any other, as a vacancy may, joins all.
+    if not pairs.all():
+        # A value that may lie at any site and next to any other, as a vacancy may, joins all states.
         free = values[values.sum(1) > 1].all(0)  # A site that is pinned to one value never has to change.
         return totals is not None or not ((pairs & pairs.T).all(0) & free).any()
     if totals is None:
