@@ -1,16 +1,23 @@
 """Kawasaki's move (Phys. Rev. 145, 224, 1966): two sites swap their values."""
 
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ppl.plugin import OK, Array, Stream, Target, Workspace, below, inline
+from ppl.diagnostics import SamplingWarning
+from ppl.plugin import OK, Array, State, Stream, Target, Workspace, below, inline
 from ppl.plugin.discrete import Graph, Lattice
 from ppl.plugin.lowlevel import address, pointer
 from ppl.samplers.discrete.acceptance import HEAT_BATH, METROPOLIS, accepts, byte_buffer, random_bytes
 from ppl.samplers.discrete.local import local_sweep
 from ppl.samplers.discrete.moves import Move, MoveSampler, MoveState, Structure, Unsuitable
 from ppl.samplers.discrete.neighbours import Adjacency, local_terms, penalty, scale_tables, score, total_score
+
+PINNING = 20.0
+"""A value whose site term is this far below the site's best is as good as forbidden there."""
 
 
 class _Swaps(MoveState, Workspace):
@@ -42,24 +49,44 @@ class Swap(MoveSampler):
                 "swaps keep the count of each value, so they need an init that has the counts you want. "
                 "For the model's own law, use Swap(conserve=False)."
             )
-        if self.neighbours and not _is_connected(form.graph):
+        allowed = form.site >= form.site.max(1, keepdims=True) - PINNING
+        free = allowed.sum(1) > 1
+        # Single-site moves get round a pinned site, unless the counts or a total must be kept.
+        passable = free if len(free) > 1 and (conserve or form.has_total) else np.ones(form.graph.n, bool)
+        if self.neighbours and not _is_connected(form.graph, passable):
             raise Unsuitable(
-                "its edges do not join all its sites, so swaps of neighbours cannot. Use Swap(neighbours=False)."
+                "its edges do not join all its sites, or do so only through sites that are pinned to one value, "
+                "so swaps of neighbours cannot reach all states. Use Swap(neighbours=False)."
             )
         edges = np.array(form.graph.edges if self.neighbours else np.zeros((0, 2), np.int64))
         state = _Swaps(
             position=x, graph=block.adjacency, edges=edges, conserve=conserve, noise=byte_buffer(x.size)
         )
         if conserve:
-            return [Move("swaps at fixed counts", sweep_swaps, state)]
+            uneven = np.diff(np.isfinite(form.site[free]), axis=0).any()
+            constrained = uneven or np.isinf(form.tables).any()
+            return [Move("swaps at fixed counts", sweep_swaps, state, _doubt if constrained else None)]
         return [Move("swaps", sweep_swaps, state), local_sweep(block, HEAT_BATH)]
 
 
-def _is_connected(graph: Lattice | Graph) -> bool:
+def _is_connected(graph: Lattice | Graph, among: Array) -> bool:
+    """Whether the edges between the sites of a mask join them all."""
     from scipy import sparse
 
-    matrix = sparse.coo_array((np.ones(graph.n_edges), graph.edges.T), (graph.n, graph.n))
-    return bool(sparse.csgraph.connected_components(matrix, directed=False)[0] == 1)
+    edges = graph.edges[among[graph.edges].all(1)]
+    matrix = sparse.coo_array((np.ones(len(edges)), edges.T), (graph.n, graph.n))
+    return len(np.unique(sparse.csgraph.connected_components(matrix, directed=False)[1][among])) <= 1
+
+
+def _doubt(targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
+    warnings.warn(
+        f"{targets[0].names[0]!r} has hard constraints, which may keep swaps from reaching all the states that have "
+        "the counts of its start. Chains with one start would still agree. To tell, start each chain from another "
+        "arrangement of those counts. Or fix the counts by a ppl.factor, and use the default sampler.",
+        SamplingWarning,
+        stacklevel=2,
+    )
+    return {}
 
 
 @inline

@@ -139,6 +139,39 @@ def test_swap_refuses_counts_that_nobody_chose(graph, sampler, init, message):
         run(ising(graph, 0.3), sampler, init=init)
 
 
+@ppl.model
+def pinned_path(site, penalty, total):
+    x = ppl.field("x", ppl.Lattice((7,), periodic=False), values=(0, 1))
+    u, v = x.pairs()
+    ppl.energy("H", (u != v).sum(), beta=0.3)
+    ppl.factor("pin", np.where(x[site] == 1, 0, -penalty))
+    if total:
+        ppl.factor("total", np.where(x.sum() == 3, 0, -np.inf))
+
+
+@pytest.mark.parametrize(("penalty", "total"), [(np.inf, True), (np.inf, False), (100, False)])
+def test_swaps_of_neighbours_refuse_a_pinned_site_only_if_it_bars_the_way(penalty, total):
+    options = {"init": {"x": [1, 1, 0, 1, 0, 0, 0]}, "keep": ["x"]}
+    with pytest.raises(ValueError, match="pinned"):
+        run(pinned_path(3, penalty, total), Swap(neighbours=True), **options)
+    idata = run(pinned_path(0, penalty, total), Swap(neighbours=True), **options)
+    states = np.array([x for x in itertools.product((0, 1), repeat=7) if x[0] and sum(x) == 3])
+    weights = special.softmax(-0.3 * abs(np.diff(states)).sum(1))
+    last = ppl.expectation(idata, lambda p: p["x"][..., -1])
+    assert abs(last.mean - weights @ states[:, -1]) < 4 * last.mcse
+
+
+def test_swaps_at_fixed_counts_warn_of_hard_constraints():
+    @ppl.model
+    def single_file():
+        """A 1 and a 2 may not touch, so they never pass each other."""
+        u, v = ppl.field("x", ppl.Lattice((6,), periodic=False), values=(0, 1, 2)).pairs()
+        ppl.factor("apart", np.where(u * v == 2, -np.inf, 0).sum())
+
+    with pytest.warns(ppl.SamplingWarning, match="keep swaps from reaching"):
+        run(single_file(), Swap(neighbours=True), 100, keep=["x"], init={"x": [1, 0, 0, 0, 0, 2]})
+
+
 @pytest.mark.parametrize("proposal", [ppl.Bernoulli(0.5), lambda x: ppl.Bernoulli(0.5)])
 def test_metropolis_on_a_field_points_to_single_site(proposal):
     with pytest.raises(ValueError, match="single-site"):
