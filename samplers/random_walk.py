@@ -117,8 +117,8 @@ class RandomWalk(Sampler):
     def warmup(self, target: Target) -> int:
         return 1000 + 100 * min(target.dim, 40)
 
-    def windows(self, target: Target, length: int) -> list[int]:
-        return turning_points(length * 3 // 4) if self.scale is None else []
+    def windows(self, target: Target, length: int) -> Sequence[int]:
+        return turning_points(length * 3 // 4) if self.scale is None else ()
 
     def adapt(self, targets: Sequence[Target], states: Sequence[WalkState], done: int, length: int) -> None:
         chains, ends = [state.regions for state in states], self.windows(targets[0], length)

@@ -87,7 +87,7 @@ class Slice(Sampler):
     def warmup(self, target: Target) -> int:
         return 500
 
-    def windows(self, target: Target, length: int) -> list[int]:
+    def windows(self, target: Target, length: int) -> Sequence[int]:
         return turning_points(length * 9 // 10)
 
     def adapt(self, targets: Sequence[Target], states: Sequence[SliceState], done: int, length: int) -> None:

@@ -5,6 +5,7 @@ given the others. That copes with any scales. Between windows the directions tur
 of the draws, so each window reaches further along a ridge than the one before (Tibbits et al., 2014).
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -45,13 +46,14 @@ def displace(region: Directions, start: Array, direction: int, distance: float, 
             out[i] = start[i] + distance * region.directions[direction, i]
 
 
-def turning_points(length: int) -> list[int]:
+@functools.cache
+def turning_points(length: int) -> tuple[int, ...]:
     """Many short windows to find the shape, then longer ones to measure it. The last ends at `length`."""
     ends, end = [], length
     while end >= 10:
         ends.append(end)
         end -= max(10, end // 3 if end > length // 3 else end // 6)
-    return ends[::-1]
+    return tuple(reversed(ends))
 
 
 def turn(chains: Sequence[Regions[D]], ends: Sequence[int], done: int, jumping: bool = False) -> None:
