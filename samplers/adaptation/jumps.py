@@ -84,6 +84,8 @@ class Regions(Generic[R], Record):
         super().__init__(all=[first], history=history)
         self.target, self.crossings = target, np.zeros((2, 1, 1))
         """Since warm-up, how often the label went from each region to each: by Gibbs steps, and by jumps."""
+        self.was_trapped = False
+        """Whether the chain had settled in a negligible mode when jumps began. Only the warning reads it."""
 
     def arrange(self, regions: Sequence[R], label: int) -> None:
         target, count = self.target, len(regions)
@@ -111,10 +113,16 @@ class Regions(Generic[R], Record):
         )
 
     def snapshot(self) -> Any:
-        return [dict(region) for region in self.all], self.label, self.crossings, self.history
+        return (
+            [dict(region) for region in self.all],
+            self.label,
+            self.crossings,
+            self.was_trapped,
+            self.history,
+        )
 
     def restore(self, data: Any) -> None:
-        regions, label, crossings, _ = data  # The history is a record, so it has been restored in place.
+        regions, label, crossings, self.was_trapped, _ = data  # The history, a record, is restored in place.
         self.arrange([self.all[0].replace(**_realigned(fields)) for fields in regions], label)
         self.crossings[:] = crossings
 
@@ -190,7 +198,7 @@ def _weigh(jumps: Jumps, point: Array) -> None:
         squares = 0.0
         for i in range(white.size):
             squares += white[i] * white[i]
-        squares = squares if squares < 1e300 else 1e300  # Which NaN is not.
+        squares = squares if squares < 1e300 else 1e300  # NaN is replaced too.
         logs[k] = -regions.all[k].log_volume - (DEGREES + white.size) / 2 * math.log1p(squares / DEGREES)
         largest = max(largest, logs[k])
     for k in range(logs.size):

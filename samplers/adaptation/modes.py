@@ -18,6 +18,7 @@ FEWEST_WALKS = 5
 """Regions whose border the chains crossed this often without a jump are parts of one mode."""
 FEWEST_JUMPS = 20
 """Into and out of each mode, for its share of the draws to be a usable weight."""
+_SEARCH = 'There may be modes that no chain found: run more chains, or use "tempering".'
 
 
 def report_modes(chains: Sequence[Regions[Any]]) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def report_modes(chains: Sequence[Regions[Any]]) -> dict[str, Any]:
     target, regions = chains[0].target, chains[0].all
     visits = np.sum([[region.visits for region in own.all] for own in chains], axis=0)
     if not visits.any():
-        return {}
+        return _report_traps(chains)
     walks, jumps = (counts + counts.T for counts in np.sum([own.crossings for own in chains], axis=0))
     shares, labels = visits / visits.sum(), range(len(regions))
     # Beside other blocks, the log-densities are of different conditionals and say nothing of weight.
@@ -38,13 +39,27 @@ def report_modes(chains: Sequence[Regions[Any]]) -> dict[str, Any]:
     components = map(list, sorted({tuple(connected(label, labels, joined)) for label in labels}))
     modes = [mode for mode in components if shares[mode].sum() >= LEAST_WEIGHT or likely[mode].any()]
     if len(modes) < 2:
-        return {}
+        return _report_traps(chains)
     modes.sort(key=lambda mode: -shares[mode].sum())
     weights = np.array([shares[mode].sum() for mode in modes])
     counts = np.array([np.delete(jumps[mode], mode, axis=1).sum() for mode in modes], int)
     main = [regions[max(mode, key=lambda label: visits[label])] for mode in modes]
     warnings.warn(_message(target, main, weights, counts), SamplingWarning, stacklevel=2)
     return {"mode_weights": weights, "mode_jumps": counts}
+
+
+def _report_traps(chains: Sequence[Regions[Any]]) -> dict[str, Any]:
+    """Chains that jumped to another's mode agree with it, but only those that found it show that it is easy to find."""
+    trapped = sum(own.was_trapped for own in chains)
+    if 2 * trapped >= len(chains):
+        warnings.warn(
+            f"In warm-up, {trapped} of {len(chains)} chains settled in minor modes, and then jumped to a far better "
+            "one that another chain had found. So their agreement does not show that it is the only good mode. "
+            f"{_SEARCH}",
+            SamplingWarning,
+            stacklevel=3,
+        )
+    return {"trapped_chains": trapped} if trapped else {}
 
 
 def _message(target: Target, regions: Sequence[Region], weights: Array, jumps: Array) -> str:
@@ -59,10 +74,10 @@ def _message(target: Target, regions: Sequence[Region], weights: Array, jumps: A
         f" and hold {', '.join(f'{weight:.1%}' for weight in weights)} of the draws. "
     )
     if jumps.min() >= FEWEST_JUMPS:
-        message += "They jumped between them, so these shares estimate their weights. "
+        message += "They jumped between them, so these shares estimate their weights relative to each other. "
     else:
         message += "They seldom or never jumped to some of them, so these shares are not their weights. "
-    message += 'There may be modes that no chain found: run more chains, or use "tempering".'
+    message += _SEARCH
     values = [np.concatenate([x.ravel() for x in target.constrain(centre).values()]) for centre in centres]
     if any(_is_permutation(a, b) for a, b in itertools.combinations(values, 2)):
         message += (

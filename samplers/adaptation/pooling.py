@@ -21,8 +21,9 @@ FRACTIONS = np.array([0, 1 / 16, 1 / 4, 1 / 2, 3 / 4, 15 / 16, 1])
 """Where on a line the dip is sought. Between a narrow mode and a broad one it lies near the narrow one."""
 SEPARATION = 2.5
 """The least distance between two modes, over the sum of their standard deviations. A uniform's halves have 1.73."""
-SPREADING = 0.4
-"""A share of the variance. The quarters of a diffusion explain about 0.7, and those of n independent draws 3 / n."""
+SPREADING = {4: 0.4, 16: 0.6}
+"""Draws still diffuse if the means of this many batches explain this share of their variance. For a diffusion the
+shares are about 0.7 and 0.9, and for n independent draws 3 / n and 15 / n. Sixteen batches miss a diffusion less often."""
 MOST_DENSE = 256
 """In a larger block, covariance matrices are not formed."""
 LIKELY_WEIGHT = 0.02
@@ -87,7 +88,12 @@ def learn(chains: Sequence[Regions[Any]], fit: Fit, jumping: bool) -> None:
         region.compact = not spreading and height > region.log_mass - region.log_volume
         stayed = all(group.stayed for group in cluster)  # Else closing it might shut every chain out.
         region.closed = spreading and stayed and _is_rivalled(region, regions)
-    modes = _modes(chains[0].target, regions)
+    modes, best = _modes(chains[0].target, regions), int(np.argmax([region.log_mass for region in regions]))
+    for region, mode, cluster in zip(found, modes, clusters):
+        negligible = region.log_mass < regions[best].log_mass + math.log(LIKELY_WEIGHT)
+        if not several and negligible and region.compact and mode != modes[best]:
+            for group in cluster:
+                chains[group.chains[0]].was_trapped = True
     for own in chains:
         own.arrange([region.replace() for region in found] + [own.all[label] for label in kept], 0)
         for region, mode in zip(own.all, modes):
@@ -122,7 +128,7 @@ def _groups(chains: Sequence[Regions[Any]]) -> Iterator[Group]:
     """A chain that kept its label stands alone, since it may have walked to a mode that has no region yet."""
     count, jumped = min(own.history.kept for own in chains), {}
     for chain, history in enumerate(own.history for own in chains):
-        labels = history.labels[:count].tolist()
+        labels = history.labels[:count].tolist() if len(chains[0].all) > 1 else [0]
         if len(set(labels)) > 1:
             jumped[chain] = history
         else:
@@ -193,7 +199,9 @@ def _log_densities(target: Target, points: Array) -> list[float]:
         return [math.nan] * len(points)
     if "gradient" in target.sampler.needs:
         return [target.log_density_and_gradient(point)[0] for point in points]
-    return [*map(target.log_density, np.where(integer_limits(target)[0], np.rint(points), points))]
+    if any(part.kind != "continuous" for part in target.parts):
+        points = np.where(integer_limits(target)[0], np.rint(points), points)
+    return [target.log_density(point) for point in points]
 
 
 def _modes(target: Target, regions: Sequence[Region]) -> list[int]:
@@ -243,11 +251,15 @@ def _is_rivalled(region: Region, regions: Sequence[Region]) -> bool:
 
 @np.errstate(all="ignore")
 def _still_spreading(group: Group) -> bool:
-    """Whether the draws still diffuse: along some element or principal axis, the window's quarters differ."""
+    """Whether the draws still diffuse: along some element or principal axis, batches of the window differ."""
     positions = group.draws[0] - group.draws[0].mean(0)
     count, dim = positions.shape
     standard = np.nan_to_num(positions / positions.std(0), posinf=0, neginf=0)
     if dim <= min(MOST_DENSE, count // 2):
         standard = np.hstack([standard, standard @ np.linalg.eigh(standard.T @ standard)[1]])
-    means = [quarter.mean(0) for quarter in np.array_split(standard, 4)]
-    return bool((np.var(means, axis=0) > SPREADING * standard.var(0)).any())
+    for batches, share in SPREADING.items():
+        if count >= batches * batches // 4:  # Or even independent draws would explain that share.
+            means = [batch.mean(0) for batch in np.array_split(standard, batches)]
+            if (np.var(means, axis=0) > share * standard.var(0)).any():
+                return True
+    return False

@@ -159,11 +159,25 @@ def test_three_modes_of_very_unequal_scales(sampler, dim):
 
 @each_sampler
 @pytest.mark.parametrize("trapped", [1, 3])
-def test_chains_leave_a_negligible_mode_without_a_word(sampler, trapped):
+def test_chains_leave_a_negligible_mode_and_say_so_if_most_were_in_it(sampler, trapped):
     starts = [np.full(4, 1000 * (chain < trapped)) for chain in range(4)]
     posterior, said = run(balls([1, 1e-30], [0, 1000], [2, 0.01], 4), sampler, starts)
     assert z_score(posterior["x"], 0) < 4 and z_score(posterior["x"] ** 2, 4) < 4
-    assert not said and "mode_weights" not in posterior.attrs
+    assert "mode_weights" not in posterior.attrs and posterior.attrs["trapped_chains"] == trapped
+    assert "3 of 4 chains settled in minor modes" in said if trapped == 3 else not said
+
+
+@each_sampler
+def test_agreement_on_an_alias_that_one_chain_found_is_not_silent(sampler):
+    """The frequencies 1.1 + 2 pi k fit alike, and the one that a chain starts at has a small share of the mass."""
+
+    @ppl.model
+    def wave(t):
+        x = ppl.prior("x", ppl.LogNormal(1.3, 1))
+        ppl.likelihood("y", ppl.Normal(np.sin(x * t), 0.1), np.sin(1.1 * t))
+
+    posterior, said = run(wave(np.arange(8.0)), sampler, [13.67, 10.84, 4.56, 14.7], draws=500)
+    assert (abs(posterior["x"] - 1.1) < 1).any() or "modes that no chain found" in said
 
 
 def test_chains_that_split_between_labellings_agree_and_say_so():
@@ -227,6 +241,15 @@ def test_regions_survive_executors_and_checkpoints(sampler, tmp_path, monkeypatc
     resumed, _ = run(model, sampler, starts, draws=200, checkpoint=tmp_path)
     np.testing.assert_array_equal(resumed["x"], whole["x"])
     np.testing.assert_array_equal(resumed.attrs["mode_jumps"], whole.attrs["mode_jumps"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [6, 8])
+def test_jumps_do_not_empty_a_mode_that_a_random_walk_explores_slowly(count):
+    model, starts = bananas_and_ball(count), [np.zeros(2 * count), *[np.full(2 * count, -50)] * 3]
+    for seed in range(60):
+        posterior, said = run(model, "random-walk", starts, warmup=3000, draws=1000, seed=seed)
+        assert "R-hat is high" in said or abs((posterior["x"] > -25).mean() - 0.5) < 0.25
 
 
 @pytest.mark.parametrize(("sampler", "warmup"), [("slice", 500), ("random-walk", 3000)])
