@@ -36,6 +36,10 @@ FITS = [np.array(first + [(1.0, 1.0)] * 30) for first in (_GRADUAL, [(10.0, 0.3)
 """At a high power each site takes its best label, as in k-means, which keeps the labels' parameters apart. Like
 any fit of a mixture, this can merge two labels and leave one empty. So the best of several is taken, each from
 its own random start: coupling the sites early suits a small class, and coupling them late a noisy one."""
+SPLIT = np.array([(10.0, 0.3)] * 12 + [(1.0, 1.0)] * 30)
+"""The best fit's rarest label may be as good as empty. So it is given half of each other label's sites in turn,
+and fitted again, as in split-and-merge EM (Ueda et al., 2000)."""
+MOST_SPLIT = 6  # With more labels, that takes too long.
 MELTING = np.array([(1.0, UNCOUPLED)] * 2)
 SETTLING = np.ones((32, 2))
 
@@ -102,11 +106,11 @@ class _Mover:
         self.replica.copy_from(source)
         self._log_density = source.density.total().bind(self.replica.arrays, control)
 
-    def run(self, schedule: Array, others: Sequence[Assigned] = ()) -> None:
-        """Move the fields, and any other blocks, along a schedule."""
+    def run(self, schedule: Array, others: Sequence[Assigned] = (), held: bool = False) -> None:
+        """Move the fields, unless they are `held`, and any other blocks along a schedule."""
 
         def started(sampler: str) -> Sweep:
-            blocks = [Assigned((name,), builtin(sampler)) for name in self._fields]
+            blocks = [Assigned((name,), builtin(sampler)) for name in self._fields if not held]
             return Sweep(self.replica, [*blocks, *others]).start(self._rng)
 
         try:
@@ -123,7 +127,27 @@ class _Mover:
             self.replica.copy_from(random_start())
             self.run(schedule, self._priors)
             fits.append((self._log_density(), self.replica.buffer.copy()))
+        best = max(fits, key=lambda fit: fit[0])[1]
+        for name in self._fields if self._priors else ():
+            self.replica.buffer[:] = best
+            for split in self._splits(name):
+                self.replica.buffer[:] = best
+                self.replica[name][...] = split
+                if self._log_density() > -np.inf:
+                    self.run(np.ones((15, 2)), self._priors, held=True)
+                    self.run(SPLIT, self._priors)
+                    fits.append((self._log_density(), self.replica.buffer.copy()))
         self.replica.buffer[:] = max(fits, key=lambda fit: fit[0])[1]
+
+    def _splits(self, name: str) -> list[Array]:
+        """The field with its rarest label removed and another split at random. Labels keep their order."""
+        field, labels = self.replica[name], len(self.replica.space.model.fields[name].support)
+        if labels > MOST_SPLIT:
+            return []
+        rarest = np.bincount(field.ravel(), minlength=labels).argmin()
+        rest = np.minimum(field - (field > rarest), labels - 2)
+        half = self._rng.random(field.shape) < 0.5
+        return [rest + ((rest > label) | (rest == label) & half) for label in range(labels - 1)]
 
     def anneal(self) -> None:
         """Cooling can end in a glass, so one value on all sites is taken instead where that is better."""

@@ -75,3 +75,22 @@ def test_a_hidden_field_starts_from_its_data(scale, given):
     result = ppl.sample(segmentation(), warmup=100, draws=100, average=["x"], init=init, seed=1)
     wrong = (result.posterior_mean["x"].values.argmax(-1) != rings).mean((1, 2))
     assert wrong.max() < 0.02  # A merged pair of labels gets at least the innermost 11% wrong.
+
+
+def test_rare_classes_of_a_hidden_field_are_not_merged():
+    """They have 5%, 12% and 83% of the sites, so k-means splits the largest and merges the others."""
+    i, j = np.indices((48, 48))
+    truth = 2 - 2 * (np.hypot(i - 14, j - 14) < 6) - (np.hypot(i - 32, j - 30) < 9.4)
+    y = truth + 0.6 * np.random.default_rng(0).normal(size=truth.shape)
+
+    @ppl.model
+    def segmentation():
+        x = ppl.field("x", ppl.Lattice(y.shape, periodic=False), values=range(3))
+        u, v = x.pairs()
+        ppl.energy("H", (u != v).sum(), beta=1.3)
+        means = ppl.prior("means", ppl.Ordered(ppl.Normal(1, 5)), shape=3)
+        ppl.likelihood("y", ppl.Normal(means[x], ppl.prior("sigma", ppl.HalfNormal(2))), y)
+
+    result = ppl.sample(segmentation(), warmup=100, draws=10, chains=12, keep=["means"], seed=1)
+    merged = abs(result.posterior["means"].values.mean(1) - [0, 1, 2]).max(1) > 0.3
+    assert merged.sum() <= 2  # Without splits, more than half are.
