@@ -23,7 +23,7 @@ SEPARATION = 2.5
 """The least distance between two modes, over the sum of their standard deviations. A uniform's halves have 1.73."""
 SPREADING = {4: 0.4, 16: 0.6}
 """Draws still diffuse if the means of this many batches explain this share of their variance. For a diffusion the
-shares are about 0.7 and 0.9, and for n independent draws 3 / n and 15 / n. Sixteen batches miss a diffusion less often."""
+shares are about 0.7 and 0.9, and for n independent draws 3 / n and 15 / n. Sixteen batches miss it less often."""
 MOST_DENSE = 256
 """In a larger block, covariance matrices are not formed."""
 LIKELY_WEIGHT = 0.02
