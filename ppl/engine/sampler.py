@@ -50,8 +50,9 @@ class Sampler:
     carries: Set[str] = frozenset()
     """State entries besides the position that belong to the chain (a momentum, an ensemble), not to its tuning."""
 
-    bytes_per_element: int = 0
-    """About how much memory one chain's state takes for each element of the block, for the check before a run."""
+    def bytes_per_element(self, is_field: bool) -> int:
+        """About how much memory one chain's state takes for each element of a variable, for the check before a run."""
+        return 0
 
     def init(self, target: "Target", position: Array, rng: np.random.Generator) -> State:
         """One chain's first state. Its "position" is the block's current value."""

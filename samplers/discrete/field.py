@@ -43,8 +43,7 @@ class FieldSampler(MoveSampler):
         tied = any(form.refresh is not None and np.isinf(form.site).any() for form in forms)
         return super().sweep(block) if tied else sweep
 
-    @property
-    def bytes_per_element(self) -> int:  # type: ignore[override]
+    def bytes_per_element(self, is_field: bool) -> int:
         return 0 if self.cluster is False else 16
 
     def moves(self, block: Structure) -> list[Move]:

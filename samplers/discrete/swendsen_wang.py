@@ -51,7 +51,8 @@ class _SwendsenWang(MoveState):
 class SwendsenWang(MoveSampler):
     """Right for couplings of either sign and for site terms; quick where neither frustrates the clusters."""
 
-    bytes_per_element = 16
+    def bytes_per_element(self, is_field: bool) -> int:
+        return 16
 
     def moves(self, block: Structure) -> list[Move]:
         return [cluster_sweep(block)]

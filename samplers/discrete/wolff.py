@@ -53,11 +53,12 @@ class Wolff(MoveSampler):
 
     clusters: int | None = None
 
-    bytes_per_element = 76
-
     def __post_init__(self) -> None:
         if self.clusters is not None:
             require_count(self, "clusters")
+
+    def bytes_per_element(self, is_field: bool) -> int:
+        return 76
 
     def moves(self, block: Structure) -> list[Move]:
         require_clusters(block)

@@ -37,7 +37,6 @@ class NUTS(Sampler):
     metric: str = "auto"
 
     needs = frozenset({"gradient"})
-    bytes_per_element = 900
     provides = frozenset({"log_density", "valid_position"})
     stats = {
         "diverging": bool,
@@ -59,6 +58,9 @@ class NUTS(Sampler):
             )
         if self.metric not in METRICS:
             raise ValueError(f"NUTS's metric must be one of {', '.join(METRICS)}, not {self.metric!r}.")
+
+    def bytes_per_element(self, is_field: bool) -> int:
+        return 900
 
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> NUTSState:
         dim, width, depth = target.dim, padded(target.dim), int(self.max_treedepth)

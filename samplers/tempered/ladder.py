@@ -9,9 +9,10 @@ import numpy as np
 from ppl.plugin import Array, Record
 from ppl.plugin.tempering import Rung
 
-MOST_RUNGS = 256
+FEWEST_RUNGS, MOST_RUNGS = 8, 256
 LADDER_BYTES = 2**29
-"""Warm-up gives a chain no more rungs than fit in this, at about 32 bytes a site and 2 kB a parameter."""
+"""Warm-up gives a chain no more rungs than fit in this, but allows it FEWEST_RUNGS."""
+SITE_BYTES, PARAMETER_BYTES = 32, 2048  # About what one rung takes for each.
 
 
 class Ladder(Record):
@@ -24,8 +25,8 @@ class Ladder(Record):
         hottest.start(coldest.replica, rng)
         super().__init__(rungs=[hottest, coldest])
         self.coldest, self._rng = coldest, rng
-        each = 32 * coldest.replica.codes.size + 2048 * coldest.replica.reals.size
-        self.most = min(MOST_RUNGS, max(8, LADDER_BYTES // each))
+        each = SITE_BYTES * coldest.replica.codes.size + PARAMETER_BYTES * coldest.replica.reals.size
+        self.most = min(MOST_RUNGS, max(FEWEST_RUNGS, LADDER_BYTES // each))
 
     @property
     def betas(self) -> Array:

@@ -52,6 +52,9 @@ class SMC(PathSampler):
         require_count(self, "particles", 50)
         require_between(self, "threshold", 0, 1)
 
+    def bytes_per_element(self, is_field: bool) -> int:
+        return 2 * self.particles * (1 if is_field else 8)  # Resampling copies them.
+
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> SMCState:
         rung = self.rung(target)
         if fitted := list(rung.path.fitted):

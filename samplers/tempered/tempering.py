@@ -15,7 +15,7 @@ from ppl.plugin import OK, Array, Copies, Kernel, Record, SamplerSpec, Stream, T
 from ppl.plugin.lowlevel import address, copy_bytes, invoke
 from ppl.plugin.tempering import PathSampler
 from ppl.samplers.settings import require_count
-from ppl.samplers.tempered.ladder import Ladder
+from ppl.samplers.tempered.ladder import FEWEST_RUNGS, PARAMETER_BYTES, SITE_BYTES, Ladder
 
 MOST_GIVEN_RUNGS = 4096
 BATCHES = 8
@@ -76,6 +76,10 @@ class Tempering(PathSampler):
             require_count(self, "rungs", 2, MOST_GIVEN_RUNGS)
         if self.reference not in ("prior", "fitted"):
             raise ValueError(f"Tempering's reference must be 'prior' or 'fitted', not {self.reference!r}.")
+
+    def bytes_per_element(self, is_field: bool) -> int:
+        """Warm-up adds rungs to the fewest only within `LADDER_BYTES`."""
+        return (self.rungs or FEWEST_RUNGS) * (SITE_BYTES if is_field else PARAMETER_BYTES)
 
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> TemperingState:
         coldest = self.rung(target, self.reference == "fitted")

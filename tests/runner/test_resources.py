@@ -26,6 +26,13 @@ def test_chains_that_cannot_fit_are_refused_before_anything_is_allocated(monkeyp
     assert peak < 2e8
 
 
+@pytest.mark.parametrize("sampler", ["smc", ppl.samplers.Tempering(rungs=100)])
+def test_particles_and_rungs_are_counted(sampler, monkeypatch):
+    monkeypatch.setattr(resources, "total_memory", lambda: 2e8)
+    with pytest.raises(MemoryError, match="the chains themselves"):
+        ppl.sample(ising(n=256), sampler, keep=["H"])
+
+
 @pytest.mark.parametrize("model", [lambda: ising(n=512), lambda: gamma(30_000)])
 def test_the_estimate_of_a_chain_is_within_a_factor_of_two(model):
     model, peaks = model(), []
