@@ -138,6 +138,9 @@ class HiddenMarkov(Series):
     def step_log_densities(self, x: Tensor) -> Tensor:
         return moveaxis(self._filter(self._log_emissions(x))[1], 0, -1)
 
+    def steps_with_gaps(self, x: Tensor) -> Tensor:
+        return moveaxis(self._filter(self._log_emissions(x, gaps=True))[1], 0, -1)
+
     def term_with_gaps(self, x: Tensor) -> Tensor:
         """Each series' log-density, without its steps that are NaN."""
         return self.guarded(self._filter(self._log_emissions(x, gaps=True))[1].sum(0))

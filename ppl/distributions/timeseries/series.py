@@ -50,8 +50,13 @@ class Series(Extensible):
     def log_density(self, x: Tensor) -> Tensor:
         return self.step_log_densities(x).sum(-1)
 
-    def term_by_step(self, x: Tensor) -> Tensor:
-        return self.step_log_densities(x) + self.guarded(as_tensor(0.0))[..., None]
+    def steps_with_gaps(self, x: Tensor) -> Tensor:
+        """As `step_log_densities`, given the earlier steps that are not NaN. It is 0 at those that are."""
+        raise ValueError(f"{type(self).__name__} cannot leave out steps.")
+
+    def term_by_step(self, x: Tensor, gaps: bool = False) -> Tensor:
+        steps = self.steps_with_gaps(x) if gaps else self.step_log_densities(x)
+        return steps + self.guarded(as_tensor(0.0))[..., None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,7 +213,7 @@ class AR(Series, Mapped):
         return self._joined(first, moveaxis(rest, 0, -1))
 
     def _filtered(self, x: Tensor, innovations: Tensor, present: Tensor) -> Tensor:
-        """The log-density of the later values that are present, by Kalman's filter on the last few values."""
+        """Each later step's log-density, time first and 0 at a gap, by Kalman's filter on the last few values."""
         stack, order = np.broadcast_shapes(x.shape[:-1], self.batch_shape), self.order
         weights = shaping.stack([broadcast_to(weight, stack) for weight in self.weights], -1)
 
@@ -227,10 +232,19 @@ class AR(Series, Mapped):
 
         start = broadcast_to(x[..., order - 1 :: -1], (*stack, order)), np.zeros((*stack, order, order))
         rows = tuple(moveaxis(a, -1, 0) for a in (innovations, x[..., order:], present[..., order:]))
-        return as_tensor(scan(step, start, rows)[1]).sum(0)
+        return as_tensor(scan(step, start, rows)[1])
 
     def term_with_gaps(self, x: Tensor) -> Tensor:
         """Each series' log-density, with its NaN values integrated out."""
+        first, later = self._around_gaps(x)
+        return self.guarded(first.sum(-1) + later.sum(0))
+
+    def steps_with_gaps(self, x: Tensor) -> Tensor:
+        first, later = self._around_gaps(x)
+        return self._joined(first, moveaxis(later, 0, -1))
+
+    def _around_gaps(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The log-densities of the first values, and those of the later ones as `_filtered` gives them."""
         self.length(x.shape)
         present = x == x
         started = present[..., : self.order].all(-1)
@@ -241,8 +255,8 @@ class AR(Series, Mapped):
             )
         x = fn.where(present, x, 0.0)
         innovations = self._innovations(as_tensor(np.zeros(x.shape[-1] - self.order)))
-        first = fn.where(started, self._first_log_densities(x).sum(-1), 0.0)
-        return self.guarded(first + self._filtered(x, innovations, present))
+        first = fn.where(started[..., None], self._first_log_densities(x), 0.0)
+        return first, self._filtered(x, innovations, present)
 
     def imputed(self, rng: Random, x: Tensor) -> Tensor:
         """A simulation smoother, after Durbin and Koopman (2002): draw innovations, then correct them by the data.
