@@ -155,12 +155,16 @@ _NAMES = {np.dtype(name): name for name in ("bool", "int8", "int16", "int32", "i
 def per_block(
     assigned: Sequence[Assigned], keys: Sequence[Iterable[str]], taken: Iterable[str]
 ) -> list[dict[str, str]]:
-    """A unique name for each block's keys: prefixed by its first variable if it is shared, or `taken`."""
-    times = Counter([*(key for own in keys for key in own), *taken])
-    return [
-        {key: f"{names[0]}_{key}" if times[key] > 1 else key for key in own}
-        for (names, _), own in zip(assigned, keys)
-    ]
+    """A unique name for each block's keys: prefixed by its first variable if it is shared, or `taken`.
+
+    A later block with the same first variable is numbered, as in `x_2_accepted`.
+    """
+    times, seen, found = Counter([*(key for own in keys for key in own), *taken]), Counter[str](), []
+    for (names, _), own in zip(assigned, keys):
+        seen[names[0]] += 1
+        prefix = names[0] if seen[names[0]] == 1 else f"{names[0]}_{seen[names[0]]}"
+        found.append({key: f"{prefix}_{key}" if times[key] > 1 else key for key in own})
+    return found
 
 
 def size_of(model: Model, name: str) -> int:

@@ -92,9 +92,32 @@ def draw_datasets(
     for group, arrays in groups.items():
         (chains, count), step = max(array.shape[:2] for array in arrays.values()), every[group]
         arrays = {name: _padded(array, count) for name, array in arrays.items()}
+        arrays |= _over_blocks(arrays) if group == STATS else {}
         leading = {"chain": np.arange(chains), "draw": np.arange(step - 1, count * step, step)}
         datasets[prefix + group] = labelled(arrays, leading, {} if group == STATS else axes, labels, attrs)
     return datasets
+
+
+def _over_blocks(stats: Mapping[str, Array]) -> dict[str, Array]:
+    """The statistics that ArviZ reads by name, where several blocks each report their own.
+
+    A flag is set if any block's is. Energies of different blocks do not add up to one Hamiltonian, so `energy` is
+    that of the block with the lowest E-BFMI (Betancourt 2016, arXiv:1604.00695): ArviZ then sees the worst.
+    """
+    blocks = [name.removesuffix("diverging") for name in stats if name.endswith("_diverging")]
+    found = {}
+    for key in ("diverging", "reached_max_treedepth", "energy"):
+        own = [stats[block + key] for block in blocks if block + key in stats]
+        if own and key not in stats:
+            found[key] = min(own, key=_lowest_bfmi) if key == "energy" else np.any(np.greater(own, 0), 0)
+    return found
+
+
+def _lowest_bfmi(energy: Array) -> float:
+    if energy.shape[1] < 2:
+        return 0.0
+    with np.errstate(all="ignore"):
+        return float(np.min(np.square(np.diff(energy)).mean(1) / energy.var(1)))
 
 
 def _padded(array: Array, count: int) -> Array:
