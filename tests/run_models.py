@@ -143,6 +143,10 @@ class Saboteur(Walk):
         return super().step(target, state, rng, tune)
 
 
+INPUTS = ("observed_data", "constant_data", "fit_densities")
+"""The groups that come from the model, which a checkpoint does not hold."""
+
+
 def groups(idata):
     names = idata.groups() if callable(idata.groups) else idata.children
     return {name: getattr(idata[name], "to_dataset", lambda n=name: idata[n])() for name in names}

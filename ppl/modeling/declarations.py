@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, ParamSpec
@@ -28,6 +29,7 @@ from ppl.expressions.graph.node import (
 from ppl.expressions.numpy_api.axes import Axes, axes_of, joined
 from ppl.expressions.numpy_api.columns import deferring, explaining_polars
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_node
+from ppl.modeling.arguments import numeric_arguments
 from ppl.modeling.dimensions import Dimensions, Dims, Named, as_shape, check_name
 from ppl.modeling.graphs import Graph, Lattice
 from ppl.modeling.joint import Model
@@ -107,6 +109,8 @@ def _declaring(noun: str, name: str) -> Iterator[_Draft]:
 
 def model(function: Callable[P, object]) -> Callable[P, Model]:
     """Make a function of data into one that returns a `Model`. Calling it runs it once and checks it."""
+    declared = inspect.signature(function).parameters.values()
+    positional = [p.name for p in declared if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
     @functools.wraps(function)
     def build(*args: P.args, **options: P.kwargs) -> Model:
@@ -122,7 +126,9 @@ def model(function: Callable[P, object]) -> Callable[P, Model]:
                 function(*map(deferring, args), **{name: deferring(value) for name, value in options.items()})
         finally:
             _current.reset(token)
-        return Model(function.__name__, draft.variables, draft.dimensions)
+        data = [v.data for v in draft.variables.values() if isinstance(v, Likelihood) and v.data is not None]
+        arguments = numeric_arguments(dict(zip(positional, args)) | options, [*data, *draft.checked])
+        return Model(function.__name__, draft.variables, draft.dimensions, arguments=arguments)
 
     vars(build)["builds_model"] = True  # For the advice to a user who forgets to call it.
     return build

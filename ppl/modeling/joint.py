@@ -46,8 +46,11 @@ class Model:
         variables: Mapping[str, Variable],
         dimensions: Dimensions,
         definitions: Mapping[Node, Node] | None = None,
+        arguments: Mapping[str, Array] | None = None,
     ) -> None:
         self.name, self.dimensions = name, dimensions
+        self.arguments = dict(arguments or {})
+        """The arrays that the model function was called with. They are for results, and are not pickled."""
         self.variables: Mapping[str, Variable] = MappingProxyType(dict(variables))
         self.definitions = dict(definitions or {})
         """After a rewrite: each variable that it replaced, as an expression in those that are left."""

@@ -20,8 +20,9 @@ from ppl.modeling.joint import Model
 from ppl.native.blas import one_blas_thread
 from ppl.runner import job as arguments
 from ppl.runner import results, review
+from ppl.runner.inputs import input_groups
 from ppl.runner.job import Job, checked_count, checked_flag
-from ppl.runner.layout import Layout, per_block
+from ppl.runner.layout import STATS, Layout, per_block
 from ppl.runner.precision import Precision, check_precision
 from ppl.runner.run import REWARMED, Position, Run
 from ppl.runner.storage import resuming
@@ -200,5 +201,6 @@ def _result(run: Run, outcome: _Outcome) -> Any:
         groups |= results.draw_datasets(run.store, early, labels, outcome.attrs, "warmup_")
     if job.average:
         groups["posterior_mean"] = results.mean_dataset(run.layout.averages, review.means_of(run), labels)
-    groups["observed_data"] = results.observed_data(job.model)
+    kept = {name: x for group, own in outcome.groups.items() if group != STATS for name, x in own.items()}
+    groups |= input_groups(job.model, kept)
     return results.inference_data(groups, outcome.attrs)

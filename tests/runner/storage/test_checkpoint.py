@@ -13,7 +13,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import run_models
-from run_models import Tripwire, Walk, X, Y, assert_same, gamma, ising, line, magnet, outside, ridge, switch
+from run_models import (
+    INPUTS,
+    Tripwire,
+    Walk,
+    X,
+    Y,
+    assert_same,
+    gamma,
+    ising,
+    line,
+    magnet,
+    outside,
+    ridge,
+    switch,
+)
 
 import ppl
 from ppl.engine.snapshot import restore, snapshot
@@ -125,7 +139,7 @@ def test_numpy_alone_reads_the_files(tmp_path):
     assert np.array_equal(rows["posterior/steep"].T, idata.posterior.steep)
     with np.load(tmp_path / "state.npz", allow_pickle=False) as state:
         assert json.loads(state["manifest"].tobytes())["format"] == 1
-    assert_same(idata, ppl.read_checkpoint(tmp_path), leaving=["observed_data"])
+    assert_same(idata, ppl.read_checkpoint(tmp_path), leaving=INPUTS)
 
 
 def test_a_checkpoint_of_format_1_opens_and_goes_on(tmp_path):

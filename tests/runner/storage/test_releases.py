@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import run_models
 import stored_runs
-from run_models import Walk, assert_same, gamma, groups
+from run_models import INPUTS, Walk, assert_same, gamma, groups
 from stored_runs import DAYS, RUNS, SETTINGS, X, Y, ising, line, survey
 
 import ppl
@@ -43,8 +43,8 @@ def upgrade(monkeypatch):
 @pytest.mark.parametrize("name", FINISHED)
 def test_what_0_1_stored_opens_whole(name, tmp_path):
     saved = az.from_netcdf(str(STORED / f"{name}.nc"))
-    assert_same(saved, ppl.read_checkpoint(STORED / name), leaving=["observed_data"])
-    assert_same(saved, resume(name, tmp_path))
+    assert_same(saved, ppl.read_checkpoint(STORED / name), leaving=INPUTS)
+    assert_same(saved, resume(name, tmp_path), leaving=INPUTS[1:])
 
 
 @pytest.mark.parametrize("name", ["nuts", "slice", "tempering"])
@@ -61,7 +61,7 @@ def test_runs_of_0_1_go_on(name, tmp_path):
     assert longer.attrs["rewarmed_at"] == [20 * (name in FINISHED)] and longer.posterior.sizes["draw"] == 40
     if name in FINISHED:
         assert_begins_with(longer, ppl.read_checkpoint(STORED / name))
-    assert_same(longer, ppl.read_checkpoint(tmp_path / name), leaving=["observed_data"])
+    assert_same(longer, ppl.read_checkpoint(tmp_path / name), leaving=INPUTS)
     longest = resume(name, tmp_path, draws=1500)
     assert_begins_with(longest, longer)
     assert longest.attrs["rewarmed_at"] == longer.attrs["rewarmed_at"]
@@ -201,7 +201,7 @@ def test_a_state_that_cannot_be_restored_gives_way_to_a_new_warm_up(change, tmp_
     assert_begins_with(longer, first)
     assert longer.attrs["rewarmed_at"] == [20] and longer.sample_stats.sizes["draw"] == 50
     assert np.allclose(longer.posterior_mean.x, longer.posterior.x.mean("draw"))
-    assert_same(longer, ppl.read_checkpoint(tmp_path), leaving=["observed_data"])
+    assert_same(longer, ppl.read_checkpoint(tmp_path), leaving=INPUTS)
 
 
 class Still(ppl.Sampler):

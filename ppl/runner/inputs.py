@@ -1,0 +1,141 @@
+"""What a result records of the fitted inputs: `constant_data` for the user, and `fit_densities` for `predict`.
+
+An element's inputs are whatever its density is computed from. So we store a few draws with each element's
+log-density at them. If another model gives other values at those draws, the element's inputs have changed. This
+check is our own. It does not depend on how either model is written, and its size is that of a few draws.
+"""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ppl.expressions.graph.node import Node, Shape, evaluate, value_of
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.modeling.dimensions import RESERVED
+from ppl.modeling.joint import Model
+from ppl.modeling.variables import Likelihood, Prior
+from ppl.native.memory import Array
+from ppl.runner import results
+
+DENSITIES = "fit_densities"
+PROBE_DIMS = ("fit_quantity", "fit_probe")
+PROBES = 4
+"""How many draws are stored. At a single one, a switch that is off could hide an input."""
+
+
+def input_groups(model: Model, draws: Mapping[str, Array]) -> dict[str, Any]:
+    """The groups that describe a fit's data and inputs, given the draws (chain, draw, ...) that it kept."""
+    return data_groups(model) | {DENSITIES: _densities(model, draws)}
+
+
+def data_groups(model: Model) -> dict[str, Any]:
+    return {"observed_data": results.observed_data(model), "constant_data": _constant_data(model)}
+
+
+def _constant_data(model: Model) -> Any:
+    observed = [value_of(data) for data in model.observed.values()]
+    arrays = {
+        name: array
+        for name, array in model.arguments.items()
+        if name not in (*RESERVED, *model.dimensions.sizes)
+        and not any(array is data or np.array_equal(array, data, equal_nan=True) for data in observed)
+    }
+    dims = {name: _dims(model, name, array) for name, array in arrays.items()}
+    return results.dataset(model, arrays, {}, dims=dims)
+
+
+def _dims(model: Model, name: str, array: Array) -> list[str]:
+    """Each axis takes the dimension of its length: a likelihood's if there is one, and its own if in doubt."""
+    sizes, dims = model.dimensions.sizes, list[str]()
+    rows = [dim for likelihood in model.likelihoods.values() for dim in likelihood.dims]
+    for axis, size in enumerate(array.shape):
+        options = (
+            [dim for dim in dict.fromkeys(among) if sizes[dim] == size and dim not in dims]
+            for among in (rows, model.dimensions.labels)
+        )
+        found, own = next(filter(None, options), []), f"{name}_dim_{axis}"
+        clear = len(found) == 1 or (found and model.dimensions.labels.keys().isdisjoint(found))
+        dims.append(found[0] if clear else own + "_" * (own in sizes))
+    return dims
+
+
+def _densities(model: Model, draws: Mapping[str, Array]) -> Any:
+    """(value or log-density, probe, ...) of each kept prior, and of each likelihood with an effect for each row.
+
+    The log-density is NaN if it needs a variable that is not here.
+    """
+    values = {name: _spaced(draws[name]) for name in model.priors if name in draws and draws[name].size}
+    names = [
+        *values,
+        *(name for name, own in model.likelihoods.items() if values and row_effects(model, own)),
+    ]
+    values |= {name: value_of(data)[None] for name, data in model.observed.items()}
+    arrays = {name: np.full((2, PROBES, *model.variables[name].shape), np.nan) for name in names}
+    variables = [model.distributed[name] for name in names]
+    known = [variable for variable in variables if values.keys() >= set(parents(model, variable))]
+    inputs = {model.variables[name].node: value for name, value in values.items()}
+    for name, array in arrays.items():
+        array[0] = values[name]
+    # The user's own function may refuse these values, which must not cost the draws. `predict` then warns.
+    with contextlib.suppress(Exception):
+        for variable, logs in zip(known, log_densities(known, inputs)):
+            arrays[variable.name][1] = logs
+    return results.dataset(model, arrays, dict(zip(PROBE_DIMS, map(np.arange, (2, PROBES)))))
+
+
+def _spaced(draws: Array) -> Array:
+    chains, length = draws.shape[:2]
+    return np.asarray(draws[np.divmod(np.arange(PROBES) * chains * length // PROBES, length)], float)
+
+
+def log_densities(
+    variables: Iterable[Prior | Likelihood], inputs: Mapping[Node, Array], present: Array | None = None
+) -> list[Array]:
+    """The log-density of each variable's elements, (probe, ...), for broadcasting against its values.
+
+    An element has that of its event, or of its step in a series. Only the `present` elements of a vector count.
+    """
+    nodes = []
+    for variable in variables:
+        dist: Any = variable.dist
+        x = Tensor(variable.node)
+        if hasattr(dist, "term_by_step"):
+            term = dist.term_by_step(x)
+        elif present is not None and hasattr(dist, "term_with_gaps"):
+            term = dist.term_with_gaps(fn.where(present, x, np.nan))
+        else:
+            term = Tensor(variable.term) if isinstance(variable, Prior) else dist.term(x)
+        nodes.append((term.node, x.ndim - term.ndim))
+    arrays = evaluate([node for node, _ in nodes], inputs, batched=True)
+    return [array.reshape(*array.shape, *[1] * lacking) for array, (_, lacking) in zip(arrays, nodes)]
+
+
+def parameters(variable: Prior | Likelihood) -> list[Node]:
+    return [p.value.node for member in variable.dist.family() for p in member.parameters.values()]
+
+
+def parents(model: Model, variable: Prior | Likelihood) -> list[str]:
+    return [
+        name for name in model.depends_on([variable.term, *parameters(variable)]) if name != variable.name
+    ]
+
+
+def row_shape(likelihood: Likelihood) -> Shape:
+    """The axes along which its observations lie: events, the steps of a series, or the elements of a lone vector."""
+    dist = likelihood.dist
+    return likelihood.shape[: max(1, len(likelihood.shape) - dist.event_ndim + hasattr(dist, "term_by_step"))]
+
+
+def row_effects(model: Model, likelihood: Likelihood) -> list[str]:
+    """The priors with as many rows as a likelihood, on which it depends directly or through other priors."""
+    rows = row_shape(likelihood)
+    sized = [name for name, prior in model.priors.items() if rows and prior.shape[: len(rows)] == rows]
+    ancestors, pending = set[str](), parents(model, likelihood) if sized else []
+    while pending:
+        if (name := pending.pop()) in model.priors and name not in ancestors:
+            ancestors.add(name)
+            pending += parents(model, model.priors[name])
+    return [name for name in sized if name in ancestors]
