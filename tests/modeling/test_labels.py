@@ -71,7 +71,9 @@ def fit(labels):
 
 
 def predicted(model, idata):
-    return ppl.predict(model, idata, seed=1)["posterior_predictive"]["y"].values.ravel().round()
+    return (
+        ppl.predict(model, idata, reuse="effect", seed=1)["posterior_predictive"]["y"].values.ravel().round()
+    )
 
 
 @pytest.mark.parametrize("swap", [False, True])

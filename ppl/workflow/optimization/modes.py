@@ -53,6 +53,8 @@ class Mode:
     converged: bool = True
     """False if the continuous variables were still climbing, or had stalled on a slope."""
     restarts: tuple["Mode", ...] = field(default=(), repr=False)
+    model: Model | None = field(default=None, repr=False, compare=False)
+    """The model that was optimised, from which `predict` takes the labels and the inputs."""
 
 
 def optimize(
@@ -133,7 +135,7 @@ class Point:
                 values[name] = typed(outputs[name].copy(), self.model.variables[name].dtype)[()]
             else:
                 values[name] = self.model.fields[name].values[self.replica[name]]
-        return Mode(values, log_density, converged)
+        return Mode(values, log_density, converged, model=self.model)
 
 
 def _climb(target: Target) -> bool:

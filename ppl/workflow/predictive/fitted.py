@@ -1,7 +1,10 @@
 """A result's draws, lined up by label with a model that may hold other data."""
 
 import json
-from collections.abc import Iterable
+import re
+import unicodedata
+import warnings
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -12,7 +15,9 @@ from ppl.expressions.numpy_api.labels import ROUNDED, as_labels, canonical_label
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Likelihood, Prior, Variable
 from ppl.native.memory import Array
+from ppl.runner.inputs import PROBE_DIMS
 from ppl.workflow.predictive.forward import Extension
+from ppl.workflow.predictive.groups import groups_of
 
 if TYPE_CHECKING:
     import xarray
@@ -26,54 +31,88 @@ class Alignment(NamedTuple):
 
 
 class Fit:
-    """`fitted` names the model's latent variables that the run moved, whether or not it kept them."""
+    """`moved` names the latent variables of the run, kept or not, and `fitted` those that this model has too."""
 
-    def __init__(self, model: Model, idata: Any, verb: str) -> None:
-        self.model, self.idata, self.verb = model, idata, verb
-        self.posterior = dataset(idata, "posterior")
+    def __init__(self, model: Model, idata: Any, verb: str, chosen: Collection[str] = ()) -> None:
+        self.model, self.verb, self.groups = model, verb, groups_of(idata, model)
+        self.posterior = self.groups["posterior"]
+        self.data: Any = self.groups.get("fit_observed_data", self.groups.get("observed_data", {}))
+        """The data that were fitted."""
         # A result from elsewhere does not say what it left out, so nothing may be taken to be new.
         blocks = json.loads(self.posterior.attrs.get("samplers", "null")) or [{"variables": model.latents}]
-        moved = {name for block in blocks for name in block["variables"]}
-        self.fitted = [name for name in model.latents if name in moved or self.kept(name)]
-        if not self.fitted:
+        self.moved = dict.fromkeys(name for block in blocks for name in block["variables"])
+        self.fitted = [name for name in model.latents if name in self.moved or self.kept(name)]
+        self._alignments: dict[str, Alignment] = {}
+        if not self.fitted and not chosen:
             raise ValueError(
                 f"{verb} needs a fit of this model, but the result has none of its latent variables. "
                 f"It has: {', '.join(map(str, self.posterior.data_vars))}."
+                + " Pass the draws of a renamed variable with given=, or name a new one in redraw=."
+                * (verb == "predict")
             )
 
     def kept(self, name: str) -> bool:
-        return name in dataset(self.idata, "posterior", name)
+        return name in dataset(self.groups, "posterior", name)
 
-    def _stored(self, name: str) -> "xarray.DataArray":
+    def stored(self, name: str) -> "xarray.DataArray":
         if name in self.model.likelihoods:
-            return dataset(self.idata, "observed_data")[name]
+            return self.data[name]  # type: ignore[no-any-return]
         if not self.kept(name):
             raise ValueError(
                 f"{self.verb} needs {name!r}, which was fitted but is not in the result. Drawing it afresh "
-                "would ignore the data. Sample again with it in keep=."
+                f"would ignore the data. Sample again with it in keep=.{self._or_redraw(name)}"
             )
-        stored = dataset(self.idata, "posterior", name)[name]
+        stored = dataset(self.groups, "posterior", name)[name]
         for dim in {"chain", "draw"}.difference(stored.dims):
             raise ValueError(
                 f"{name!r} has no dimension {dim!r} in the result. Select with a list: {dim}=[0]."
             )
         return stored
 
-    def alignment(self, name: str) -> Alignment:
-        variable, stored = self.model.variables[name], self._stored(name)
-        dims = tuple(dim for dim in stored.dims if dim not in ("chain", "draw"))
+    def _or_redraw(self, name: str) -> str:
+        return f" If all of it is new, pass redraw={[name]}." * (self.verb == "predict")
+
+    def positions(self, name: str, stored: "xarray.DataArray") -> list[Array]:
+        """Where each label of each of a variable's axes is in an array of the result, or -1."""
+        variable = self.model.variables[name]
+        dims = tuple(dim for dim in stored.dims if dim not in ("chain", "draw", *PROBE_DIMS))
         if set(dims) != set(variable.dims):
-            raise ValueError(f"{name!r} was fitted with the dimensions {dims}, but now has {variable.dims}.")
-        positions = [self._positions(variable, dim, stored) for dim in variable.dims]
-        if all((found >= 0).all() for found in positions):
-            return Alignment(positions, None)
-        return Alignment(positions, self._extension(variable, positions, stored))
+            raise ValueError(
+                f"{name!r} was fitted with the dimensions {dims}, but now has {variable.dims}.{self._or_redraw(name)}"
+            )
+        return [self._positions(variable, dim, stored) for dim in variable.dims]
+
+    def alignment(self, name: str) -> Alignment:
+        if name not in self._alignments:
+            stored = self.stored(name)
+            positions = self.positions(name, stored)
+            whole = all((found >= 0).all() for found in positions)
+            extension = None if whole else self._extension(self.model.variables[name], positions, stored)
+            self._alignments[name] = Alignment(positions, extension)
+        return self._alignments[name]
+
+    def is_whole(self, name: str) -> bool:
+        """Whether the result has draws of all of a variable's elements."""
+        try:
+            return not self.alignment(name).extension
+        except ValueError:
+            return False
 
     def continues(self, variable: Variable) -> bool:
         """Whether a likelihood is a series with steps that the fitted data did not have."""
-        if (time := _time(variable)) is None or "observed_data" not in self.idata:
+        if (time := _time(variable)) is None:
             return False
-        if (stored := dataset(self.idata, "observed_data").get(variable.name)) is None:
+        if (
+            not self.data
+            and variable.name not in self.model.observed
+            and any(self.model.dimensions.axes([time]))
+        ):
+            warnings.warn(
+                f"The result has no observed_data, so {variable.name!r} is drawn from its start and does not continue "
+                f"the fitted series. For a forecast pass the whole result; otherwise, redraw={[variable.name]}.",
+                stacklevel=4,
+            )
+        if (stored := self.data.get(variable.name)) is None:
             return False
         if time in stored.dims and time in self.model.dimensions.labels:
             return bool((self._positions(variable, time, stored) < 0).any())
@@ -88,7 +127,7 @@ class Fit:
                 raise ValueError(
                     f"{variable.name!r} was fitted with length {len(old)} along {dim!r}, but now has {size}, and "
                     "without labels there is no telling which elements are the same. Declare "
-                    "dims={name: labels} in both models."
+                    f"dims={{name: labels}} in both models.{self._or_redraw(variable.name)}"
                 )
             return np.where(np.arange(size) < len(old), np.arange(size), -1)
         found = find_labels(old, labels)
@@ -135,7 +174,7 @@ class Fit:
 
         New elements hold a copy of some old one. Observed data have a first axis of length 1.
         """
-        stored = {name: self._stored(name) for name in names}
+        stored = {name: self.stored(name) for name in names}
         leading = {dim: np.atleast_1d(self.posterior[dim].values) for dim in ("chain", "draw")}
         for name in (
             name for name, array in stored.items() if "draw" in array.dims and name not in self.posterior
@@ -181,6 +220,11 @@ def _time(variable: Variable) -> str | None:
     return None if axis is None else variable.dims[axis]
 
 
+def _folded(label: str) -> str:
+    """Text without its case, spaces, underscores and accents."""
+    return re.sub(r"[\s_\u0300-\u036f]", "", unicodedata.normalize("NFKD", label).casefold())
+
+
 def _require_really_new(dim: str, old: Array, labels: Array, new: Array) -> None:
     """Refuse unmatched labels that may be fitted ones in another form: they would be drawn from the prior."""
     was, now = ({label.kind for label in canonical_labels(side)} for side in (old, labels))
@@ -189,6 +233,13 @@ def _require_really_new(dim: str, old: Array, labels: Array, new: Array) -> None
             f"Dimension {dim!r} was fitted with {' and '.join(sorted(was))} as labels, such as {old[0]}, but now "
             f"has {' and '.join(sorted(now))}, such as {new[0]}. Use the same kind in both models."
         )
+    if old.dtype.kind == new.dtype.kind == "U":
+        absent = {_folded(label): label for label in old[find_labels(labels, old) < 0].tolist()}
+        for label in (label for label in new.tolist() if _folded(label) in absent):
+            raise ValueError(
+                f"Label {label!r} of dimension {dim!r} differs from the fitted {absent[_folded(label)]!r} only in "
+                "case, spacing or accents. Spell it as in the fit. If it is another group, list the fitted label too."
+            )
     if {old.dtype.kind, new.dtype.kind} in ({"f"}, {"f", "i"}):
         ordered = np.sort(old)
         near = ordered.take(np.searchsorted(ordered, new) - np.array([[1], [0]]), mode="clip")

@@ -31,6 +31,7 @@ class Forward:
     """A plan to draw `wanted`, and whatever that needs, short of the `known` variables.
 
     `drawn` is what it will draw or compute, and `needed` the known and extended variables that it will read.
+    The variables in `at_data` may be drawn too, but their children read their data.
     """
 
     def __init__(
@@ -40,7 +41,9 @@ class Forward:
         wanted: Iterable[str],
         known: Collection[str],
         extended: Mapping[str, Extension] | None = None,
+        at_data: Collection[str] = (),
     ) -> None:
+        self.at_data = at_data
         self.model, self.verb, self.known, self.extended = model, verb, set(known), extended or {}
         self._expressions: dict[str, list[Node]] = {}  # The value, then whether it is valid if it is random.
         self._parents: dict[str, set[str]] = {}
@@ -64,12 +67,16 @@ class Forward:
             group = self._group(variable.name)
             nodes = [self.model.energies[name].term for name in group.energies]
             unknown = set(group.fields) - self.known
-            return set(self.model.depends_on(nodes)) - unknown
+            return set(self.model.depends_on(nodes)) - unknown - set(self.at_data)
         try:
-            written = self._random(variable) if isinstance(variable, Prior | Likelihood) else [variable.node]
+            if isinstance(variable, Prior | Likelihood):
+                written = with_data(self.model, self._random(variable), self.at_data)
+            else:
+                written = [computed(self.model, variable.name, self.at_data)]
         except ValueError as error:
-            fix = " Or fix it with given=." * (self.verb == "simulate")
-            raise ValueError(f"{self.verb} cannot draw {variable.name!r}. {error}{fix}") from None
+            raise ValueError(
+                f"{self.verb} cannot draw {variable.name!r}. {error} Or fix it with given=."
+            ) from None
         self._expressions[variable.name] = written
         return self.model.variables.keys() & self.model.depends_on(written)
 
@@ -83,13 +90,13 @@ class Forward:
                 past = (..., slice(extension.steps), *[slice(None)] * (-1 - dist.time_axis))
                 old = dist.continued(rng, old[past], variable.shape)
             value = fn.where(extension.new, value, old)
-        if isinstance(variable, Likelihood) and variable.missing is not None and self.verb == "predict":
-            # A gap is filled given the data that it depends on, and not given their replicates.
-            # Inside a series or a vector it follows the elements that are present, and they stay as they are.
-            inside = hasattr(dist, "term_with_gaps")
-            filled = dist.imputed(rng, as_tensor(variable.data)) if inside else value
-            events = variable.missing.any(tuple(range(-dist.event_ndim, 0)), keepdims=True)
-            value = fn.where(events, Tensor(self.model.bind([filled.node])[0]), value)
+        gaps = (
+            variable.missing if isinstance(variable, Likelihood) and variable.name in self.at_data else None
+        )
+        if gaps is not None and hasattr(dist, "term_with_gaps"):
+            # A gap inside a series or a vector follows the elements that are present, and they stay as they are.
+            events = gaps.any(tuple(range(-dist.event_ndim, 0)), keepdims=True)
+            value = fn.where(events, dist.imputed(rng, as_tensor(self.model.observed[variable.name])), value)
         conditions = [condition.all() for condition in (*dist.conditions(), value == value)]
         return [value.node, functools.reduce(Tensor.__and__, conditions).node]
 
@@ -158,6 +165,16 @@ class Forward:
         raise ValueError(
             f"{self.verb} cannot draw field {fields[0]!r}: its energy uses a variable that depends on it in turn."
         )
+
+
+def with_data(model: Model, nodes: Sequence[Node], names: Iterable[str]) -> list[Node]:
+    """Expressions with the data of these variables in their place."""
+    return substitute(nodes, {model.variables[name].node: model.observed[name] for name in names})
+
+
+def computed(model: Model, name: str, at_data: Collection[str]) -> Node:
+    """A derived quantity or an energy. That of an observed field is of its replicate, to check the fit by."""
+    return with_data(model, [model.variables[name].node], model.likelihoods.keys() & at_data)[0]
 
 
 def _known_part(variable: Variable) -> Node:

@@ -1,25 +1,28 @@
 """`simulate`, `predict` and `log_likelihood`: what a model says of data, before a fit and after it."""
 
 import math
-from collections.abc import Collection, Mapping
+import warnings
+from collections.abc import Collection, Iterable, Mapping
 from types import UnionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl.diagnostics.results import dataset
 from ppl.expressions.graph import movement, ops
-from ppl.expressions.graph.data import first
+from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.node import Node, const, evaluate
-from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.expressions.numpy_api.tensor import as_tensor
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Derived, Energy, Likelihood, Prior, RandomVariable
+from ppl.modeling.variables import Derived, Energy, Field, Likelihood, RandomVariable, Variable
 from ppl.native.memory import Array
 from ppl.runner import results
+from ppl.runner.inputs import data_groups
 from ppl.runner.job import checked_count, checked_seed, require_model
 from ppl.workflow.predictive.batches import over_draws
 from ppl.workflow.predictive.fitted import Fit
-from ppl.workflow.predictive.forward import Forward
+from ppl.workflow.predictive.forward import Forward, computed
+from ppl.workflow.predictive.groups import by_chain, joined, present_rows
+from ppl.workflow.predictive.reuse import downstream, require_not_renamed, require_unchanged
 
 COMPUTED = Derived | Energy
 
@@ -36,14 +39,7 @@ def simulate(
     draws = checked_count(draws, "draws")
     fixed = model.given({} if given is None else given, "given", _instances_of(model, RandomVariable))
     for name, value in fixed.items():
-        variable = variables[name]
-        if (
-            isinstance(variable, Prior | Likelihood)
-            and (bad := variable.dist.support.violations(value)).any()
-        ):
-            raise ValueError(
-                f"given gives {name!r} the value {first(bad, value)}, but it must be {variable.dist.support}."
-            )
+        _require_in_support(variables[name], value)
     names = _instances_of(model, RandomVariable | COMPUTED)
     values = {name: value[None] for name, value in fixed.items()}
     arrays = Forward(model, "simulate", names, fixed).run(values, draws, root)
@@ -57,61 +53,123 @@ def simulate(
         group: _group(model, {n: arrays[n] for n in names if (n in predictive) == wanted}, leading, attrs)
         for group, wanted in (("prior", False), ("prior_predictive", True))
     }
-    return results.inference_data(groups | {"observed_data": results.observed_data(model)}, attrs)
+    return results.inference_data(groups | data_groups(model), attrs)
 
 
-def predict(model: Model, idata: Any, *, seed: int | None = None) -> Any:
+def predict(
+    model: Model,
+    idata: Any,
+    *,
+    given: Mapping[str, Any] | None = None,
+    redraw: Iterable[str] = (),
+    reuse: Iterable[str] = (),
+    seed: int | None = None,
+) -> Any:
     """The groups of `idata`, and `posterior_predictive`: new data for each draw, from a model that may differ.
 
-    That group also has any latent variable that is new or has new labels, and any derived quantity that the
-    posterior does not already hold. A fitted value is never drawn again.
+    That group also has each latent variable that was set, drawn or extended, and each derived quantity that the
+    posterior does not already hold. A fitted variable whose inputs have changed is an error unless it is named below.
+
+    Args:
+        model: It may have other data, other labels and more variables than the one that was fitted.
+        idata: A result, a Dataset of posterior draws, the output of `az.extract`, or a `Mode`.
+        given: Sets variables, to one value or to one for each draw. All that is downstream is drawn again.
+        redraw: Other variables to draw again, with all that is downstream. Children of a likelihood that is named
+            here read its replicates and not its data.
+        reuse: Variables to hold at their fitted values, or their data, although their inputs have changed.
+        seed: Decides the draws.
     """
-    fit, root, variables = (
-        Fit(require_model(model, "predict"), idata, "predict"),
-        np.random.SeedSequence(checked_seed(seed)),
-        model.variables,
-    )
-    aligned = [*filter(fit.kept, fit.fitted), *(n for n in _observable(model) if fit.continues(variables[n]))]
-    extended = {name: found for name in aligned if (found := fit.alignment(name).extension)}
-    known = {name for name in fit.fitted if name not in extended}
-    wanted = [name for name in _instances_of(model, RandomVariable) if name not in known]
-    _require_unrelated(model, fit.fitted)
-    needed = Forward(model, "predict", wanted, known, extended).needed
-    at_hand = {*wanted, *needed, *fit.posterior.data_vars}
-    wanted += [
-        n for n in _instances_of(model, COMPUTED) if _uses(model, n) <= at_hand and _is_new(fit, n, known)
-    ]
+    variables, root = require_model(model, "predict").variables, np.random.SeedSequence(checked_seed(seed))
+    random, given = _instances_of(model, RandomVariable), {} if given is None else given
+    if not isinstance(given, Mapping):
+        raise TypeError(f"given must be a dict from names to values, not {type(given).__name__}.")
+    fixed, redraw, reuse = _chosen(model, given=given, redraw=redraw, reuse=reuse)
+    fit = Fit(model, idata, "predict", [*fixed, *redraw])
+    _require_reusable(fit, reuse)
+    replaced = downstream(model, [*fixed, *redraw], reuse)
+    require_not_renamed(fit, replaced)
+    held = [name for name in fit.fitted if name not in replaced]
+    series = [n for n in _observable(model) if n not in (*fixed, *redraw) and fit.continues(variables[n])]
+    extended = {n: found for n in (*filter(fit.kept, held), *series) if (found := fit.alignment(n).extension)}
+    require_unchanged(fit, [name for name in held if name not in reuse], replaced)
+
+    unchanged, at_data = set(held) - extended.keys(), model.observed.keys() - replaced
+    known = unchanged.union(fixed)
+    wanted = [name for name in random if name not in known]
+    at_hand = {*wanted, *fixed, *Forward(model, "predict", wanted, known, extended, at_data).needed}
+    at_hand.update(fit.posterior.data_vars)
+    for name in _instances_of(model, COMPUTED):
+        node = computed(model, name, at_data)
+        if at_hand.issuperset(model.depends_on([node])) and _is_new(fit, name, node, unchanged):
+            wanted.append(name)
     if not wanted:
         raise ValueError(
             "predict has nothing to draw: the model has no likelihood, and nothing in it is new."
         )
-    forward = Forward(model, "predict", wanted, known, extended)
-    leading, values = fit.values(forward.needed)
-    arrays = forward.run(values, _count(leading), root)
-    return _with_group(
-        idata, "posterior_predictive", _group(model, arrays, leading, {"seed": str(root.entropy)})
+    forward = Forward(model, "predict", wanted, known, extended, at_data)
+    leading, values = fit.values(name for name in forward.needed if name not in fixed)
+    count, set_values = (
+        _count(leading),
+        {name: _per_draw(model, name, given[name], leading) for name in fixed},
     )
+    arrays = forward.run(values | set_values, count, root)
+    arrays |= {n: x.astype(variables[n].dtype).repeat(count // len(x), 0) for n, x in set_values.items()}
+    group = _group(model, arrays, leading, {"seed": str(root.entropy)})
+    return _result(fit, idata, {"posterior_predictive": group})
 
 
-def _require_unrelated(model: Model, fitted: Collection[str]) -> None:
-    """A latent variable that the fit never saw follows its prior only if no fitted one depends on it."""
-    unseen = set(model.latents).difference(fitted)
-    users = {name: [model.priors[name].term] for name in fitted if name in model.priors} if unseen else {}
-    for group in model.normalisers if unseen else ():
-        users |= {
-            field: [model.terms[name] for name in group.energies] for field in group.fields if field in fitted
-        }
-    for user, terms in users.items():
-        for name in unseen.intersection(model.depends_on(terms)):
-            raise ValueError(
-                f"{name!r} was not in the fit, but the fitted {user!r} depends on it. Fit this model."
-            )
+def _chosen(model: Model, **arguments: Iterable[str]) -> list[list[str]]:
+    """The random variables that each argument names. No two may name the same one."""
+    random, taken = _instances_of(model, RandomVariable), dict[str, str]()
+    for argument, names in arguments.items():
+        if not isinstance(names, Iterable):
+            raise TypeError(f"{argument} must be a list of names, not {names!r}.")
+        for name in [names] if isinstance(names, str) else names:
+            if taken.setdefault(model.lookup(name, random, argument).name, argument) != argument:
+                raise ValueError(f"{name!r} is in both {taken[name]} and {argument}. Choose one.")
+    return [[name for name in taken if taken[name] == argument] for argument in arguments]
 
 
-def _is_new(fit: Fit, name: str, known: Collection[str]) -> bool:
+def _require_reusable(fit: Fit, reuse: Iterable[str]) -> None:
+    for name in (name for name in reuse if name not in fit.fitted and name not in fit.model.observed):
+        raise ValueError(f"reuse names {name!r}, which was not fitted and has no data.")
+
+
+def _require_in_support(variable: Variable, value: Array) -> None:
+    support = variable.support if isinstance(variable, Field) else variable.dist.support  # type: ignore[attr-defined]
+    if (bad := support.violations(value) | ~np.isfinite(value)).any():
+        raise ValueError(
+            f"given gives {variable.name!r} the value {first(bad, value)}, but it must be {support}."
+        )
+
+
+def _per_draw(model: Model, name: str, value: Any, leading: Mapping[str, Array]) -> Array:
+    """A given value on a first axis of length 1, or one for each draw."""
+    variable, sizes = model.variables[name], tuple(map(len, leading.values()))
+    if {"sample", "draw"}.intersection(getattr(value, "dims", ())):
+        value = value.unstack() if sizes[0] > 1 else by_chain(value)
+        value = value.transpose(*leading, ..., missing_dims="ignore")
+        model.given({name: value.isel(dict.fromkeys(leading, 0), missing_dims="ignore")}, "given", [name])
+        if value.sizes["draw"] > sizes[1]:  # Other variables were thinned further.
+            value = value.sel(draw=leading["draw"])
+    elif np.shape(value) in ((), variable.shape):
+        value = model.given({name: value}, "given", [name])[name]
+        _require_in_support(variable, value)
+        return np.asarray(value[None], float)
+    array = as_array(value, f"value of {name!r} in given")
+    if array.shape not in ((*sizes, *variable.shape), (_count(leading), *variable.shape)):
+        raise ValueError(
+            f"given gives {name!r} shape {array.shape}. One value has shape {variable.shape}, and one for each "
+            f"draw has {(*sizes, *variable.shape)}."
+        )
+    _require_in_support(variable, array)
+    return array.reshape(-1, *variable.shape).astype(float)
+
+
+def _is_new(fit: Fit, name: str, node: Node, unchanged: Collection[str]) -> bool:
     """Whether a derived quantity differs from the one in the posterior, as a mean does at new inputs."""
-    variables, uses = fit.model.variables, _uses(fit.model, name)
-    if not all(used in known for used in uses):
+    variables, uses = fit.model.variables, fit.model.depends_on([node])
+    if not all(used in unchanged for used in uses):
         return True
     if name in fit.model.energies:
         return False
@@ -124,52 +182,81 @@ def _is_new(fit: Fit, name: str, known: Collection[str]) -> bool:
     ends = {variables[used].node: array[[0, -1]].astype(float) for used, array in values.items()}
     places = (fit.posterior["draw"].values == leading["draw"][[0, -1], None]).argmax(1)  # Labels may repeat.
     stored = fit.posterior[name].values[[0, -1], places]
-    return not np.allclose(evaluate([variables[name].node], ends, batched=True)[0], stored, 1e-9, 0, True)
+    return not np.allclose(evaluate([node], ends, batched=True)[0], stored, 1e-9, 0, True)
 
 
-def log_likelihood(model: Model, idata: Any) -> Any:
-    """The groups of `idata`, and `log_likelihood`: each observation's log-density at each draw.
+def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> Any:
+    """The groups of `idata`, with `log_likelihood` and `log_prior`: each event's log-density at each draw.
 
-    Missing observations are left out. So is an observed field, whose density has an unknown constant.
+    Missing observations are left out. So is an observed field, whose density has an unknown constant. `idata` and
+    `reuse` are as for `predict`.
     """
     require_model(model, "log_likelihood").require_data("log_likelihood")
-    names = list(model.likelihoods)
-    if not names:
+    if not model.likelihoods:
         raise ValueError(
             "log_likelihood needs a ppl.likelihood. A factor has no observations, and an observed field's "
             "density has a constant Z that is not known."
         )
-    fit = Fit(model, idata, "log_likelihood")
-    nodes, dims, coords = zip(*(_pointwise(model, model.likelihoods[name]) for name in names))
-    needed = model.depends_on(nodes)
+    fit, (reuse,) = Fit(model, idata, "log_likelihood"), _chosen(model, reuse=reuse)
+    _require_reusable(fit, reuse)
+    scores = {name: _pointwise(model, variable) for name, variable in model.likelihoods.items()}
+    needed = model.depends_on(score.node for score in scores.values())
     for name in needed:
         if name not in fit.fitted or fit.alignment(name).extension:
             raise ValueError(
                 f"log_likelihood needs {name!r}, which is new or has new labels, so the fit has no draws of it. "
                 "Fit a model that includes it, or leave out the observations that use it."
             )
-    leading, values = fit.values(needed)
+    whole = [name for name in fit.fitted if fit.is_whole(name)]
+    require_unchanged(fit, [name for name in whole if name not in reuse])
+    if model.factors:
+        warnings.warn(
+            f"Factors are in neither log_likelihood nor log_prior: {', '.join(map(repr, model.factors))}. Rows whose "
+            "likelihood is written as a factor are not scored, so az.loo and az.compare would leave them out. "
+            "Declare such rows with ppl.likelihood; ppl.Censored takes censored ones.",
+            stacklevel=2,
+        )
+    drawn = {*needed, *(name for name in whole if name in fit.posterior)}
+    priors = {
+        name: _Score(_or_impossible(model.terms[name]), prior.dims[: len(prior.term.shape)], {})
+        for name, prior in model.priors.items()
+        if drawn.issuperset([name, *model.depends_on([model.terms[name]])])
+    }
+    nodes = [score.node for score in (scores | priors).values()]
+    leading, values = fit.values(model.depends_on(nodes))
     inputs = {model.variables[name].node: value for name, value in values.items()}
-    arrays = over_draws(nodes, inputs, _count(leading), np.random.SeedSequence(0))
-    group = _group(model, dict(zip(names, arrays)), leading, {}, dict(zip(names, dims)))
-    return _with_group(
-        idata, "log_likelihood", group.assign_coords({k: v for c in coords for k, v in c.items()})
-    )
+    arrays = dict(zip(scores | priors, over_draws(nodes, inputs, _count(leading), np.random.SeedSequence(0))))
+    groups = {}
+    for group, own in (("log_likelihood", scores), ("log_prior", priors)):
+        found = _group(model, {n: arrays[n] for n in own}, leading, {}, {n: own[n].dims for n in own})
+        groups[group] = found.assign_coords({k: v for score in own.values() for k, v in score.coords.items()})
+    return _result(fit, idata, groups)
 
 
-def _pointwise(model: Model, variable: Likelihood) -> tuple[Node, tuple[str, ...], dict[str, Array]]:
-    """The log-density of each observation that is present, its dimensions, and the labels of a new one."""
+class _Score(NamedTuple):
+    """Log-densities, their dimensions, and the labels of one that the model does not have."""
+
+    node: Node
+    dims: tuple[str, ...]
+    coords: dict[str, Array]
+
+
+def _pointwise(model: Model, variable: Likelihood) -> _Score:
+    """The log-density of each observation that is present."""
     dist: Any = variable.dist
-    term = model.terms[variable.name]
-    if hasattr(dist, "term_by_step") and variable.missing is None and variable.data is not None:
-        term = model.bind([dist.term_by_step(Tensor(variable.data)).node])[0]
-    term, dims = ops.where(ops.equal(term, term), term, -np.inf), variable.dims[: len(term.shape)]
-    if variable.missing is None:
-        return term, dims, {}
-    rows = np.flatnonzero(~variable.missing.reshape(term.size, -1).all(1))
-    labels = model.dimensions.labels.get(dims[0]) if len(dims) == 1 else None
-    dim = f"{variable.name}_observed"  # Of its own, since other variables may use the whole dimension.
-    return movement.take(term, const(rows)), (dim,), {dim: rows if labels is None else labels[rows]}
+    term, gaps = model.terms[variable.name], variable.missing is not None
+    if hasattr(dist, "term_by_step"):
+        term = model.bind([dist.term_by_step(as_tensor(variable.data), gaps).node])[0]
+    term = _or_impossible(term)
+    if not gaps:
+        return _Score(term, variable.dims[: len(term.shape)], {})
+    _, rows, coords = present_rows(model, variable)
+    return _Score(movement.take(term, const(rows)), tuple(coords), coords)
+
+
+def _or_impossible(term: Node) -> Node:
+    """A log-density with -inf for NaN, as samplers read it."""
+    return ops.where(ops.equal(term, term), term, -np.inf)
 
 
 def _instances_of(model: Model, classes: UnionType) -> list[str]:
@@ -201,6 +288,5 @@ def _group(
     return results.dataset(model, shaped, leading, attrs, dims)
 
 
-def _with_group(idata: Any, name: str, group: Any) -> Any:
-    groups = {own: dataset(idata, own) for own in idata}
-    return results.inference_data(groups | {name: group}, getattr(idata, "attrs", {}))
+def _result(fit: Fit, idata: Any, added: dict[str, Any]) -> Any:
+    return results.inference_data(joined(fit.groups, fit.model, added), getattr(idata, "attrs", {}))

@@ -182,6 +182,7 @@ def test_a_new_latent_variable_is_drawn_unless_a_fitted_one_depends_on_it(fit):
     @ppl.model
     def model(upstream):
         extra = ppl.prior("extra", ppl.Normal(3, 2))
+        ppl.prior("sigma", ppl.Gamma(3, 2))
         ppl.likelihood(
             "y", ppl.Normal(ppl.prior("a", ppl.Normal(extra if upstream else 0, 10)) + extra, 1), None
         )
@@ -212,7 +213,7 @@ def test_missing_observations_are_imputed_and_not_scored(fit):
     assert np.allclose(scored["log_likelihood"]["y"], np.delete(whole, 4, -1))
     assert "".join(scored["log_likelihood"]["y_observed"].values) == "abcdfghijkl"
     assert az.loo(scored).n_data_points == 11
-    assert near(scored["posterior_predictive"]["y"][..., 4] - X[4] * fit["posterior"]["a"], 0)
+    assert near(scored["predictions"]["y"][..., 4] - X[4] * fit["posterior"]["a"], 0)
 
 
 ELSEWHERE = """
@@ -223,7 +224,7 @@ def groups(labels, rows, y=None):
     effect = ppl.prior("effect", ppl.Normal(mu, 2), dims={"group": labels})
     ppl.likelihood("y", ppl.Normal(effect.sel(group=rows), 0.5), y)
 loaded = ppl.log_likelihood(groups(["q"], ["q"], [3.0]), az.from_netcdf(sys.argv[1]))
-ppl.predict(groups(["s", "q"], ["q", "s"]), loaded, seed=5).to_netcdf(sys.argv[2])
+ppl.predict(groups(["s", "q"], ["q"], [3.0]), loaded, seed=5).to_netcdf(sys.argv[2])
 """
 
 
@@ -234,7 +235,7 @@ def test_a_saved_result_serves_another_process(tmp_path):
     paths = [str(tmp_path / name) for name in ("fit.nc", "predicted.nc")]
     fitted.to_netcdf(paths[0])
     subprocess.run([sys.executable, "-c", ELSEWHERE, *paths], check=True, timeout=200)
-    there, here = az.from_netcdf(paths[1]), ppl.predict(groups(["s", "q"], ["q", "s"]), fitted, seed=5)
+    there, here = az.from_netcdf(paths[1]), ppl.predict(groups(["s", "q"], ["q"]), fitted, seed=5)
     assert np.array_equal(there["posterior_predictive"]["y"], here["posterior_predictive"]["y"])
     expected = stats.norm(fitted["posterior"]["effect"][..., 1:], 0.5).logpdf(3)
     assert np.allclose(there["log_likelihood"]["y"], expected)
@@ -275,7 +276,7 @@ def test_a_gap_is_imputed_given_the_data_that_it_depends_on():
 
     group = ppl.predict(model(), result(a=((), 2.0)), seed=1)["posterior_predictive"]
     assert near((group["y"][..., 1] - 10) ** 2, 0.25)
-    assert near((group["y"][..., 0] - 2 * group["x"].values[..., 0]) ** 2, 0.25)
+    assert near((group["y"][..., 0] - 2) ** 2, 0.25)
 
 
 @ppl.model
