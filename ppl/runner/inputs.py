@@ -13,7 +13,7 @@ import numpy as np
 
 from ppl.expressions.graph.node import Node, Shape, evaluate, value_of
 from ppl.expressions.numpy_api import functions as fn
-from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.modeling.dimensions import RESERVED
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Likelihood, Prior
@@ -24,6 +24,8 @@ DENSITIES = "fit_densities"
 PROBE_DIMS = ("fit_quantity", "fit_probe")
 PROBES = 4
 """How many draws are stored. At a single one, a switch that is off could hide an input."""
+MOST_SITES = 2**14
+"""Larger fields are not recorded: it would take 64 bytes a site, where a draw takes one."""
 
 
 def input_groups(model: Model, draws: Mapping[str, Array]) -> dict[str, Any]:
@@ -63,26 +65,23 @@ def _dims(model: Model, name: str, array: Array) -> list[str]:
 
 
 def _densities(model: Model, draws: Mapping[str, Array]) -> Any:
-    """(value or log-density, probe, ...) of each kept prior, and of each likelihood with an effect for each row.
+    """(value or log-density, probe, ...) of each kept latent variable, and each likelihood that has `row_effects`.
 
     The log-density is NaN if it needs a variable that is not here.
     """
-    values = {name: _spaced(draws[name]) for name in model.priors if name in draws and draws[name].size}
-    names = [
-        *values,
-        *(name for name, own in model.likelihoods.items() if values and row_effects(model, own)),
-    ]
+    small = [n for n in model.latents if n in model.priors or model.fields[n].node.size <= MOST_SITES]
+    values = {name: _spaced(draws[name]) for name in small if name in draws and draws[name].size}
+    names = [*values, *(n for n, own in model.likelihoods.items() if values.keys() & row_effects(model, own))]
     values |= {name: value_of(data)[None] for name, data in model.observed.items()}
     arrays = {name: np.full((2, PROBES, *model.variables[name].shape), np.nan) for name in names}
-    variables = [model.distributed[name] for name in names]
-    known = [variable for variable in variables if values.keys() >= set(parents(model, variable))]
+    known = [name for name in names if values.keys() >= set(parents(model, name))]
     inputs = {model.variables[name].node: value for name, value in values.items()}
     for name, array in arrays.items():
         array[0] = values[name]
     # The user's own function may refuse these values, which must not cost the draws. `predict` then warns.
     with contextlib.suppress(Exception):
-        for variable, logs in zip(known, log_densities(known, inputs)):
-            arrays[variable.name][1] = logs
+        for name, logs in zip(known, log_densities(model, known, inputs)):
+            arrays[name][1] = logs
     return results.dataset(model, arrays, dict(zip(PROBE_DIMS, map(np.arange, (2, PROBES)))))
 
 
@@ -92,17 +91,20 @@ def _spaced(draws: Array) -> Array:
 
 
 def log_densities(
-    variables: Iterable[Prior | Likelihood], inputs: Mapping[Node, Array], present: Array | None = None
+    model: Model, names: Iterable[str], inputs: Mapping[Node, Array], present: Array | None = None
 ) -> list[Array]:
     """The log-density of each variable's elements, (probe, ...), for broadcasting against its values.
 
-    An element has that of its event, or of its step in a series. Only the `present` elements of a vector count.
+    An element has that of its event, of its step in a series, or of its whole field but for the constant Z.
+    Only the `present` elements of a vector count.
     """
     nodes = []
-    for variable in variables:
-        dist: Any = variable.dist
+    for variable in (model.variables[name] for name in names):
+        dist: Any = getattr(variable, "dist", None)
         x = Tensor(variable.node)
-        if hasattr(dist, "term_by_step"):
+        if dist is None:
+            term = sum(map(Tensor, _energy_terms(model, variable.name)), as_tensor(0.0))
+        elif hasattr(dist, "term_by_step"):
             term = dist.term_by_step(x)
         elif present is not None and hasattr(dist, "term_with_gaps"):
             term = dist.term_with_gaps(fn.where(present, x, np.nan))
@@ -117,10 +119,16 @@ def parameters(variable: Prior | Likelihood) -> list[Node]:
     return [p.value.node for member in variable.dist.family() for p in member.parameters.values()]
 
 
-def parents(model: Model, variable: Prior | Likelihood) -> list[str]:
-    return [
-        name for name in model.depends_on([variable.term, *parameters(variable)]) if name != variable.name
-    ]
+def _energy_terms(model: Model, field: str) -> list[Node]:
+    groups = (group for group in model.normalisers if field in group.fields)
+    return [model.energies[name].term for group in groups for name in group.energies]
+
+
+def parents(model: Model, name: str) -> list[str]:
+    """The other random variables in a variable's law. For a field, those in the energies of its group."""
+    own = model.distributed.get(name)
+    nodes = _energy_terms(model, name) if own is None else [own.term, *parameters(own)]
+    return [other for other in model.depends_on(nodes) if other != name]
 
 
 def row_shape(likelihood: Likelihood) -> Shape:
@@ -130,12 +138,12 @@ def row_shape(likelihood: Likelihood) -> Shape:
 
 
 def row_effects(model: Model, likelihood: Likelihood) -> list[str]:
-    """The priors with as many rows as a likelihood, on which it depends directly or through other priors."""
+    """The latent variables with as many rows as a likelihood, on which it depends directly or through others."""
     rows = row_shape(likelihood)
-    sized = [name for name, prior in model.priors.items() if rows and prior.shape[: len(rows)] == rows]
-    ancestors, pending = set[str](), parents(model, likelihood) if sized else []
+    sized = [name for name in model.latents if rows and model.variables[name].shape[: len(rows)] == rows]
+    ancestors, pending = set[str](), parents(model, likelihood.name) if sized else []
     while pending:
-        if (name := pending.pop()) in model.priors and name not in ancestors:
+        if (name := pending.pop()) not in ancestors and name not in model.likelihoods:
             ancestors.add(name)
-            pending += parents(model, model.priors[name])
+            pending += parents(model, name)
     return [name for name in sized if name in ancestors]

@@ -98,6 +98,11 @@ class Fit:
         except ValueError:
             return False
 
+    def lists_all(self, name: str) -> bool:
+        """Whether the model has as many elements of a variable as were fitted."""
+        variable, sizes = self.model.variables[name], self.stored(name).sizes
+        return variable.shape == tuple(sizes[dim] for dim in variable.dims)
+
     def continues(self, variable: Variable) -> bool:
         """Whether a likelihood is a series with steps that the fitted data did not have."""
         if (time := _time(variable)) is None:

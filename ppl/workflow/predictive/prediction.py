@@ -216,7 +216,9 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
             "Declare such rows with ppl.likelihood; ppl.Censored takes censored ones.",
             stacklevel=2,
         )
-    drawn = {*needed, *(name for name in whole if name in fit.posterior)}
+    # The prior of only some fitted elements is not the fit's, and those that were thinned further lack some draws.
+    at_hand = [name for name in whole if name in needed or name in fit.posterior]
+    drawn = {name for name in at_hand if fit.lists_all(name)}
     priors = {
         name: _Score(_or_impossible(model.terms[name]), prior.dims[: len(prior.term.shape)], {})
         for name, prior in model.priors.items()

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from ppl.expressions.graph.movement import Indexed, Read
+from ppl.expressions.graph.movement import Indexed, Matrix, Read, Strided
 from ppl.expressions.graph.node import Const, Node, dependents, value_of, walk
 from ppl.expressions.graph.ops import Elementwise
 from ppl.expressions.graph.routines import CumulativeSum
 from ppl.expressions.loops.recurrence import Scan
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Likelihood, Prior, RandomVariable
+from ppl.modeling.variables import Likelihood, Prior, RandomVariable, Variable
 from ppl.native.memory import Array
 from ppl.runner.inputs import DENSITIES, log_densities, parameters, parents, row_effects, row_shape
 from ppl.workflow.predictive.fitted import Fit
@@ -21,18 +21,10 @@ RELATIVE, ABSOLUTE = 1e-6, 1e-4
 """How far a log-density may move by rounding, as when data pass through single precision."""
 
 
-def parents_of(model: Model, name: str) -> list[str]:
-    """The random variables in a variable's law. For a field, those in the energies of its group."""
-    if name in model.distributed:
-        return parents(model, model.distributed[name])
-    terms = [model.energies[e].term for g in model.normalisers if name in g.fields for e in g.energies]
-    return [other for other in model.depends_on(terms) if other != name]
-
-
 def downstream(model: Model, sources: Collection[str], reuse: Collection[str]) -> set[str]:
     """The sources, and the random variables that follow from them without passing through one in `reuse`."""
     rest = [n for n, v in model.variables.items() if isinstance(v, RandomVariable) and n not in reuse]
-    edges = {name: parents_of(model, name) for name in rest} if sources else {}
+    edges = {name: parents(model, name) for name in rest} if sources else {}
     found = set(sources)
     while more := {name for name in edges.keys() - found if not found.isdisjoint(edges[name])}:
         found |= more
@@ -58,19 +50,19 @@ def require_unchanged(fit: Fit, names: Collection[str], replaced: Collection[str
     model, comparison = fit.model, _Comparison(fit)
     settled = {*fit.fitted, *model.observed, *replaced}
     for name in names:
-        for parent in parents_of(model, name):
+        for parent in parents(model, name):
             if parent not in settled:
                 what = "was not in the fit" if parent in model.latents else "has no data here"
                 raise ValueError(
                     f"{parent!r} {what}, but the fitted {name!r} depends on it. Fit this model. {_choice(fit, [name])}"
                 )
-    priors = [model.priors[name] for name in names if name in model.priors and fit.kept(name)]
-    reasons = {prior.name: reason for prior in priors for reason in comparison.of_prior(prior)}
+    kept = dict.fromkeys(filter(fit.kept, names))
+    reasons = {name: reason for name in kept for reason in comparison.of_prior(model.variables[name])}
     for likelihood in model.likelihoods.values():
-        for name in (name for name in row_effects(model, likelihood) if name in names and fit.kept(name)):
-            for reason in comparison.of_rows(model.priors[name], likelihood):
+        for name in (name for name in row_effects(model, likelihood) if name in kept):
+            for reason in comparison.of_rows(model.variables[name], likelihood):
                 reasons.setdefault(name, reason)
-    reasons |= {name: reason for name in names if fit.kept(name) for reason in _out_of_order(fit, name)}
+    reasons |= {name: reason for name in kept for reason in _out_of_order(fit, name)}
     if reasons:
         raise ValueError(f"{' '.join(reasons.values())} {_choice(fit, list(reasons))}")
     if unchecked := [name for name in names if name in comparison.unchecked]:
@@ -101,7 +93,7 @@ class _Comparison:
         self._found: dict[str, list[Array]] = {}
 
     def _recorded(self, name: str) -> Array:
-        """A prior's (value or log-density, probe, ...), with its elements in this model's order."""
+        """A latent variable's (value or log-density, probe, ...), with its elements in this model's order."""
         stored = self.record.variables[name].transpose(..., *self.model.variables[name].dims).values
         return np.asarray(stored[(slice(None), slice(None), *np.ix_(*self._positions(name)))])
 
@@ -129,39 +121,43 @@ class _Comparison:
     def _has_densities(self, name: str) -> bool:
         return name in self.record and not np.isnan(self.record.variables[name].values[1]).all()
 
-    def of_prior(self, prior: Prior) -> Iterator[str]:
-        """A reason, if the prior of an element that was fitted is not what it was."""
-        name, used = prior.name, [prior.name, *parents(self.model, prior)]
+    def of_prior(self, prior: Variable) -> Iterator[str]:
+        """A reason, if the prior of an element that was fitted is not what it was. A field is one event."""
+        name, used = prior.name, [prior.name, *parents(self.model, prior.name)]
+        dist = prior.dist if isinstance(prior, Prior) else None
+        event_ndim = len(prior.shape) if dist is None else dist.event_ndim
         if not self._has(used) or not self._has_densities(name):
-            if _has_row_data(prior) and (len(used) > 1 or not prior.dist.event_ndim):
+            if isinstance(prior, Prior) and _has_row_data(prior) and (len(used) > 1 or not event_ndim):
                 self.unchecked.add(name)
             return
         positions, fitted = self._positions(name), self.record.sizes
-        for axis in range(-prior.dist.event_ndim, 0):
+        for axis in range(-event_ndim, 0):
             found = positions[axis][positions[axis] >= 0]
-            prefix = hasattr(prior.dist, "term_by_step") and _in_order(found)
+            prefix = hasattr(dist, "term_by_step") and _in_order(found)
             if len(found) < fitted[prior.dims[axis]] and not prefix:
                 return  # A part of an event, chosen by label, has no density to compare.
         old = _matched(positions)
-        (now,) = log_densities([prior], self._inputs(used), None if old.all() else old)
+        (now,) = log_densities(self.model, [name], self._inputs(used), None if old.all() else old)
         if (changed := _differs(self._recorded(name)[1], now) & old).any():
-            where = f" for {changed.sum():,} of its {changed.size:,} elements" * bool(prior.shape)
+            where = f" for {changed.sum():,} of its {changed.size:,} elements" * (
+                len(prior.shape) > event_ndim
+            )
             yield f"The prior of {name!r} has other inputs than in the fit{where}, so its draws may not apply."
 
-    def of_rows(self, effect: Prior, likelihood: Likelihood) -> Iterator[str]:
+    def of_rows(self, effect: Variable, likelihood: Likelihood) -> Iterator[str]:
         """A reason, if an effect for each row of a likelihood would go to other rows than it was fitted to."""
         fit, dim, rank = self.fit, effect.dims[0], len(row_shape(likelihood))
         positions, extension = fit.alignment(effect.name)
         stored, labels = fit.stored(effect.name), self.model.dimensions.labels.get(dim)
         numbered = labels is None or _are_row_numbers(labels)
-        moved = dim == likelihood.dims[0] and not _in_order(positions[0]) and _mixes(effect, likelihood)
+        moved = not _in_order(positions[0]) and _mixes(effect, likelihood)
         if (extension and extension.steps) or not (numbered or moved or _are_row_numbers(stored[dim].values)):
             return
         data = fit.data.get(likelihood.name)
         if data is not None and data.shape[:rank] != tuple(stored.sizes[d] for d in effect.dims[:rank]):
             return  # In the fit it was an effect of groups.
-        if self.record and likelihood.name not in self.record:
-            return
+        if likelihood.name not in self.record and any(name in self.record for name in self.model.likelihoods):
+            return  # A further likelihood, beside the one that tells whether the rows are the same.
         if not self._has_densities(likelihood.name):
             self.unchecked.add(effect.name)
             return
@@ -177,13 +173,15 @@ class _Comparison:
 
     def _rows_differ(self, likelihood: Likelihood, positions: list[Array]) -> bool:
         values, then = self.record[likelihood.name].values[(slice(None), slice(None), *np.ix_(*positions))]
-        if values.shape[1:] != likelihood.shape or not self._has(used := parents(self.model, likelihood)):
+        if values.shape[1:] != likelihood.shape or not self._has(
+            used := parents(self.model, likelihood.name)
+        ):
             return True
         try:
             inputs = self._inputs(used)
         except ValueError:  # A variable that is drawn again, and no longer has the fitted shape.
             return True
-        (now,) = log_densities([likelihood], inputs | {likelihood.node: values})
+        (now,) = log_densities(self.model, [likelihood.name], inputs | {likelihood.node: values})
         changed = _differs(then, now)
         if likelihood.data is not None:
             data = value_of(likelihood.data)
@@ -221,14 +219,17 @@ def _has_row_data(variable: Prior | Likelihood) -> bool:
     )
 
 
-def _mixes(effect: Prior, likelihood: Likelihood) -> bool:
-    """Whether a row may depend on the elements of other rows."""
+def _mixes(effect: Variable, likelihood: Likelihood) -> bool:
+    """Whether a row may depend on the elements of other rows. Rows with no labels of their own may pick any one."""
     reached = dependents(walk(parameters(likelihood)), [effect.node]) - {effect.node}
-    return any(not isinstance(node.op, Elementwise) for node in reached)
+    ops = [node.op for node in reached if not isinstance(node.op, Elementwise)]
+    if effect.dims[0] == likelihood.dims[0]:
+        return bool(ops)
+    return len(ops) > 1 or any(not isinstance(op, Read) or isinstance(op.placement, Matrix) for op in ops)
 
 
 def _out_of_order(fit: Fit, name: str) -> Iterator[str]:
-    """A reason, if labels have moved along an axis over which the model takes a cumulative sum or a scan."""
+    """A reason, if labels have moved along an axis whose order the model uses, as a cumulative sum does."""
     variable = fit.model.variables[name]
     for dim, found in zip(variable.dims, fit.alignment(name).positions):
         if _in_order(found):
@@ -239,9 +240,10 @@ def _out_of_order(fit: Fit, name: str) -> Iterator[str]:
         nodes = [n for n in nodes if not (isinstance(n.op, Read) and isinstance(n.op.placement, Indexed))]
         reached = dependents(nodes, [variable.node])
         # A series often has one step more or fewer than its increments.
-        if any(abs(steps - len(found)) <= 1 for node in reached for steps in _steps(node, reached)):
+        runs = any(abs(steps - len(found)) <= 1 for node in reached for steps in _steps(node, reached))
+        if runs or _is_lagged(reached, len(found)):
             yield (
-                f"The labels of {dim!r} have another order than in the fit, and {name!r} is accumulated in order, so "
+                f"The labels of {dim!r} have another order than in the fit, and the model uses {name!r} in order, so "
                 "its draws would mean something else. List the fitted labels as they were, and then any new ones."
             )
             return
@@ -253,3 +255,14 @@ def _steps(node: Node, reached: set[Node]) -> Iterator[int]:
         yield node.shape[op.axis]
     elif isinstance(op, Scan) and not reached.isdisjoint(node.args[op.carries : op.carries + op.sequences]):
         yield op.length
+    for weights in (arg.op.value for arg in node.args if isinstance(arg.op, Const) and len(arg.shape) == 2):
+        if weights.shape[0] == weights.shape[1]:  # A triangular matrix writes a cumulative sum as a product.
+            lower = np.tri(len(weights), dtype=bool)
+            if any(np.array_equal(weights != 0, pattern) for pattern in (lower, lower.T)):
+                yield len(weights)
+
+
+def _is_lagged(nodes: set[Node], length: int) -> bool:
+    """Whether they include both x[1:] and x[:-1] of a vector of this length, as `np.diff` does."""
+    reads = [node for node in nodes if isinstance(node.op, Read) and node.shape == (length - 1,)]
+    return {Read(Strided(0, (1,))), Read(Strided(1, (1,)))} <= {node.op for node in reads}

@@ -107,6 +107,8 @@ def test_labelled_elements_are_compared_by_label():
     m = drawn(mediated(np.append(X[rows], 4), dims=dims), fit)["m"].values
     assert np.array_equal(m[..., :3], fit["posterior"]["m"][..., rows])
     assert near((m[..., 3:] - 4 * slope(fit)) ** 2, 0.04)
+    some = mediated(X[rows], Y[rows], dims={"unit": names[rows]})
+    assert list(ppl.log_likelihood(some, fit)["log_prior"]) == ["b"]
     with pytest.raises(ValueError, match="for 1 of its 4 elements"):
         ppl.predict(mediated(np.append(X[[5, 2, 12]], 4), dims=dims), fit)
     for spelt in (np.strings.upper(names), np.strings.replace(names, " ", "_"), ["unit 0 ", *names[1:]]):
@@ -243,6 +245,37 @@ def test_an_accumulated_variable_keeps_its_order(total):
     assert near((last - fit["posterior"]["z"].values.sum(-1)) ** 2, 2.09)
 
 
+@pytest.mark.parametrize(
+    ("count", "mean"),
+    [
+        (4, np.diff),
+        (4, lambda z: np.tri(4) @ z),
+        (20, lambda z: (np.tri(20) @ z)[[0, 3, 3]]),
+        (4, lambda z: np.concatenate([z[:1], z[1:] + z[:-1]])),
+    ],
+)
+def test_other_uses_of_order(count, mean):
+    @ppl.model
+    def model(days):
+        level = mean(ppl.prior("z", ppl.Normal(0, 1), dims={"day": days}))
+        ppl.likelihood("y", ppl.Normal(level, 0.3), Y[: len(level)])
+
+    days = [f"day {k}" for k in range(count)]
+    with pytest.raises(ValueError, match="order.*" + CHOICE.format("z")):
+        ppl.predict(model([days[1], days[0], *days[2:]]), sample(model(days)))
+
+
+def test_labels_may_move_where_their_order_is_not_used():
+    @ppl.model
+    def model(days, rows, y=None):
+        z = ppl.prior("z", ppl.Normal(0, 1), dims={"day": list(days)})
+        ppl.likelihood("y", ppl.Normal(np.cumsum(z.sel(day=list("abcd")))[rows], 0.3), y)
+
+    fit = sample(model("abcd", [0, 1, 3], Y[:3]))
+    y = drawn(model("badc", [2]), fit)["y"].values[..., 0]
+    assert near((y - fit["posterior"]["z"].values[..., :3].sum(-1)) ** 2, 0.09)
+
+
 def test_dependent_elements():
     @ppl.model
     def model(x, names, law, y=None):
@@ -264,6 +297,23 @@ def test_dependent_elements():
     ):
         with pytest.raises(ValueError, match="prior of 'f' has other inputs"):
             ppl.predict(new, old)
+
+
+def test_a_hidden_field_belongs_to_its_image_and_its_couplings():
+    @ppl.model
+    def model(image, beta=0.3):
+        x = ppl.field("x", ppl.Lattice((4, 5), periodic=True))
+        u, v = x.pairs()
+        ppl.energy("H", -(u * v).sum(), beta=beta)
+        ppl.likelihood("y", ppl.Normal(x, 1), image)
+
+    image = X.reshape(4, 5)
+    fit = sample(model(image))
+    assert near((drawn(model(image), fit)["y"] - fit["posterior"]["x"].values) ** 2, 1)
+    assert near(drawn(model(image), fit, given={"x": 1})["y"], 1)
+    for other in (model(-image), model(image, 0.4)):
+        with pytest.raises(ValueError, match=CHOICE.format("x")):
+            ppl.predict(other, fit)
 
 
 def test_draws_without_a_result(simple, mediation):
