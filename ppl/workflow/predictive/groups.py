@@ -125,6 +125,9 @@ def _without_missing(groups: Datasets, model: Model) -> Datasets:
         for group, names in chosen.items():
             for own in _along(groups.get(group, {}), names, dims):
                 groups[group] = _selected(groups[group], own, dims, rows, coords)
+        data = groups["observed_data"]
+        if not data[name].isnull().any():  # Counts were floats only to hold NaN.
+            groups["observed_data"] = data.assign({name: data[name].astype(likelihood.dtype, copy=False)})
     return groups
 
 
