@@ -49,7 +49,7 @@ def report_modes(chains: Sequence[Regions[Any]]) -> dict[str, Any]:
 
 
 def _report_traps(chains: Sequence[Regions[Any]]) -> dict[str, Any]:
-    """Chains that jumped to another's mode agree with it, but only those that found it show that it is easy to find."""
+    """Warn if few chains found the best mode by themselves, since another as good may then have been missed."""
     trapped = sum(own.was_trapped for own in chains)
     if 2 * trapped >= len(chains):
         warnings.warn(
@@ -67,7 +67,7 @@ def _message(target: Target, regions: Sequence[Region], weights: Array, jumps: A
     distances = np.ptp(centres, axis=0) / np.min([region.scale[: target.dim] for region in regions], axis=0)
     names = [part.name for part in target.parts if (distances[part.slice] > distances.max() / 4).any()]
     found = "modes"
-    if sum(region.compact for region in regions) < 2:
+    if target.dim > 1 and sum(region.compact for region in regions) < 2:
         found = "regions (modes, or parts of one curved ridge that they explore slowly)"
     message = (
         f"The chains found {len(regions)} separate {found}, which differ most in {', '.join(map(repr, names[:6]))}"

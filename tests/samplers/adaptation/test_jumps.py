@@ -121,6 +121,19 @@ def test_jumps_are_exact_when_others_move_the_chain(wrap):
     assert z_score(posterior["z"], z) < 4 and z_score(posterior["x"], [1 + z / 2, z]) < 4
 
 
+def test_modes_beside_a_discrete_block_get_their_weights():
+    @ppl.model
+    def squared():
+        x, z = ppl.prior("x", ppl.Normal(0.5, 1)), ppl.prior("z", ppl.Bernoulli(0.5))
+        ppl.likelihood("y", ppl.Normal(x**2 + 0.5 * z, 0.2), 2.5)
+
+    grid = np.linspace(-4, 4, 8001)
+    density = stats.norm.pdf(grid, 0.5) * sum(stats.norm.pdf(2.5, grid**2 + 0.5 * z, 0.2) for z in (0, 1))
+    posterior, said = run(squared(), None, [1.5, -1.5, -1.5, -1.5])
+    assert z_score(posterior["x"] > 0, density[grid > 0].sum() / density.sum()) < 4
+    assert "2 separate modes" in said
+
+
 FAR = np.array([30.0, -30.0, *[0.0] * 8])
 
 
