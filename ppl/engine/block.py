@@ -133,6 +133,7 @@ class Block:
             return compile_for(kernel, state, self.target, Stream)
         except Exception as error:
             error.add_note(f"This is {self.name}'s kernel, whose state has {', '.join(state)}.")
+            error.add_note("Numba compiles a kernel, and every path through it must return plugin.OK or 0.")
             raise
 
     @functools.cached_property

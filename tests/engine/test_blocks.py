@@ -208,7 +208,9 @@ def test_a_kernel_that_does_not_compile_is_named():
 
     with pytest.raises(numba.TypingError) as caught:
         ppl.sample(pair(), Forgetful(0), seed=1)
-    assert caught.value.__notes__ == ["This is Forgetful's kernel, whose state has position."]
+    named, advice = caught.value.__notes__
+    assert named == "This is Forgetful's kernel, whose state has position."
+    assert "return plugin.OK" in advice
 
 
 def climb(state, target, rng):
