@@ -50,7 +50,7 @@ def disperse(
     """Give a replica the start of chain number `turn`. `random_start` sets it to noise, but for what is `given`."""
     replica = random_start()
     model = replica.space.model
-    fields = [name for name in model.latents if name in model.fields and name not in given]
+    fields = [name for name in replica.space.levels if name not in given]
     children = [model.terms[name] for name in model.distributed] if fields else []
     hidden = not set(fields).isdisjoint(model.depends_on(children))
     starts = ("data", "noise", "annealed", "data") if hidden else ("annealed", "noise")
@@ -141,7 +141,7 @@ class _Mover:
 
     def _splits(self, name: str) -> list[Array]:
         """The field with its rarest label removed and another split at random. Labels keep their order."""
-        field, labels = self.replica[name], len(self.replica.space.model.fields[name].support)
+        field, labels = self.replica[name], len(self.replica.space.levels[name])
         if labels > MOST_SPLIT:
             return []
         rarest = np.bincount(field.ravel(), minlength=labels).argmin()
@@ -154,7 +154,7 @@ class _Mover:
         self.run(ANNEALING)
         for name in self._fields:
             field, best, highest = self.replica[name], self.replica[name].copy(), self._log_density()
-            for code in self._rng.permutation(len(self.replica.space.model.fields[name].support)):
+            for code in self._rng.permutation(len(self.replica.space.levels[name])):
                 field[...] = code
                 if (found := self._log_density()) > highest:
                     best, highest = code, found

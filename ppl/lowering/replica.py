@@ -57,12 +57,10 @@ class Replica:
 
     def user_values(self) -> dict[str, Array]:
         """A copy of each latent variable on the user's scale."""
-        model = self.space.model
-        priors = dict(zip(model.priors, self.evaluate([self.space.values[name] for name in model.priors])))
-        return {
-            name: priors[name].copy() if name in priors else model.fields[name].values[self[name]]
-            for name in model.latents
-        }
+        levels = self.space.levels
+        reals = {name: node for name, node in self.space.values.items() if name not in levels}
+        values = dict(zip(reals, self.evaluate(list(reals.values()))))
+        return {n: levels[n][self[n]] if n in levels else values[n].copy() for n in self.space.raw}
 
     def copy_from(self, other: "Replica") -> None:
         self.given = other.given

@@ -12,6 +12,7 @@ from ppl.expressions.random import Random
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites import rewrite
 from ppl.modeling.variables import Field, Prior, Variable
+from ppl.native.memory import Array
 
 MAX_FINITE = 2048
 """A discrete prior with more values than this is of the kind "integer"."""
@@ -51,6 +52,8 @@ class Space:
         self._rewritten = rewrite(model, untransformed)
         self.working = self._rewritten.model
         self.raw: dict[str, Node] = {}
+        self.levels: dict[str, Array] = {}
+        """The variables that are held as byte codes, each with the value that each code stands for."""
         self._known: dict[Node, Node] = {}
         self._jacobians: dict[str, Node] = {}
         for name in model.latents:
@@ -69,6 +72,7 @@ class Space:
         if isinstance(variable, Field):
             codes = Input(name, (0, len(variable.support) - 1), codes=True, raw=True)
             self.raw[name] = Node(codes, (), variable.shape, "int")
+            self.levels[name] = variable.values
             return _decoded(self.raw[name], variable)
         assert isinstance(variable, Prior) and isinstance(variable.node.op, Input)
         support = variable.dist.support

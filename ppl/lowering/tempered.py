@@ -48,8 +48,8 @@ class Path:
         self._log_ratio: dict[str, list[Node]] = {}
         for name, variable in model.variables.items():
             own = space.terms.get(name, [])
-            if name in model.fields and name in space.raw:
-                log_states = variable.node.size * math.log(len(model.fields[name].support))
+            if name in space.levels:
+                log_states = variable.node.size * math.log(len(space.levels[name]))
                 self._log_ratio[name] = [const(log_states)]
             elif not isinstance(variable, Prior):
                 self._log_ratio[name] = own

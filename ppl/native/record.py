@@ -75,7 +75,7 @@ class Record(Mapping[str, Any]):
         if declared and objects.keys() != declared.keys():
             wrong = ", ".join(sorted(objects.keys() ^ declared.keys()))
             raise TypeError(
-                f"{type(self).__name__} needs its declared fields and no others, but for {wrong}."
+                f"{type(self).__name__} must be given its declared fields and no others. Check {wrong}."
             )
         # A run makes dozens of records, so this packs all the fields at once.
         self._objects, self._lists, layout, words = objects, dict[str, Array](), [], []

@@ -95,7 +95,7 @@ class Layout:
         by_thinning: dict[int, list[str]] = {base: []}
         self.fields: dict[str, str] = {}
         for name, every in job.keep.items():
-            if name in model.fields:
+            if name in density.space.levels:
                 self.fields[f"field{len(self.fields)}"] = name
             else:
                 by_thinning.setdefault(every, []).append(name)

@@ -20,7 +20,6 @@ from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.node import placeholder
 from ppl.lowering.density import Density, flat
 from ppl.lowering.discrete.count_statistics import with_counts
-from ppl.modeling.variables import Field
 from ppl.native.memory import Array, aligned
 from ppl.runner.layout import LP, Layout, size_of
 
@@ -78,9 +77,9 @@ class Recorder:
         return Source([plan.evaluate(self._program(names)).at(scratch), writer], writer)
 
     def _average(self, name: str) -> list[Action]:
-        variable = self.layout.job.model.variables[name]
-        if isinstance(variable, Field):
-            self.sums.append(counts := aligned((len(variable.support), variable.node.size)))
+        variable, levels = self.layout.job.model.variables[name], self.chain.replica.space.levels
+        if name in levels:
+            self.sums.append(counts := aligned((len(levels[name]), variable.node.size)))
             return [plan.count(self.chain.replica[name]).at(counts)]
         sums, scratch = aligned(variable.node.size), aligned(variable.node.size)
         self.sums.append(sums)
@@ -151,7 +150,7 @@ class Tape:
             every = track.every * layout.job.thin
             rows = self.raw[key][:, : end // every - self.span.start // every]
             if key in layout.fields:
-                rows = _decoded(rows, layout.job.model.fields[layout.fields[key]])
+                rows = _decoded(rows, layout.density.space.levels[layout.fields[key]])
             elif key in layout.programs and any(c.dtype != "float64" for c in track.columns):
                 for column, values in track.split(rows):
                     if column.dtype != "float64":
@@ -161,9 +160,8 @@ class Tape:
         return finished
 
 
-def _decoded(codes: Array, field: Field) -> Array:
+def _decoded(codes: Array, levels: Array) -> Array:
     """A field's values from its codes, as bytes."""
-    levels = field.values
     steps = np.diff(levels.view(np.uint8))
     if levels.itemsize == 1 and (steps == steps[:1]).all():  # Many times faster than looking each one up.
         if steps.size and steps[0] != 1:
@@ -172,7 +170,7 @@ def _decoded(codes: Array, field: Field) -> Array:
             codes += levels.view(np.uint8)[0]
         return codes
     values = codes.view(levels.dtype) if levels.itemsize == 1 else np.empty(codes.shape, levels.dtype)
-    step = max(1, _DECODED_AT_ONCE // field.node.size)
+    step = max(1, _DECODED_AT_ONCE // codes.shape[-1])
     for own, out in zip(codes, values):
         for start in range(0, len(own), step):
             out[start : start + step] = levels.take(own[start : start + step])

@@ -28,7 +28,7 @@ MOST_COUPLINGS = 3
 def with_counts(space: Space, nodes: Sequence[Node]) -> list[Node]:
     """The same expressions, with their sums over fields in a cheaper form."""
     for name, raw in space.raw.items():
-        if name in space.model.fields:
+        if name in space.levels:
             nodes = substitute(nodes, {}, _Counter(space, raw).rewritten)
     return list(nodes)
 

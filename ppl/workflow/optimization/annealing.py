@@ -211,8 +211,7 @@ class _Annealer:
 
 def _probe(point: Point, name: str, rng: np.random.Generator) -> float:
     """The log-density after a change of one element or, if that is ruled out, a swap of two."""
-    values, field = point.replica[name].reshape(-1), point.model.fields.get(name)
-    q = len(field.support) if field else 0
+    values, q = point.replica[name].reshape(-1), len(point.replica.space.levels.get(name, ()))
     i, j = rng.integers(values.size, size=2)
     old = values[i], values[j]
     changes = [(int(old[0]) + rng.integers(1, q)) % q] if q else old[0] + rng.permutation([-1, 1])

@@ -100,7 +100,7 @@ def scorer(replica: Replica) -> Context:
 
     def build() -> Program:
         density = _user_density(space)
-        outputs = with_counts(space, [space.recorded(name) for name in _recorded(space.model)])
+        outputs = with_counts(space, [space.recorded(name) for name in _recorded(space)])
         return Program(value=sums.defined(density.summed(density.weighted_terms)), outputs=outputs)
 
     return replica.bind(space.model.cached(("score", space), build))
@@ -112,8 +112,8 @@ def _user_density(space: Space) -> Density:
     )
 
 
-def _recorded(model: Model) -> list[str]:
-    return [name for name in model.recordable if name not in model.fields]
+def _recorded(space: Space) -> list[str]:
+    return [name for name in space.model.recordable if name not in space.levels]
 
 
 class Point:
@@ -129,12 +129,12 @@ class Point:
         with np.errstate(all="ignore"):
             converged = not self.moving or _climb(Target(self.replica, self.moving, Sampler()))
         log_density, values = self.score(), {}
-        outputs = dict(zip(_recorded(self.model), self.score.outputs))
+        outputs = dict(zip(_recorded(self.replica.space), self.score.outputs))
         for name in self.model.recordable:
             if name in outputs:
                 values[name] = typed(outputs[name].copy(), self.model.variables[name].dtype)[()]
             else:
-                values[name] = self.model.fields[name].values[self.replica[name]]
+                values[name] = self.replica.space.levels[name][self.replica[name]]
         return Mode(values, log_density, converged, model=self.model)
 
 
