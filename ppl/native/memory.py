@@ -21,7 +21,7 @@ Floats: TypeAlias = Annotated[Any, types.CPointer(types.float64)]
 def address_of(array: Array) -> int:
     """The address of an array's first element."""
     if array.size and array.flags.carray:  # Several times faster than `.ctypes`.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type, unused-ignore]
     return int(array.ctypes.data)
 
 

@@ -84,7 +84,7 @@ class Record(Mapping[str, Any]):
             if kind in _NUMBERS:
                 words.append(objects[name] if kind == "float" else int(objects[name]))
             else:
-                kind, own = self._held(name, objects[name])
+                kind, own = self._held(name, objects[name], kind)
                 words += own
             layout.append((name, kind))
         self._numba_type_ = _record_type(tuple(layout))
@@ -114,7 +114,7 @@ class Record(Mapping[str, Any]):
         elif kind in _NUMBERS:
             self._words[place] = int(value)
         else:
-            for k, word in enumerate(self._held(name, value, kind)[1]):
+            for k, word in enumerate(self._held(name, value, _declared(type(self)).get(name), kind)[1]):
                 self._words[place + k] = word
 
     def cell(self, name: str) -> Array:
@@ -122,9 +122,11 @@ class Record(Mapping[str, Any]):
         place, kind = self._numba_type_.places[name]
         return np.ndarray((), float if kind == "float" else np.int64, self._words, 8 * place)
 
-    def _held(self, name: str, value: Any, required: Any = None) -> tuple[Any, tuple[Any, ...]]:
+    def _held(
+        self, name: str, value: Any, declared: Any, required: Any = None
+    ) -> tuple[Any, tuple[Any, ...]]:
         """Keep a field's value alive, and return its kind and its words."""
-        value, declared = Record(value) if isinstance(value, dict) else value, _declared(type(self)).get(name)
+        value = Record(value) if isinstance(value, dict) else value
         kind = "handle" if "handle" in (declared, required) else _kind(name, value, declared)
         if required not in (None, kind):
             raise TypeError(f"The state's {name!r} must keep its type and its number of dimensions.")
@@ -170,13 +172,15 @@ def _declared_kind(annotation: Any) -> Any:
 def _kind(name: str, value: Any, declared: Any) -> Any:
     if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.dtype.kind in "biuf":
         return _dtype_name(value.dtype), value.ndim
+    if isinstance(value, Record):
+        return value._numba_type_.name
     if isinstance(value, list) and all(hasattr(item, "address") for item in value):
         if declared == ("int64", 1) or not value:
             return declared or ("int64", 1)
         kinds = {_kind(name, item, None) for item in value}
         return kinds.pop() if len(kinds) == 1 and "handle" not in kinds else "int64", 1
     if hasattr(value, "address"):
-        return value._numba_type_.name if isinstance(value, Record) else "handle"
+        return "handle"
     for kind, family in (
         ("bool", bool | np.bool_),
         ("int", int | np.integer),

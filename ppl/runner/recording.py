@@ -54,6 +54,7 @@ class Recorder:
     def __init__(self, layout: Layout, chain: Chain) -> None:
         self.layout, self.chain = layout, chain
         self._program = functools.cache(functools.partial(_bound_program, chain))
+        self.plan = functools.cache(lambda *actions: Plan(after=actions) if actions else NO_PLAN)
         writers = {key: plan.evaluate(self._program(names)) for key, names in layout.programs.items()}
         writers |= {key: plan.copy(chain.replica[name]) for key, name in layout.fields.items()}
         self.sources = {key: Source([writer], writer) for key, writer in writers.items()}
@@ -118,7 +119,7 @@ class Tape:
                 actions += [
                     own.timed(job.thin, job.thin - span.start % job.thin) for own in recorder.averaging
                 ]
-        self._plans = [Plan(after=actions) if actions else NO_PLAN for actions in self._actions]
+        self._plans = [recorder.plan(*actions) for recorder, actions in zip(recorders, self._actions)]
 
     def _add(self, key: str, width: int, every: int, origin: int = 0) -> None:
         """A row at each multiple of `every` iterations after the origin."""

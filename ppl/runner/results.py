@@ -67,7 +67,23 @@ def labelled(
         name: xr.Variable((*leading, *axes.get(name, ())), np.asarray(array), fastpath=True)
         for name, array in arrays.items()
     }
-    return xr.Dataset(variables, xr.Coordinates(coords) if coords else None, dict(attrs))
+    return xr.Dataset(variables, _coordinates(coords) if coords else None, dict(attrs))
+
+
+def _coordinates(coords: Mapping[str, Array]) -> Any:
+    import xarray as xr
+
+    if all(x.dtype == np.int64 and x.size <= 10_000 for x in coords.values()):
+        return _numbered(*((dim, x.tobytes()) for dim, x in coords.items()))
+    return xr.Coordinates(coords)
+
+
+@functools.lru_cache(maxsize=32)
+def _numbered(*axes: tuple[str, bytes]) -> Any:
+    """Building indexes is a tenth of a small run's time. These are read-only, so results can share them."""
+    import xarray as xr
+
+    return xr.Coordinates({dim: np.frombuffer(labels, np.int64) for dim, labels in axes})
 
 
 def read_groups(store: Store, chains: int, draws: int | None = None, prefix: str = "") -> Groups:
