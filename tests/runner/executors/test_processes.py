@@ -181,7 +181,7 @@ def test_a_dask_cluster_survives_the_death_of_a_worker(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_installation_that_cannot_be_written_to(tmp_path):
+def test_an_installation_that_cannot_be_written_to(tmp_path, tmp_path_factory):
     """Files stand where every cache folder would go, which stops even root."""
     package = shutil.copytree(
         Path(ppl.__file__).parent, tmp_path / "ppl", ignore=shutil.ignore_patterns("__pycache__")
@@ -189,6 +189,8 @@ def test_an_installation_that_cannot_be_written_to(tmp_path):
     for folder in [package, *filter(Path.is_dir, package.rglob("*"))]:
         (folder / "__pycache__").touch()
     (home := tmp_path / "home").touch()
+    # ArviZ 0.23 cannot be imported without a cache folder of its own.
+    (caches := tmp_path_factory.mktemp("caches")).joinpath("numba").touch()
     before = sorted(tmp_path.rglob("*"))
     script = (
         "import ppl\n"
@@ -197,6 +199,7 @@ def test_an_installation_that_cannot_be_written_to(tmp_path):
     )
     environment = {
         "HOME": str(home),
+        "XDG_CACHE_HOME": str(caches),
         "PYTHONPATH": str(tmp_path),
         "MPLCONFIGDIR": str(tmp_path.parent / "mpl"),
     }
