@@ -42,7 +42,7 @@ def invalid_parameter(replica: Replica) -> str | None:
 
 
 def _always_valid(value: Node, domain: Support) -> bool:
-    """Whether interval arithmetic shows that a parameter stays in a fixed range, as a scale with a positive prior does."""
+    """Whether interval arithmetic shows that a parameter stays in its range, as a positive prior's scale does."""
     if value.constant:
         return True
     if type(domain) is not Interval or not domain.contains(as_tensor(0.0)).node.constant:
