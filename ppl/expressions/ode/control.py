@@ -37,6 +37,8 @@ FEEDBACK = (NEXT_STEP, BRACKET, VERDICT)
 STIFF = 40
 SMALL = 1e-9
 """The default absolute tolerance, for a component of size 1 or more."""
+SMALLEST = 1e-100
+"""That of a component which can grow back follows it down as far as this."""
 SENSITIVITY_SLACK = 10.0
 """The sensitivity's tolerance over the state's. Its error estimate is that of the lower order, so this is safe."""
 LARGEST_DEFECT = 1000.0
@@ -52,11 +54,11 @@ class Settings(NamedTuple):
     max_steps: int
 
 
-def _absolute_tolerance(settings: Settings, y: Tensor, earlier: Tensor | float = SMALL**2) -> Tensor:
-    """By default it is relative to the largest that each component has been, if that is below 1."""
+def _absolute_tolerance(settings: Settings, y: Tensor, least: Tensor | float = SMALL**2) -> Tensor:
+    """By default it is relative to each component that is below 1, but no lower than `least`."""
     if settings.atol is not None:
         return as_tensor(np.full(y.size, settings.atol))
-    return fn.clip(SMALL * abs(y), earlier, SMALL)
+    return fn.clip(SMALL * abs(y), least, SMALL)
 
 
 def first_row(system: System, settings: Settings, t: Tensor, y: Tensor, v: Tensor, end: Tensor) -> Node:
@@ -133,7 +135,8 @@ def attempt(slope: Body, settings: Settings, stiff: bool) -> Body:
     header.append(as_tensor(0.0))  # LATE
     # A sensitivity that overflows, as in a chaotic system, starts again from zero.
     vectors = [x for state, moved in (step.values, step.slopes) for x in (state, finite_or_zero(moved))]
-    vectors.append(_absolute_tolerance(settings, step.values[0], tight))
+    least = fn.where(system.regrowing, SMALLEST, tight) if system.regrowing.any() else tight
+    vectors.append(_absolute_tolerance(settings, step.values[0], least))
     return _body([row.node, times.node], [*system.parameters, *system.directions], [*header, *vectors])
 
 

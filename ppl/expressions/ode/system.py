@@ -8,14 +8,16 @@ import numpy as np
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.gradient import pull_back, push_forward
 from ppl.expressions.graph.movement import Accumulate, Read
-from ppl.expressions.graph.node import Node, substitute, walk
+from ppl.expressions.graph.node import Node, evaluate, substitute, walk
 from ppl.expressions.loops.bodies import Body, tracer
 from ppl.expressions.loops.scan import scan
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
+from ppl.native.memory import Array
 
 _ARITHMETIC = (ops.add, ops.subtract, ops.negative, ops.multiply, ops.square)
 
+PROBES = 128
 DIFFERENCE = 1e-7
 """The step of a finite difference, where an exact derivative is not to be had."""
 
@@ -47,6 +49,24 @@ class System:
         self.pinned = [self.state]
         """The inputs that may hold zeros that no parameter can move, as an empty compartment does."""
         self._sensitivity = tracer(self.state.shape)
+
+    @functools.cached_property
+    def regrowing(self) -> Array:
+        """Which components are like populations: at zero they stay there, and from any other value they can grow.
+
+        Such a one matters however far it falls. This is judged at random positive arguments, which a user's
+        Python function is not asked to bear.
+        """
+        if any(getattr(node.op, "python", False) for node in walk([self.rate])):
+            return np.zeros(self.size, bool)
+        rng = np.random.default_rng(0)
+        values = {
+            x: 10 ** rng.uniform(-3, 3, (PROBES, *x.shape)) * (x.dtype == "float")
+            for x in (self.time, self.state, *self.parameters)
+        }
+        values[self.state] *= (present := rng.random((PROBES, self.size)) < 0.7)
+        (rates,) = evaluate([self.rate], values, batched=True)
+        return np.asarray(((rates > 0) & present).any(0) & ~((abs(rates) > 0) & ~present).any(0))
 
     def at(self, nodes: Sequence[Node], t: Tensor, y: Tensor) -> list[Tensor]:
         """Expressions in the body's inputs, at another time and state."""

@@ -229,3 +229,12 @@ def test_a_component_of_rounding_error_does_not_fail_the_solve():
     node, inputs = traced(from_zero(slope, T, [0, 1e4]), np.array([0.7]))
     exact = np.stack([0 * T, 1e6 * expit(0.7 * T - np.log(99))], 1)
     np.testing.assert_allclose(compiled([node], inputs)[0], exact, rtol=1e-5, atol=1e-8)
+
+
+def test_a_population_that_crashes_and_recovers():
+    """It falls by e^-40. A few hundred steps each add up to rtol = 1e-6 to the error of its logarithm."""
+    times = np.array([3.0, 6, 9, 12])
+    solve = from_zero(lambda t, y, p: -p[0] * np.sin(t) * y, times, 1.0)
+    logs, slope = solved(lambda p: np.log(solve(p)), [20.0])
+    np.testing.assert_allclose(logs, 20 * (np.cos(times) - 1), atol=5e-4)
+    np.testing.assert_allclose(slope, (np.cos(times) - 1).sum(), atol=5e-4)
