@@ -64,7 +64,8 @@ def test_graphs(graph, values):
 
 
 def test_recording_shares_two_counts_and_builds_no_list_of_edges():
-    lattice = ppl.Lattice((20, 30), periodic=True)
+    """That saves memory on large lattices. A result's record of a small field's inputs does list its edges."""
+    lattice = ppl.Lattice((120, 150), periodic=True)
 
     @ppl.model
     def ising():
