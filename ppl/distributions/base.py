@@ -9,7 +9,7 @@ from ppl.distributions.inversion import search
 from ppl.distributions.supports import Interval, Support, positive, real
 from ppl.expressions.graph.data import first
 from ppl.expressions.graph.finite import vouch_for
-from ppl.expressions.graph.node import Input, Shape, inputs_of, value_of
+from ppl.expressions.graph.node import Input, Node, Shape, inputs_of, value_of
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.axes import Axes, joined
 from ppl.expressions.numpy_api.shaping import broadcast_to
@@ -99,6 +99,10 @@ class Distribution:
         yield self
         for component in self.components():
             yield from component.family()
+
+    def parameter_nodes(self) -> list[Node]:
+        """The expression of each parameter in its `family`."""
+        return [p.value.node for member in self.family() for p in member.parameters.values()]
 
     def parameter_axes(self) -> Iterator[tuple[str, Axes]]:
         """Each parameter's name and axes, lined up with those of the value."""
@@ -272,7 +276,7 @@ class Distribution:
 
     def _answer(self, result: Tensor, point: Tensor) -> Any:
         """Numbers if the result is known. Otherwise an expression, whose own infinities are not bad data."""
-        parameters = [p.value.node for member in self.family() for p in member.parameters.values()]
+        parameters = self.parameter_nodes()
         vouch_for(result.node, [point.node, *parameters])
         return numbers_if_known(result)
 
@@ -294,7 +298,7 @@ class Distribution:
     def sample(self, rng: np.random.Generator | int | None = None, size: int | Shape | None = None) -> Any:
         """Draws as numbers. As in NumPy, `size` counts events, and the parameters must broadcast to it."""
         self.check()
-        if not all(p.value.node.constant for member in self.family() for p in member.parameters.values()):
+        if not all(node.constant for node in self.parameter_nodes()):
             raise ValueError(f"{self!r} depends on a model's variables. Use ppl.simulate to draw from it.")
         shape = self.shape if size is None else (*np.broadcast_shapes(size), *self.event_shape)
         if len(self.shape) > len(shape) or any(

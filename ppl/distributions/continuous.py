@@ -15,8 +15,6 @@ from ppl.expressions.special import functions as special
 from ppl.expressions.special.functions import LOG_2, LOG_SQRT_2PI
 from ppl.expressions.special.incomplete import Tails, beta_fraction, both_tails
 
-LOG_2PI = 2 * LOG_SQRT_2PI
-
 
 class LocationScale(Distribution):
     """`location + scale * z`, where the `standard_` methods describe z."""

@@ -120,7 +120,7 @@ def _box(model: Model, prior: Prior) -> tuple[Array, Array] | None:
     Far outside such a prior lie the poor local modes of nonlinear models, and the points where solvers fail.
     """
     dist = prior.dist
-    nodes = [p.value.node for member in dist.family() for p in member.parameters.values()]
+    nodes = dist.parameter_nodes()
     if dist.event_ndim or not all(node.constant for node in nodes):
         return None
 

@@ -153,8 +153,6 @@ def draw_program(space: Space, draws: Mapping[str, Node], order: Sequence[str]) 
     for name, raw in space.raw.items():
         if name in draws:
             drawn[raw] = substitute([draws[name]], drawn)[0]
-    return Program(argument=STREAM, vector=movement.concatenate([flat(drawn[space.raw[n]]) for n in order]))
-
-
-def flat(node: Node) -> Node:
-    return movement.reshape(node, (node.size,))
+    return Program(
+        argument=STREAM, vector=movement.concatenate([movement.ravel(drawn[space.raw[n]]) for n in order])
+    )

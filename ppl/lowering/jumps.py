@@ -40,9 +40,7 @@ def _written(variable: Term) -> list[Node]:
     dist = getattr(variable, "dist", None)
     members = list(dist.family()) if dist else []
     ours = all(type(m).__module__.startswith("ppl.") and not isinstance(m, Recursive) for m in members)
-    return (
-        [p.value.node for m in members for p in m.parameters.values()] if dist and ours else [variable.term]
-    )
+    return dist.parameter_nodes() if dist and ours else [variable.term]
 
 
 def _switches(roots: Sequence[Node]) -> list[Node]:

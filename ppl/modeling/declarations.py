@@ -137,7 +137,7 @@ def model(function: Callable[P, object]) -> Callable[P, Model]:
 def _random(draft: _Draft, name: str, dist: Distribution, shape: Shape, whose: str) -> Node:
     """The Input for a variable with this distribution, once that is checked."""
     dist.check()
-    draft.check(p.value.node for member in dist.family() for p in member.parameters.values())
+    draft.check(dist.parameter_nodes())
     own, event = dist.shape, dist.event_shape
     batch, rank = dist.batch_shape, len(shape) - dist.event_ndim
     fits = len(batch) <= rank and all(m in (1, n) for m, n in zip(batch[::-1], shape[:rank][::-1]))

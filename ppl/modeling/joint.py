@@ -65,6 +65,7 @@ class Model:
         self.latents = tuple(
             n for n, v in variables.items() if isinstance(v, Prior | Field) and n not in self.observed
         )
+        self.latent_fields = {name: self.fields[name] for name in self.latents if name in self.fields}
         self.recordable = tuple(
             n
             for n, v in variables.items()
@@ -233,8 +234,7 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         variables = self.variables.values()
         roots = [*(v.node for v in variables), *(v.term for v in variables if isinstance(v, Term))]
-        families = [member for v in self.distributed.values() for member in v.dist.family()]
-        roots += [parameter.value.node for member in families for parameter in member.parameters.values()]
+        roots += [node for v in self.distributed.values() for node in v.dist.parameter_nodes()]
         return _unpickle, (walk(roots), self.name, dict(self.variables), self.dimensions)
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
 from ppl.expressions.graph import movement
 from ppl.expressions.graph.node import value_of
-from ppl.lowering.density import Density, density_of, flat
+from ppl.lowering.density import Density, density_of
 from ppl.lowering.space import Space, space_of
 from ppl.modeling.joint import Model
 from ppl.modeling.submodels import fields_alone
@@ -72,7 +72,9 @@ def _lower(space: Space, groups: tuple[Normaliser, ...]) -> tuple[Density, Progr
     names = list(dict.fromkeys(name for group in groups for name in group.latents))
     fields, energies = [n for g in groups for n in g.fields], [n for g in groups for n in g.energies]
     density = density_of(space_of(fields_alone(space.model, fields, energies, names), names))
-    return density, Program(vector=movement.concatenate([flat(space.values[name]) for name in names]))
+    return density, Program(
+        vector=movement.concatenate([movement.ravel(space.values[name]) for name in names])
+    )
 
 
 def _require_observations(model: Model, group: Normaliser) -> None:

@@ -115,10 +115,6 @@ def log_densities(
     return [array.reshape(*array.shape, *[1] * lacking) for array, (_, lacking) in zip(arrays, nodes)]
 
 
-def parameters(variable: Prior | Likelihood) -> list[Node]:
-    return [p.value.node for member in variable.dist.family() for p in member.parameters.values()]
-
-
 def _energy_terms(model: Model, field: str) -> list[Node]:
     groups = (group for group in model.normalisers if field in group.fields)
     return [model.energies[name].term for group in groups for name in group.energies]
@@ -127,7 +123,7 @@ def _energy_terms(model: Model, field: str) -> list[Node]:
 def parents(model: Model, name: str) -> list[str]:
     """The other random variables in a variable's law. For a field, those in the energies of its group."""
     own = model.distributed.get(name)
-    nodes = _energy_terms(model, name) if own is None else [own.term, *parameters(own)]
+    nodes = _energy_terms(model, name) if own is None else [own.term, *own.dist.parameter_nodes()]
     return [other for other in model.depends_on(nodes) if other != name]
 
 

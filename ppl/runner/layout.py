@@ -180,7 +180,7 @@ def coprime_step(size: int, most: int) -> int:
 
 def _judged(model: Model) -> list[str]:
     """The priors and, in a model with a field, the energies and derived quantities, which stand for the field."""
-    has_field = len(model.priors) < len(model.latents)
+    has_field = bool(model.latent_fields)
     names = [name for name in model.recordable if name not in model.fields] if has_field else [*model.priors]
     return names[:: len(names) // WATCHED_ELEMENTS + 1]
 

@@ -18,7 +18,7 @@ from ppl.engine.plan import NO_PLAN, Action, Plan
 from ppl.engine.snapshot import restore, snapshot
 from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.node import placeholder
-from ppl.lowering.density import Density, flat
+from ppl.lowering.density import Density
 from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.native.memory import Array, aligned
 from ppl.runner.layout import LP, Layout, size_of
@@ -193,4 +193,4 @@ def _program(density: Density, names: Sequence[str], cached: bool) -> Program:
     if LP in names:  # Always the last.
         total = _CACHED if cached else density.summed(density.weighted_terms)
         nodes = [*nodes, ops.add(total, sums.total(rolled_terms(sums.weighted_terms(space.corrections()))))]
-    return Program(vector=movement.concatenate([*map(flat, nodes)]))
+    return Program(vector=movement.concatenate([*map(movement.ravel, nodes)]))

@@ -179,7 +179,7 @@ def _squares(table: Table, linear: Linear) -> list[Node] | None:
 def _times(matrix: Array, factors: list[Node]) -> list[Node]:
     """Arrays that add up to the matrix times all the factors' elements."""
     if sum(not factor.shape for factor in factors) > SHORT_AXIS:
-        factors = [movement.concatenate([movement.reshape(factor, (factor.size,)) for factor in factors])]
+        factors = [movement.concatenate([movement.ravel(factor) for factor in factors])]
     blocks = np.split(matrix, np.cumsum([factor.size for factor in factors])[:-1], axis=1)
     return [
         matmul(block, f).node if f.shape else ops.multiply(const(block[:, 0]), f)

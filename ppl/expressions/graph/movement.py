@@ -263,6 +263,10 @@ def reshape(source: Node, shape: Shape) -> Node:
     return read(source, contiguous(shape), shape)
 
 
+def ravel(source: Node) -> Node:
+    return reshape(source, (source.size,))
+
+
 def broadcast(source: Node, shape: Shape) -> Node:
     if source.shape == shape:
         return source

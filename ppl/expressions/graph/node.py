@@ -21,6 +21,8 @@ class Op:
     """What a node computes. Subclasses are hashable, and equal when they compute the same."""
 
     differentiable = True
+    python = False
+    """Whether computing it calls a Python function of the user's."""
 
     def evaluate(self, node: "Node", *values: Any) -> Array:
         """The value by NumPy. Each array has a leading batch axis, of length 1 where it is shared."""
@@ -172,6 +174,10 @@ def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
 
 def inputs_of(roots: Iterable[Node]) -> list[Node]:
     return [node for node in walk(roots) if isinstance(node.op, Input)]
+
+
+def calls_python(roots: Iterable[Node]) -> bool:
+    return any(node.op.python for node in walk(roots))
 
 
 def input_names(roots: Iterable[Node]) -> list[str]:

@@ -94,7 +94,7 @@ class Looping(Routine):
         vars(self).update(
             differentiable=all(op.differentiable for op in inner),
             fallible=type(self).fallible or any(getattr(op, "fallible", False) for op in inner),
-            python=any(getattr(op, "python", False) for op in inner),
+            python=any(op.python for op in inner),
         )
 
     def __str__(self) -> str:

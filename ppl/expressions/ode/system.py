@@ -8,7 +8,7 @@ import numpy as np
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.gradient import pull_back, push_forward
 from ppl.expressions.graph.movement import Accumulate, Read
-from ppl.expressions.graph.node import Node, evaluate, substitute, walk
+from ppl.expressions.graph.node import Node, calls_python, evaluate, substitute, walk
 from ppl.expressions.loops.bodies import Body, tracer
 from ppl.expressions.loops.scan import scan
 from ppl.expressions.numpy_api import functions as fn
@@ -57,7 +57,7 @@ class System:
         Such a one matters however far it falls. This is judged at random positive arguments, which a user's
         Python function is not asked to bear.
         """
-        if any(getattr(node.op, "python", False) for node in walk([self.rate])):
+        if calls_python([self.rate]):
             return np.zeros(self.size, bool)
         rng = np.random.default_rng(0)
         values = {

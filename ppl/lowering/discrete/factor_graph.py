@@ -113,7 +113,7 @@ class FactorGraph:
             raise MemoryError("The terms of this discrete block have more than 2**31 elements.")
         self.store = placeholder("/factors", (self._size,))
         self.constants = {at: value_of(node).ravel() for node, at in self._starts.items() if node.constant}
-        written = [movement.reshape(node, (node.size,)) for node in changing]
+        written = [movement.ravel(node) for node in changing]
         self.refresh = Program(vector=movement.concatenate(written)) if changing else None
         numbers: dict[tuple[Node, Node], int] = {}
         formulas = [numbers.setdefault(self._formula(term), len(numbers)) for term, _ in factors]

@@ -76,6 +76,6 @@ def _analyse(density: "Density", name: str) -> _Analysis | None:
     for row, layer in zip(weights, found):
         row[:] = layer.weights
     tables = np.array([layer.table for layer in found]).reshape(-1, q, q)
-    written = [movement.reshape(node, (node.size,)) for node in changing.values() if not node.constant]
+    written = [movement.ravel(node) for node in changing.values() if not node.constant]
     program = Program(vector=movement.concatenate(written)) if written else None
     return _Analysis({"graph": graph, "weights": weights, "tables": tables, **total}, changing, program)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from ppl.engine.chain import Chain
-from ppl.expressions.graph.node import walk
+from ppl.expressions.graph.node import calls_python
 from ppl.native.pool import TICK, Pool
 from ppl.runner.recording import Tape
 
@@ -16,7 +16,7 @@ def holds_gil(chain: Chain) -> bool:
     """Whether a step calls Python, in a sampler or in the model. Threads then only slow each other down."""
     density = chain.replica.density
     return chain.control.steps_in_python or density.cached(
-        "calls Python", lambda: any(getattr(node.op, "python", False) for node in walk(density.terms))
+        "calls Python", lambda: calls_python(density.terms)
     )
 
 

@@ -131,7 +131,7 @@ def restore_chains(stored: Checkpoint, recorders: Sequence[Recorder], form: str)
 
 def stored_values(stored: Checkpoint, model: Model) -> list[dict[str, Array]]:
     """Each chain's last value of each latent variable."""
-    fields = [name for name in model.latents if name in model.fields]
+    fields = model.latent_fields
     return [_priors(model, reals) | dict(zip(fields, rest)) for reals, *rest in stored.state["values"]]
 
 
@@ -149,7 +149,7 @@ def stored_sums(stored: Checkpoint) -> list[list[Array]]:
 def _packed(model: Model, values: Mapping[str, Array]) -> list[Array]:
     """All priors in one array, since a file of thousands is slow to write, and then each field."""
     reals = np.concatenate([np.empty(0), *(np.ravel(values[name]) for name in model.priors)])
-    return [reals, *(values[name] for name in model.latents if name in model.fields)]
+    return [reals, *(values[name] for name in model.latent_fields)]
 
 
 def _priors(model: Model, reals: Array) -> dict[str, Array]:
@@ -159,6 +159,6 @@ def _priors(model: Model, reals: Array) -> dict[str, Array]:
 
 def _with_noise(model: Model, reals: Array, seed: int) -> dict[str, Array]:
     """These priors, and noise for the fields: it need not be stored, and shows more than an ordered state does."""
-    rng, fields = np.random.RandomState(seed), [model.fields[n] for n in model.latents if n in model.fields]
+    rng, fields = np.random.RandomState(seed), model.latent_fields.values()
     noise = {f.name: f.values[rng.randint(len(f.support), size=f.shape, dtype=np.uint8)] for f in fields}
     return _priors(model, reals) | noise

@@ -98,7 +98,7 @@ def _first_annealer(
 
     if sampler is not None:
         return annealer(sampler)
-    fields, smooth = [name for name in model.latents if name in model.fields], continuous(model)
+    fields, smooth = model.latent_fields, continuous(model)
     few = 0 < sum(model.variables[name].node.size for name in smooth) <= MOST_SLICED
     spec: dict[Any, Sampler] = {smooth: builtin("slice")} if few else {}
     try:  # Single sites are the cheapest move, and cluster moves gain nothing in a glass.

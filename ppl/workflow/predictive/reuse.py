@@ -14,7 +14,7 @@ from ppl.expressions.loops.recurrence import Scan
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Likelihood, Prior, RandomVariable, Variable
 from ppl.native.memory import Array
-from ppl.runner.inputs import DENSITIES, log_densities, parameters, parents, row_effects, row_shape
+from ppl.runner.inputs import DENSITIES, log_densities, parents, row_effects, row_shape
 from ppl.workflow.predictive.fitted import Fit
 
 RELATIVE, ABSOLUTE = 1e-6, 1e-4
@@ -215,13 +215,13 @@ def _has_row_data(variable: Prior | Likelihood) -> bool:
     """Whether its parameters use data with as many rows as it has."""
     rows = variable.shape[:1]
     return bool(rows) and any(
-        isinstance(n.op, Const) and n.shape[:1] == rows for n in walk(parameters(variable))
+        isinstance(n.op, Const) and n.shape[:1] == rows for n in walk(variable.dist.parameter_nodes())
     )
 
 
 def _mixes(effect: Variable, likelihood: Likelihood) -> bool:
     """Whether a row may depend on the elements of other rows. Rows with no labels of their own may pick any one."""
-    reached = dependents(walk(parameters(likelihood)), [effect.node]) - {effect.node}
+    reached = dependents(walk(likelihood.dist.parameter_nodes()), [effect.node]) - {effect.node}
     ops = [node.op for node in reached if not isinstance(node.op, Elementwise)]
     if effect.dims[0] == likelihood.dims[0]:
         return bool(ops)
@@ -234,7 +234,7 @@ def _out_of_order(fit: Fit, name: str) -> Iterator[str]:
     for dim, found in zip(variable.dims, fit.alignment(name).positions):
         if _in_order(found):
             continue
-        roots = [node for v in fit.model.distributed.values() for node in parameters(v)]
+        roots = [node for v in fit.model.distributed.values() for node in v.dist.parameter_nodes()]
         nodes = walk([*roots, *(v.node for v in fit.model.variables.values())])
         # After `.sel`, the order is that of the labels that were asked for.
         nodes = [n for n in nodes if not (isinstance(n.op, Read) and isinstance(n.op.placement, Indexed))]
