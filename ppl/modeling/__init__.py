@@ -1,8 +1,11 @@
 """Declaring a model: variables, graphs, named dimensions, and the `Model` that results."""
 
-from ppl.modeling.declarations import derived, energy, factor, field, likelihood, model, prior
+from ppl.modeling.declarations import derived, factor, prior
+from ppl.modeling.draft import model
+from ppl.modeling.fields import energy, field
 from ppl.modeling.graphs import Graph, Lattice
 from ppl.modeling.joint import Model
+from ppl.modeling.likelihoods import likelihood
 
 __all__ = [
     "Graph",
