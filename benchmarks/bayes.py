@@ -1,4 +1,4 @@
-"""Worst bulk ESS a second of NUTS, against stanli and against nutpie through PyMC.
+"""Least ESS (see least_ess.py) a second of NUTS, against stanli and against nutpie through PyMC.
 
 Every engine takes 4 chains of 1,000 draws after its default warm-up, which is timed. Preparing the model
 is not. ESS is over the variables that ppl records, and a figure is the median over seeds. Each setting
@@ -14,25 +14,23 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import argparse
 import logging
-import math
 import multiprocessing
 import statistics
 import time
 import warnings
 
 import cases
-import numpy as np
 import nutpie
 import peer_cases
 import pymc as pm
 import stanli
+from least_ess import least_ess
 
 import ppl
 from ppl.compiler import rows
-from ppl.diagnostics import ess
 
-MOST_ESS = 4000 * math.log10(4000)
-"""The estimator never reports more for 4,000 draws."""
+MOST_ESS = 5000
+"""No engine's least ESS of 4,000 draws exceeds this."""
 MOST_SEEDS, SECONDS_OF_SEEDS = 9, 3.0
 
 
@@ -96,7 +94,7 @@ def measure(pipe, prepare, name, data, setting, cores):
         start = time.perf_counter()
         draws = run(seed, short=False)
         spent += (seconds := time.perf_counter() - start)
-        pipe.send(min(np.nan_to_num(ess(np.asarray(draws(name)))).min() for name in variables) / seconds)
+        pipe.send(least_ess({name: draws(name) for name in variables}) / seconds)
         if spent > SECONDS_OF_SEEDS * (1 if seed >= 3 else 5):
             break
 

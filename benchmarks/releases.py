@@ -1,4 +1,4 @@
-"""The working tree beside an earlier checkout, in seconds for the same calls.
+"""The working tree beside an earlier checkout, in seconds for the same calls, and for NUTS in least ESS a second.
 
     git worktree add /tmp/earlier COMMIT
     python benchmarks/releases.py /tmp/earlier [data folder] [words that select cases]
@@ -7,7 +7,6 @@ The two run in processes of their own, and take turns seed by seed. A figure is 
 """
 
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import cases
 import numpy as np
+from least_ess import least_ess
 
 import ppl
 
@@ -58,15 +58,16 @@ def calls(folder):
 
 
 def serve(folder):
-    """Reads lines of "seed name", and prints the seconds of each."""
+    """Reads lines of "seed name", and prints the seconds and the least ESS (NaN if not NUTS) of each."""
     warnings.simplefilter("ignore")
     known, prepared = calls(folder), {}
     for line in sys.stdin:
         seed, name = line.strip().split(" ", 1)
         run = prepared.get(name) or prepared.setdefault(name, known[name]())
         started = time.perf_counter()
-        run(int(seed))
-        print(time.perf_counter() - started, flush=True)
+        result = run(int(seed))
+        seconds = time.perf_counter() - started
+        print(seconds, least_ess(result["posterior"]) if name.startswith("nuts") else "nan", flush=True)
 
 
 def main(earlier, folder="../shared", *words):
@@ -78,19 +79,23 @@ def main(earlier, folder="../shared", *words):
             subprocess.Popen([sys.executable, __file__, "--serve", folder], env=environment, **pipes)
         )
 
-    def seconds(name, seed):
+    def turn(name, seed):
         for worker in workers:
             print(seed, name, file=worker.stdin, flush=True)
-            yield float(worker.stdout.readline())
+            yield [*map(float, worker.stdout.readline().split())]
 
-    print("| Case | Earlier | Now | Now over earlier |\n| --- | --- | --- | --- |")
+    print(
+        "| Case | Earlier | Now | Now over earlier | Least ESS earlier | Now | A second, now over earlier |"
+    )
+    print("| --- " * 7 + "|")
     for name in (name for name in calls(folder) if not words or any(word in name for word in words)):
-        list(seconds(name, 0))  # This compiles it.
-        times = [list(seconds(name, 1))]
-        while len(times) < MOST_SEEDS and np.sum(times) < 2 * SECONDS_A_CASE:
-            times.append(list(seconds(name, len(times) + 1)))
-        before, after = map(statistics.median, zip(*times))
-        print(f"| {name} | {before:.3g} | {after:.3g} | {after / before:.2f} |", flush=True)
+        list(turn(name, 0))  # This compiles it.
+        runs = np.array([list(turn(name, 1))])
+        while len(runs) < MOST_SEEDS and runs[..., 0].sum() < 2 * SECONDS_A_CASE:
+            runs = np.array([*runs, list(turn(name, len(runs) + 1))])
+        (before, old), (after, new) = np.median(runs, axis=0)
+        sizes = "| |" if np.isnan(old) else f"{old:,.0f} | {new:,.0f} | {new / after / (old / before):.2f}"
+        print(f"| {name} | {before:.3g} | {after:.3g} | {after / before:.2f} | {sizes} |", flush=True)
 
 
 if __name__ == "__main__":
