@@ -1,5 +1,6 @@
 """Declaring a model: variables, graphs, named dimensions, and the `Model` that results."""
 
+from ppl.modeling.correlations import correlation, structure_factor
 from ppl.modeling.declarations import derived, factor, prior
 from ppl.modeling.draft import model
 from ppl.modeling.fields import energy, field
@@ -11,6 +12,7 @@ __all__ = [
     "Graph",
     "Lattice",
     "Model",
+    "correlation",
     "derived",
     "energy",
     "factor",
@@ -18,4 +20,5 @@ __all__ = [
     "likelihood",
     "model",
     "prior",
+    "structure_factor",
 ]

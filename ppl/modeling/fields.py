@@ -1,6 +1,7 @@
 """`field` and `energy`: values on the sites of a graph, and their Boltzmann weight."""
 
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -36,11 +37,26 @@ class Field(Named):
     __slots__ = ("graph",)
     graph: Lattice | Graph
 
-    def pairs(self) -> tuple[Tensor, Tensor]:
-        """The values at the two ends of every edge, in the order of `graph.edges`."""
-        ends = (Node(EdgeEnds(self.graph, side), (), (self.graph.n_edges,), "int") for side in (0, 1))
+    def pairs(self, offsets: Iterable[Any] | None = None) -> tuple[Tensor, Tensor]:
+        """The values at the two ends of every edge, in the order of `graph.edges`.
+
+        On a lattice, `offsets` such as [(1, 1), (1, -1)] pair each site with those that far from it instead, in
+        the order of `graph.with_bonds(offsets).edges`. Where a cell has several sites, they are bonds.
+        """
+        graph = self.graph
+        if offsets is not None:
+            if not isinstance(graph, Lattice):
+                raise TypeError(
+                    "offsets need a ppl.Lattice. On a Graph, index the field with its sites: x[i], x[j]."
+                )
+            graph = graph.with_bonds(offsets)
+        ends = (Node(EdgeEnds(graph, side), (), (graph.n_edges,), "int") for side in (0, 1))
         u, v = (Tensor(movement.take(self.node, sites)) for sites in ends)
         return u, v
+
+    def components(self) -> Tensor:
+        """The values as numbers whose products make sense."""
+        return Tensor(self.node)
 
 
 def field(

@@ -1,5 +1,6 @@
 """The sites of a field and the edges between them: regular lattices and arbitrary graphs."""
 
+import copy
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
@@ -12,35 +13,48 @@ from numpy.typing import ArrayLike
 
 from ppl.expressions.graph.data import as_array
 from ppl.expressions.numpy_api.axes import Axes, Axis, axes_of, joined
+from ppl.modeling.cells import CELLS, Bond, checked_bonds, sites_in_cell
 from ppl.native.memory import Array
 
 __all__ = ["Graph", "Lattice"]
 
 MAX_SITES = 2**31 - 1  # Samplers number sites with 32 bits.
-KINDS = ("square", "triangular", "honeycomb")
+GRIDS = ("square", "triangular", "honeycomb")
+KINDS = (*GRIDS, *CELLS)
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Lattice:
-    """A regular grid, with sites numbered in C order. `periodic` is a bool, or one for each axis.
+    """A regular grid of cells, with sites numbered in C order. `periodic` is a bool, or one for each axis.
 
     "square" has any number of dimensions. "triangular" adds the diagonal (i, j)-(i + 1, j + 1) to a plane
     grid. "honeycomb" is a brick wall: it keeps the edge (i, j)-(i + 1, j) only where i + j is even.
     A periodic side of 2 joins its sites twice, as a torus does; a side of 1 has no edges along it.
+
+    "kagome", "lieb", "bcc", "fcc", "diamond" and "pyrochlore" repeat a primitive unit cell, `shape` times. So do
+    `bonds` of your own: (a, b, offset) joins site a of each cell to site b of the cell that lies `offset` away.
+    Where a cell has several sites, they lie along a further, last axis of the lattice's shape.
     """
 
     shape: tuple[int, ...]
     periodic: tuple[bool, ...]
     kind: str
+    bonds: tuple[Bond, ...] = ()
+    """Those of the unit cell. The kinds in GRIDS have none."""
+    cell_size: int = 1
 
     def __init__(
-        self, shape: int | Iterable[int], *, periodic: bool | Sequence[bool], kind: str = "square"
+        self,
+        shape: int | Iterable[int],
+        *,
+        periodic: bool | Sequence[bool],
+        kind: str = "square",
+        bonds: Iterable[Any] | None = None,
     ) -> None:
         given = shape if isinstance(shape, Iterable) else (shape,)
         sides = tuple(_count(side, "Each side of a Lattice") for side in given)
         if not sides:
             raise ValueError("A Lattice needs at least one side, as in Lattice((32, 32), periodic=True).")
-        _count(math.prod(sides), "The number of sites of a Lattice")
         wraps = np.asarray(periodic)
         if wraps.dtype != bool or wraps.shape not in ((), (len(sides),)):
             raise ValueError(
@@ -49,19 +63,63 @@ class Lattice:
         wraps = wraps & (np.array(sides) > 1)
         if kind not in KINDS:
             raise ValueError(f"A Lattice's kind is one of {KINDS}: got {kind!r}. A 3-D 'square' is cubic.")
-        if kind != "square" and len(sides) != 2:
-            raise ValueError(f"A {kind} Lattice has two sides: got shape {sides}.")
+        if bonds is not None and kind != "square":
+            raise ValueError(f"A {kind} Lattice has bonds of its own. Give kind= or bonds=, not both.")
+        ndim = len(CELLS[kind][0][2]) if kind in CELLS else 2
+        if kind != "square" and len(sides) != ndim:
+            raise ValueError(
+                f"A {kind} Lattice has {'two' if ndim == 2 else 'three'} sides: got shape {sides}."
+            )
         if kind == "honeycomb" and np.any(wraps & (np.array(sides) % 2 == 1)):
             raise ValueError(f"The periodic sides of a honeycomb Lattice must be even: got shape {sides}.")
-        vars(self).update(shape=sides, periodic=tuple(wraps.tolist()), kind=kind)
+        cell = CELLS.get(kind, ()) if bonds is None else checked_bonds(bonds, len(sides))
+        size = sites_in_cell(cell)
+        _count(math.prod(sides) * size, "The number of sites of a Lattice")
+        vars(self).update(
+            shape=sides + (size,) * (size > 1), periodic=(*wraps.tolist(), *[False] * (size > 1)), kind=kind
+        )
+        if cell:
+            vars(self).update(cell_size=size)
+            self._join(kind if bonds is None else "custom", cell)
+
+    def _join(self, kind: str, bonds: tuple[Bond, ...]) -> None:
+        for a, b, offset in bonds:
+            moves = zip(offset, self.cells, self.periodic)
+            if a == b and all(move % side == 0 if wraps else move == 0 for move, side, wraps in moves):
+                raise ValueError(
+                    f"The offset {offset} goes all the way round a lattice with sides {self.cells}, and so joins "
+                    "a site to itself. Use a larger lattice."
+                )
+        vars(self).update(kind=kind, bonds=bonds)
+
+    def with_bonds(self, bonds: Iterable[Any]) -> "Lattice":
+        """The same sites, joined by other offsets or bonds: the graph whose edges `x.pairs(offsets=bonds)` follows."""
+        checked, other = checked_bonds(bonds, len(self.cells)), copy.copy(self)
+        if sites_in_cell(checked) > self.cell_size:
+            raise ValueError(
+                f"A bond names site {sites_in_cell(checked) - 1}, but a cell has sites 0 to {self.cell_size - 1}."
+            )
+        if self.cell_size > 1 and not all(isinstance(list(bond)[-1], Iterable) for bond in bonds):
+            raise ValueError(
+                f"A cell of this lattice has {self.cell_size} sites, so an offset alone does not say which to "
+                "join. Write (site, other site, offset)."
+            )
+        other._join("custom", checked)
+        return other
 
     def __repr__(self) -> str:
-        periodic = self.periodic[0] if len(set(self.periodic)) == 1 else self.periodic
+        wraps = self.periodic[: len(self.cells)]
         kind = "" if self.kind == "square" else f", kind={self.kind!r}"
-        return f"Lattice({self.shape}, periodic={periodic}{kind})"
+        kind = f", bonds={list(self.bonds)}" if self.kind == "custom" else kind
+        return f"Lattice({self.cells}, periodic={wraps[0] if len(set(wraps)) == 1 else wraps}{kind})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"shape": self.shape, "periodic": self.periodic, "kind": self.kind}
+        return {name: value for name, value in vars(self).items() if name not in ("edges", "n_edges")}
+
+    @property
+    def cells(self) -> tuple[int, ...]:
+        """How many unit cells lie along each axis."""
+        return self.shape[:-1] if self.cell_size > 1 else self.shape
 
     @property
     def n(self) -> int:
@@ -77,22 +135,34 @@ class Lattice:
 
     @property
     def steps(self) -> tuple[tuple[int, ...], ...]:
-        """The directions of the edges: one along each axis, then a triangular lattice's diagonal."""
+        """The directions of the edges: one along each axis, then a triangular lattice's diagonal; or the bonds'."""
+        if self.bonds:
+            return tuple(dict.fromkeys(map(self._step, self.bonds)))
         axes = tuple(map(tuple, np.eye(len(self.shape), dtype=int).tolist()))
         return (*axes, (1, 1)) if self.kind == "triangular" else axes
+
+    def _step(self, bond: Bond) -> tuple[int, ...]:
+        a, b, offset = bond
+        return (*offset, b - a) if self.cell_size > 1 else offset
 
     def origins(self, step: tuple[int, ...]) -> Array:
         """Which sites have an edge in one of the `steps`, as booleans in the lattice's shape."""
         mask = np.ones(self.shape, bool)
         for axis, (move, wraps) in enumerate(zip(step, self.periodic)):
             if move and not wraps:
-                np.moveaxis(mask, axis, 0)[-1] = False
+                np.moveaxis(mask, axis, 0)[slice(-move, None) if move > 0 else slice(-move)] = False
+        if self.cell_size > 1:
+            mask &= np.isin(
+                range(self.cell_size), [bond[0] for bond in self.bonds if self._step(bond) == step]
+            )
         if self.kind == "honeycomb" and step == (1, 0):
             mask[::2, 1::2] = mask[1::2, ::2] = False
         return mask
 
     @cached_property
     def n_edges(self) -> int:
+        if self.bonds:
+            return sum(int(np.count_nonzero(self.origins(step))) for step in self.steps)
         counts = [
             math.prod(side - move * (not wraps) for side, move, wraps in zip(self.shape, step, self.periodic))
             for step in self.steps

@@ -132,7 +132,7 @@ class _Counter:
             return movement.sum_over(movement.take(table, ops.add(ops.multiply(u, self.q), v)))
 
         graph = ends[0].graph
-        if not isinstance(graph, Lattice) or graph.kind == "honeycomb":
+        if not isinstance(graph, Lattice) or graph.kind not in ("square", "triangular"):
             return table and summed({slot: slot.node() for slot in term.moving}, term.shape)
         parts = []
         for region in _regions(graph):
@@ -191,7 +191,7 @@ def _regions(lattice: Lattice) -> Iterator[_Region]:
 
 
 def _edges(graph: Lattice | Graph) -> Pairs:
-    if isinstance(graph, Graph):
+    if isinstance(graph, Graph) or graph.bonds:
         return Pairs.from_list(graph.edges[:, 0], graph.edges[:, 1], graph.n)
 
     def plane(region: _Region) -> tuple[int, Array]:

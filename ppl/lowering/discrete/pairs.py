@@ -13,6 +13,7 @@ from ppl.lowering.discrete.layers import Layers
 from ppl.lowering.discrete.products import Expansion, Product, Scale, site_table
 from ppl.lowering.discrete.terms import Reader, levels_of
 from ppl.lowering.discrete.totals import take_total
+from ppl.modeling.graphs import Graph, Lattice
 from ppl.native.memory import address_of, aligned, aligned_copy
 
 if TYPE_CHECKING:
@@ -51,7 +52,9 @@ def _analyse(density: "Density", name: str) -> _Analysis | None:
     terms = [term for term in density.conditional([name]) if any(map(reader.moves, term))]
     total, rest = take_total(expansion, raw, terms)
     by_scale: dict[Scale, list[Product]] = defaultdict(list)
-    layers = Layers(raw, density.space.model.fields[name].graph)
+    graph = density.space.model.fields[name].graph
+    # The sweeps of a lattice know only the grids, whose steps are 0 or 1 along each axis.
+    layers = Layers(raw, Graph(graph.n, graph.edges) if isinstance(graph, Lattice) and graph.bonds else graph)
     for term in rest:
         if (products := expansion.products(term)) is None:
             return None
