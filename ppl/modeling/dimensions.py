@@ -1,16 +1,15 @@
-"""Named dimensions, their labels, and indexing by label."""
+"""Named dimensions and their labels."""
 
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from ppl.expressions.graph.data import position
 from ppl.expressions.graph.node import Node, Shape
 from ppl.expressions.numpy_api.axes import Axes, Axis
-from ppl.expressions.numpy_api.labels import as_labels, canonical_labels, find_labels
+from ppl.expressions.numpy_api.labels import canonical_labels, find_labels, present_labels, shown_label
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.native.memory import Array
 
@@ -45,21 +44,6 @@ def as_shape(shape: Any) -> Shape:
     return lengths
 
 
-def _present(values: Any, name: str) -> Array:
-    """Labels of a dimension, of which none may be missing."""
-    import pandas as pd
-
-    values = list(values) if isinstance(values, Iterator) else values
-    labels = as_labels(values)
-    missing = np.asarray(pd.isna(np.array(values, object) if labels.dtype.kind == "U" else labels))
-    for at in np.argwhere(missing | np.ma.getmask(values))[:1]:
-        raise ValueError(
-            f"The label{position(tuple(at[: labels.ndim]))} of dimension {name!r} is missing. Leave out the "
-            "rows that have no label, or give them one, as column.fillna('unknown') does."
-        )
-    return labels
-
-
 class Dimensions:
     """A model's named axes: `sizes` of all, and `labels` of those that have any."""
 
@@ -89,14 +73,14 @@ class Dimensions:
     def _label(self, name: str, values: Any) -> None:
         import pandas as pd
 
-        labels = _present(values, name)
+        labels = present_labels(values, name)
         if labels.ndim != 1:
             raise ValueError(f"The labels of dimension {name!r} must be a list, or its length.")
         tuples = labels.dtype.kind == "U" and np.strings.startswith(labels, "(").any()  # Their text can vary.
         distinct = pd.Index(canonical_labels(labels) if tuples else labels, tupleize_cols=False)
         for row in np.flatnonzero(distinct.duplicated())[:1]:
             raise ValueError(
-                f"Label {_shown(labels[row])} at row {row} of dimension {name!r} repeats. "
+                f"Label {shown_label(labels[row])} at row {row} of dimension {name!r} repeats. "
                 "Give each label once, as np.unique(column) does."
             )
         self.resize(name, len(labels))
@@ -111,27 +95,6 @@ class Dimensions:
         """A variable's axes, to check labelled data against. One that the user did not name is unknown."""
         return tuple(None if _UNNAMED.search(d) else Axis(d, self.labels.get(d), declared=True) for d in dims)
 
-    def locate(self, name: str, wanted: Any) -> Array:
-        """The positions of labels along a dimension."""
-        known = self.labels.get(name, np.arange(self.sizes[name]))
-        if isinstance(wanted, tuple) and (found := find_labels(known, np.array(str(wanted)))) >= 0:
-            return found  # One label that is a tuple, and not a tuple of labels.
-        labels = _present(wanted, name)
-        found = find_labels(known, labels)
-        for at in map(tuple, np.argwhere(found < 0)[:1]):
-            some = ", ".join(map(_shown, known[:5])) + (", ..." if len(known) > 5 else "")
-            kind = canonical_labels(labels[at])[0].kind
-            other = all(label.kind != kind for label in canonical_labels(known))
-            raise KeyError(
-                f"{_shown(labels[at])}{position(at)} is not a label of {name!r}, which has {some}."
-                + f" Its labels are not {kind}." * other
-            )
-        return found
-
-
-def _shown(label: Any) -> str:
-    return repr(np.asarray(label).item()) if isinstance(label, str | bytes) else str(label)
-
 
 class Named(Tensor):
     """A declared variable, which knows its dimensions."""
@@ -142,14 +105,6 @@ class Named(Tensor):
         super().__init__(node, axes or dimensions.axes(dims))
         self.dims, self._dimensions = dims, dimensions
 
-    def sel(self, labels: Mapping[str, Any] | None = None, /, **named: Any) -> Tensor:
-        """Index by label, as in `a.sel(county=df.county)`. Several columns pick one element for each row."""
-        wanted = {**(labels or {}), **named}
-        for name in wanted:
-            if name not in self.dims:
-                raise KeyError(f"{self._name()} has no dimension {name!r}; it has {self.dims}.")
-        found = {name: self._dimensions.locate(name, values) for name, values in wanted.items()}
-        key = [
-            (found[d] if found[d].ndim else int(found[d])) if d in found else slice(None) for d in self.dims
-        ]
-        return self[tuple(key)]
+    def _declared_axes(self) -> Axes:
+        """Labels may be declared after the variable is, and a default name serves too."""
+        return tuple(Axis(dim, self._dimensions.labels.get(dim), declared=True) for dim in self.dims)

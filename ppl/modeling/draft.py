@@ -20,7 +20,7 @@ from ppl.expressions.graph.node import (
     placeholder,
 )
 from ppl.expressions.numpy_api.axes import Axes, axes_of, joined
-from ppl.expressions.numpy_api.columns import deferring, explaining_polars
+from ppl.expressions.numpy_api.columns import deferring_to_tensors
 from ppl.expressions.numpy_api.tensor import Operand, as_node
 from ppl.modeling.arguments import numeric_arguments
 from ppl.modeling.dimensions import Dimensions, Dims, as_shape, check_name
@@ -138,8 +138,8 @@ def model(function: Callable[P, object]) -> Callable[P, Model]:
             )
         token = _current.set(draft)
         try:
-            with explaining_polars():
-                function(*map(deferring, args), **{name: deferring(value) for name, value in options.items()})
+            with deferring_to_tensors():
+                function(*args, **options)
         finally:
             _current.reset(token)
         data = [v.data for v in draft.variables.values() if isinstance(v, Likelihood) and v.data is not None]

@@ -11,7 +11,8 @@ import numpy as np
 from ppl.native.jit import inline
 from ppl.native.memory import Floats, address, call_fortran, copy_bytes, pointer
 
-UPPER, LEFT, PLAIN, TRANSPOSED = b"ULNT"
+UPPER, LEFT, PLAIN, TRANSPOSED, VECTORS = b"ULNTV"
+_TAYLOR = np.array([1 / math.factorial(k) for k in range(17)])
 
 
 @inline
@@ -177,4 +178,64 @@ def log_determinant(out: Floats, matrices: Floats, count: int, n: int, dgetrf: i
             sign *= np.sign(factors[i * n + i]) * (1 if pivots[i] == i + 1 else -1)
             total += math.log(abs(factors[i * n + i]))
         out[2 * block], out[2 * block + 1] = sign, total
+    return 0
+
+
+def eigen(outs: Floats, matrices: Floats, count: int, n: int, room: int, dsyev: int, work: Floats) -> int:
+    status = 0
+    for block in range(count):
+        out = _from(outs, block * n * (n + 1))
+        _copy(out, _from(matrices, block * n * n), n * n)
+        if call_fortran(dsyev, (VECTORS, UPPER, n, out, n, _from(out, n * n), work, room)):
+            status = _fail(out, n * (n + 1))
+        for i in range(n):
+            sign = -1.0 if out[i * n] < 0 else 1.0
+            for j in range(n):
+                out[i * n + j] *= sign
+    return status
+
+
+@inline
+def _add_product(dgemm: int, out: Floats, a: Floats, b: Floats, n: int, kept: float) -> None:
+    """out = kept * out + a b."""
+    call_fortran(dgemm, (PLAIN, PLAIN, n, n, n, 1.0, b, n, a, n, kept, out, n))
+
+
+def exponential(outs: Floats, matrices: Floats, count: int, n: int, dgemm: int, work: Floats) -> int:
+    """Scaling and squaring. At a norm of 3/4 or less, Taylor's series to degree 16 is exact to rounding."""
+    size = n * n
+    first, second, third, fourth = work, _from(work, size), _from(work, 2 * size), _from(work, 3 * size)
+    for block in range(count):
+        out, a, norm = _from(outs, block * size), _from(matrices, block * size), 0.0
+        for i in range(n):
+            row = 0.0
+            for j in range(n):
+                row += abs(a[i * n + j])
+            norm = max(norm, row) if row < math.inf else math.inf
+        if norm == math.inf:
+            _fail(out, size)
+            continue
+        squarings = max(0, math.ceil(math.log2(norm) - math.log2(0.75))) if norm else 0
+        for i in range(size):
+            first[i] = a[i] * 0.5**squarings
+        _add_product(dgemm, second, first, first, n, 0.0)
+        _add_product(dgemm, third, second, first, n, 0.0)
+        _add_product(dgemm, fourth, second, second, n, 0.0)
+        # Horner's rule in the fourth power (Paterson and Stockmeyer, 1973), between two buffers.
+        total, following = out, _from(work, 4 * size)
+        for degree in range(12, -1, -4):
+            c0, c1, c2, c3 = _TAYLOR[degree], _TAYLOR[degree + 1], _TAYLOR[degree + 2], _TAYLOR[degree + 3]
+            c4 = _TAYLOR[16] if degree == 12 else 0.0
+            for i in range(size):
+                following[i] = c1 * first[i] + c2 * second[i] + c3 * third[i] + c4 * fourth[i]
+            for i in range(n):
+                following[i * n + i] += c0
+            if degree < 12:
+                _add_product(dgemm, following, fourth, total, n, 1.0)
+            total, following = following, total
+        for _ in range(squarings):
+            _add_product(dgemm, following, total, total, n, 0.0)
+            total, following = following, total
+        if squarings % 2:
+            _copy(out, total, size)
     return 0

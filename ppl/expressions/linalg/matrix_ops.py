@@ -26,11 +26,11 @@ SMALL = 20
 
 
 @functools.cache
-def _library(kind: str, name: str) -> int:
+def library(kind: str, name: str) -> int:
     return int(get_cython_function_address(f"scipy.linalg.cython_{kind}", name))
 
 
-def _lapack() -> Any:
+def lapack() -> Any:
     return importlib.import_module("scipy.linalg.lapack")
 
 
@@ -67,7 +67,7 @@ class MatrixOp(Routine):
 
     def _if_large(self, node: Node, kind: str, name: str) -> tuple[int, ...]:
         """The library's function, which only the kernel for large matrices takes."""
-        return () if self._is_small(node) else (_library(kind, name),)
+        return () if self._is_small(node) else (library(kind, name),)
 
     def _is_small(self, node: Node) -> bool:
         return node.args[0].shape[-1] <= SMALL
@@ -93,7 +93,7 @@ class Cholesky(MatrixOp):
     fallible = True
 
     def _one(self, *matrices: Array) -> tuple[Array, int]:
-        factor, failed = _lapack().dpotrf(matrices[0], lower=True)
+        factor, failed = lapack().dpotrf(matrices[0], lower=True)
         return factor, failed or not np.isfinite(factor.diagonal()).all()
 
     def adjoint(self, node: Node, adjoint: Node, index: int) -> Node | None:
@@ -115,7 +115,7 @@ class InverseFromFactor(MatrixOp):
     """The inverse of L L', for a lower factor L."""
 
     def _one(self, *matrices: Array) -> tuple[Array, int]:
-        inverse, failed = _lapack().dpotri(matrices[0], lower=True)
+        inverse, failed = lapack().dpotri(matrices[0], lower=True)
         return np.tril(inverse) + np.tril(inverse, -1).T, failed
 
     def adjoint(self, node: Node, adjoint: Node, index: int) -> Node | None:
@@ -139,7 +139,7 @@ class Triangular(MatrixOp):
         return math.prod(node.shape[-2:]) * node.shape[-1] <= 4 * SMALL**2
 
     def _one(self, *matrices: Array) -> tuple[Array, int]:
-        x, failed = _lapack().dtrtrs(matrices[0], matrices[1].T, lower=True, trans=self.transposed)
+        x, failed = lapack().dtrtrs(matrices[0], matrices[1].T, lower=True, trans=self.transposed)
         return x.T, failed
 
     def adjoint(self, node: Node, adjoint: Node, index: int) -> Node | None:
@@ -168,7 +168,7 @@ class Solve(MatrixOp):
     fallible = True
 
     def _one(self, *matrices: Array) -> tuple[Array, int]:
-        *_, x, failed = _lapack().dgesv(matrices[0], matrices[1].T)
+        *_, x, failed = lapack().dgesv(matrices[0], matrices[1].T)
         return x.T, failed
 
     def adjoint(self, node: Node, adjoint: Node, index: int) -> Node | None:
@@ -179,7 +179,7 @@ class Solve(MatrixOp):
         return compiled(kernels.solve)
 
     def sizes(self, node: Node) -> tuple[int, ...]:
-        functions = _library("lapack", "dgetrf"), _library("lapack", "dgetrs")
+        functions = library("lapack", "dgetrf"), library("lapack", "dgetrs")
         return *self._dimensions(node), node.shape[-2], *functions
 
     def workspace(self, node: Node) -> int:
@@ -205,7 +205,7 @@ class SignedLogDeterminant(MatrixOp):
         return compiled(kernels.log_determinant)
 
     def sizes(self, node: Node) -> tuple[int, ...]:
-        return *self._dimensions(node), _library("lapack", "dgetrf")
+        return *self._dimensions(node), library("lapack", "dgetrf")
 
     def workspace(self, node: Node) -> int:
         return node.args[0].shape[-1] * (node.args[0].shape[-1] + 1)
@@ -239,4 +239,4 @@ class Product(MatrixOp):
 
     def sizes(self, node: Node) -> tuple[int, ...]:
         (m, n), k = node.shape[-2:], node.args[0].shape[-2:][not self.flip_left]
-        return self._dimensions(node)[0], m, k, n, self.flip_left, self.flip_right, _library("blas", "dgemm")
+        return self._dimensions(node)[0], m, k, n, self.flip_left, self.flip_right, library("blas", "dgemm")

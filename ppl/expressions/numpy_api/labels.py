@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl.expressions.graph.data import position
 from ppl.native.memory import Array
 
 ROUNDED = "floats too large to tell whole numbers apart"
@@ -67,6 +68,42 @@ def find_labels(known: Array, wanted: Array) -> Array:
         places = {label: place for place, label in enumerate(canonical_labels(known))}
         found[rest] = np.array([places.get(label, -1) for label in canonical_labels(distinct)])[inverse]
     return found.reshape(wanted.shape)
+
+
+def present_labels(values: Any, name: str) -> Array:
+    """Labels of a dimension, of which none may be missing."""
+    import pandas as pd
+
+    values = list(values) if isinstance(values, Iterator) else values
+    labels = as_labels(values)
+    missing = np.asarray(pd.isna(np.array(values, object) if labels.dtype.kind == "U" else labels))
+    for at in np.argwhere(missing | np.ma.getmask(values))[:1]:
+        raise ValueError(
+            f"The label{position(tuple(at[: labels.ndim]))} of dimension {name!r} is missing. Leave out the "
+            "rows that have no label, or give them one, as column.fillna('unknown') does."
+        )
+    return labels
+
+
+def locate_labels(name: str, known: Array, wanted: Any) -> Array:
+    """The positions of labels among those of a dimension. One that is absent is an error."""
+    if isinstance(wanted, tuple) and (found := find_labels(known, np.array(str(wanted)))) >= 0:
+        return found  # One label that is a tuple, and not a tuple of labels.
+    labels = present_labels(wanted, name)
+    found = find_labels(known, labels)
+    for at in map(tuple, np.argwhere(found < 0)[:1]):
+        some = ", ".join(map(shown_label, known[:5])) + (", ..." if len(known) > 5 else "")
+        kind = canonical_labels(labels[at])[0].kind
+        other = all(label.kind != kind for label in canonical_labels(known))
+        raise KeyError(
+            f"{shown_label(labels[at])}{position(at)} is not a label of {name!r}, which has {some}."
+            + f" Its labels are not {kind}." * other
+        )
+    return found
+
+
+def shown_label(label: Any) -> str:
+    return repr(np.asarray(label).item()) if isinstance(label, str | bytes) else str(label)
 
 
 def _canonical(label: Any) -> Label:

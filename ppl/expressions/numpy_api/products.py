@@ -48,8 +48,8 @@ class SparseMatrix:
 def constant(data: Any) -> Any:
     """Data as part of an expression, where NumPy cannot arrange that itself.
 
-    That is for a data frame or a polars column on the left of an operator, a sparse matrix, and
-    an array indexed by a latent variable: `ppl.constant(means)[z]`.
+    That is for an xarray DataArray or a sparse matrix on the left of an operator, an array indexed by a latent
+    variable, as in `ppl.constant(means)[z]`, and one to fill, as in `ppl.constant(np.zeros(3)).at[0].set(a)`.
     """
     return SparseMatrix(data) if hasattr(data, "tocsr") else as_tensor(data, "data")
 

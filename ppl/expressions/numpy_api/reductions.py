@@ -86,6 +86,21 @@ def mean(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return sum(tensor, axis, keepdims=keepdims) / math.prod(tensor.shape[k] for k in _axes(tensor, axis))
 
 
+@spelt("average")
+def average(x: Operand, axis: Axes = None, weights: Operand = None, *, keepdims: bool = False) -> Tensor:
+    if weights is None:
+        return mean(x, axis, keepdims=keepdims)
+    tensor, shares = as_tensor(x), as_tensor(weights)
+    if shares.shape != tensor.shape:
+        axes = _axes(tensor, axis)
+        if shares.shape != tuple(tensor.shape[k] for k in axes):
+            raise ValueError(
+                f"np.average has weights of shape {shares.shape} for an array of {tensor.shape}, with axis={axis}."
+            )
+        shares = moveaxis(shares[(..., *[None] * (tensor.ndim - len(axes)))], range(len(axes)), axes)
+    return sum(tensor * shares, axis, keepdims=keepdims) / sum(shares, axis, keepdims=keepdims)
+
+
 @spelt("var")
 def var(x: Operand, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Tensor:
     tensor = as_tensor(x)
@@ -141,19 +156,20 @@ def softmax(x: Operand, axis: Axes = -1) -> Tensor:
     return fn.exp(as_tensor(x) - logsumexp(x, axis, keepdims=True))
 
 
-def _along(x: Operand, axis: int | None) -> tuple[Tensor, int]:
+def along(x: Operand, axis: int | None) -> tuple[Tensor, int]:
+    """The array and the axis that NumPy means: with no axis, the flattened array."""
     tensor = reshape(x, -1) if axis is None else as_tensor(x)
     return tensor, normalize_axis_index(axis or 0, tensor.ndim)
 
 
 def _apply(routine: type[AlongAxis], x: Operand, axis: int | None) -> Tensor:
-    tensor, at = _along(x, axis)
+    tensor, at = along(x, axis)
     return Tensor(routine(at)(tensor.node)) if tensor.size else tensor
 
 
 @spelt("cumsum")
 def cumsum(x: Operand, axis: int | None = None) -> Tensor:
-    tensor, at = _along(x, axis)
+    tensor, at = along(x, axis)
     if 0 < tensor.shape[at] <= SHORT_AXIS and tensor.node.dtype != "bool":
         parts = unstack(tensor, at)
         return stack([functools.reduce(fn.add, parts[: k + 1]) for k in range(len(parts))], at)
@@ -167,7 +183,7 @@ def argmax(x: Operand, axis: int | None = None) -> Tensor:
 
 @spelt("sort")
 def sort(x: Operand, axis: int | None = -1) -> Tensor:
-    tensor, at = _along(x, axis)
+    tensor, at = along(x, axis)
     return Tensor(take_along(tensor.node, _apply(ArgSort, tensor, at).node, at))
 
 

@@ -90,8 +90,12 @@ def diag(x: Operand) -> Tensor:
 
 
 @spelt("diff")
-def diff(x: Operand, n: int = 1, axis: int = -1) -> Tensor:
+def diff(x: Operand, n: int = 1, axis: int = -1, prepend: Operand = None, append: Operand = None) -> Tensor:
     result = moveaxis(x, axis, -1)
+    if n and (prepend is not None or append is not None):
+        parts = [as_tensor(part) for part in (prepend, x, append) if part is not None]
+        end = (*result.shape[:-1], 1)
+        result = concatenate([moveaxis(p, axis, -1) if p.ndim else broadcast_to(p, end) for p in parts], -1)
     for _ in range(n):
         later, earlier = result[..., 1:], result[..., :-1]
         result = later != earlier if result.dtype == bool else later - earlier

@@ -11,6 +11,7 @@ from ppl.expressions.graph.data import as_array
 from ppl.expressions.graph.indexing import index
 from ppl.expressions.graph.node import Input, Node, Shape, const, input_names, value_of
 from ppl.expressions.numpy_api.axes import Axes, axes_of, indexed, joined, multiplied
+from ppl.expressions.numpy_api.labels import locate_labels
 
 F = TypeVar("F", bound=Callable[..., Any])
 Operand: TypeAlias = Any
@@ -18,6 +19,7 @@ Operand: TypeAlias = Any
 
 SPELLINGS: dict[str, Callable[..., Any]] = {}
 """What each NumPy or SciPy function does on tensors, by its name."""
+_FILLING = "To put it into a NumPy array, write x = ppl.constant(x).at[i].set(value)."
 _KEEP_AXES = (np.where, np.clip, np.astype, np.round, np.copy)
 
 
@@ -95,7 +97,7 @@ class Tensor:
     __abs__, __invert__ = _forward(np.absolute), _forward(np.invert)
     __hash__ = object.__hash__
     sum, mean, prod = _forward(np.sum), _forward(np.mean), _forward(np.prod)
-    var, std, cumsum = _forward(np.var), _forward(np.std), _forward(np.cumsum)
+    var, std, cumsum, cumprod = _forward(np.var), _forward(np.std), _forward(np.cumsum), _forward(np.cumprod)
     max, min, argmax, argmin = _forward(np.max), _forward(np.min), _forward(np.argmax), _forward(np.argmin)
     any, all, clip, dot = _forward(np.any), _forward(np.all), _forward(np.clip), _forward(np.dot)
     ravel, flatten, squeeze = _forward(np.ravel), _forward(np.ravel), _forward(np.squeeze)
@@ -114,10 +116,40 @@ class Tensor:
         node = index(self.node, tuple(items), self._name())
         return Tensor(node, indexed(_all_axes(self), key) if any(self.labelled_axes) else ())
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise TypeError(
-            "A model's arrays cannot be changed. Build one with np.where, np.stack or np.concatenate."
+    def sel(self, labels: Mapping[str, Any] | None = None, /, **named: Any) -> "Tensor":
+        """Index by label, as in `a.sel(county=df.county)`. Several columns pick one element for each row.
+
+        It takes a declared variable, or elementwise arithmetic on such. Give a dict for names with spaces.
+        """
+        axes, key = self._declared_axes(), list[Any]([slice(None)] * self.ndim)
+        names = [axis and axis.name for axis in axes]
+        for name, wanted in {**(labels or {}), **named}.items():
+            if names.count(name) != 1:
+                raise KeyError(
+                    f"{self._name()} has no single dimension {name!r}; it has {tuple(names)}. "
+                    "To name the axes of an expression, use ppl.derived(name, expression, dims=...)."
+                )
+            at = names.index(name)
+            axis = axes[at]
+            known = np.arange(self.shape[at]) if axis is None or axis.labels is None else axis.labels
+            found = locate_labels(name, known, wanted)
+            key[at] = found if found.ndim else int(found)
+        return self[tuple(key)]
+
+    def _declared_axes(self) -> Axes:
+        """Those that are a dimension of the model. One of length 1 that was broadcast no longer is."""
+        return tuple(
+            axis if axis and axis.declared and (axis.labels is None or len(axis.labels) == length) else None
+            for axis, length in zip(_all_axes(self), self.shape)
         )
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise TypeError("A model's arrays cannot be changed. Write x = x.at[i].set(value) for x[i] = value.")
+
+    @property
+    def at(self) -> Any:
+        """For a copy with some elements changed: `x.at[index].set(value)`, or `.add(value)`."""
+        return SPELLINGS["Tensor.at"](self)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -149,7 +181,7 @@ class Tensor:
         return bool(self._known(advice))
 
     def __float__(self) -> float:
-        advice = "Write np.exp for math.exp, and likewise for the rest of `math`."
+        advice = f"Write np.exp for math.exp, and likewise for the rest of `math`. {_FILLING}"
         return float(self._known(advice))
 
     def __index__(self) -> int:
@@ -160,9 +192,9 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         advice = (
-            "Write np.stack([a, b]) for np.array([a, b]); ppl.constant(data) for an xarray DataArray, a data "
-            "frame or a sparse matrix on the left of a variable, and for data indexed by one; ppl.logsumexp and "
-            "ppl.softmax for SciPy's. A masked array cannot be an operand, since its mask would be lost."
+            "Write np.stack([a, b]) for np.array([a, b]); ppl.constant(data) for an xarray DataArray or a sparse "
+            "matrix on the left of a variable, and for data indexed by one; ppl.logsumexp, ppl.softmax and ppl.expm "
+            f"for SciPy's. A masked array cannot be an operand, since its mask would be lost. {_FILLING}"
         )
         return np.asarray(self._known(advice), dtype)
 

@@ -235,3 +235,48 @@ def test_functions_that_have_a_near_namesake(function):
 def test_advice(use, message):
     with pytest.raises((TypeError, ValueError), match=message):
         using(use, None)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        lambda frame, beta: frame[["a", "b"]] @ beta,
+        lambda frame, beta: frame.dot(beta),
+        lambda frame, beta: np.stack([row @ beta for _, row in frame.iterrows()]),
+        lambda frame, beta: pl.DataFrame(frame.to_dict("list")) @ beta,
+        lambda frame, beta: pl.Series(frame.a.tolist()) * beta[0] + pl.Series(frame.b.tolist()) * beta[1],
+    ],
+)
+def test_a_frame_on_the_left_of_a_variable(spelling):
+    frame, own = pd.DataFrame({"a": [1.0, 2, 3], "b": [0.5, -1, 4]}), pd.DataFrame.__matmul__
+
+    @ppl.model
+    def model():
+        beta = ppl.prior("beta", ppl.Flat(), dims={"predictor": ["a", "b"]})
+        ppl.factor("f", (spelling(frame, beta) * (frame @ [1, 1]).to_numpy()).sum())
+
+    assert model().log_density({"beta": [2, 3]}) == pytest.approx((frame @ [2, 3]) @ (frame @ [1, 1]))
+    assert pd.DataFrame.__matmul__ is own
+
+
+def test_a_frame_with_its_columns_in_another_order_is_refused():
+    @ppl.model
+    def model():
+        pd.DataFrame({"b": [1.0, 2], "a": [3, 4]}) @ ppl.prior(
+            "beta", ppl.Flat(), dims={"predictor": ["a", "b"]}
+        )
+
+    with pytest.raises(ValueError, match="has the label b at position 0"):
+        model()
+
+
+def test_labels_survive_elementwise_arithmetic():
+    @ppl.model
+    def model():
+        z = ppl.prior("z", ppl.Flat(), dims={"county": ["x", "y", "w"], "term": ["one", "two"]})
+        scale = ppl.prior("scale", ppl.Flat(), dims="term")
+        effects = 1 + np.exp(scale) * np.where(z > 0, z, 2 * z)
+        ppl.factor("f", effects.sel(county=["w", "x", "w"], term="two") * [1, 10, 100])
+
+    z = np.array([[1, -2], [3, 4], [5, 6.0]])
+    assert model().log_density({"z": z, "scale": np.log([7, 2])}) == pytest.approx(101 * 13 + 10 * -7)

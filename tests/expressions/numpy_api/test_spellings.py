@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 import scipy.special as sp
 from graphs import assert_compiles_faithfully, central_differences, traced
@@ -23,6 +24,28 @@ def wrap(data, like):
 def either(name, x):
     return getattr(ppl if isinstance(x, ppl.Tensor) else sp, name)
 
+
+def expm(x):
+    return (ppl if isinstance(x, ppl.Tensor) else scipy.linalg).expm(x)
+
+
+def assigned(x, index, value):
+    if isinstance(x, ppl.Tensor):
+        return x.at[index].set(value)
+    x = x.copy()
+    x[index] = value
+    return x
+
+
+def added(x, index, value):
+    if isinstance(x, ppl.Tensor):
+        return x.at[index].add(value)
+    x = x.copy()
+    np.add.at(x, index, value)
+    return x
+
+
+windows = np.lib.stride_tricks.sliding_window_view
 
 SPELLINGS = """
 a + v[:, None] - 2 * a / (1 + a[0]) ** 2
@@ -68,6 +91,25 @@ DATA @ a + (DATA[:, :4] @ a[0])[:, None] + (a.T @ a).sum() + v @ v + (a.T @ v) +
 np.subtract.outer(v, v) ** 2 + np.broadcast_to(v, (9, 9)) + np.zeros_like(v)
 wrap(SPARSE, v) @ v + (wrap(SPARSE, v) @ a)[:, 0] + (v[:7] @ SPARSE).sum()
 np.bincount(GROUP, v[GROUP] ** 2, 9) + np.bincount(k, v, 9) + np.bincount(k, minlength=9)
+np.cumprod(a - 0.5, 0) + a.cumprod(1) + np.cumprod(v * (V > 0.3))[:, None] + np.cumprod(k + 1)[:, None]
+np.average(a, 0, v) + np.average(a, weights=A) + np.average(a) + np.average(A, 1, a[0], keepdims=True)
+np.diff(a, axis=0, prepend=0) + np.diff(a, 2, prepend=v[:, None], append=v[0]) + np.diff(V, prepend=v[0])[:, None]
+np.pad(a, 1) + np.pad(a, ((2, 0), (1, 1)), constant_values=((v[0], 2), (v[1], 4))) + np.pad(a, (0, 2), "wrap")
+np.pad(v, 3, "edge") + np.pad(v, (1, 5), "reflect") + np.pad(v, 3, "symmetric") + np.pad(v, 3, constant_values=(1, 2))
+windows(a, 3, 0).sum(1) + windows(v, 3) + windows(a, (3, 2))[:, 0, :, 1] + windows(a.ravel(), 34)[:, :3].sum(0)
+np.convolve(v, a[0]) + np.convolve(a[1], V) + np.convolve(v, A[0]) + np.convolve(a.ravel(), a.T.ravel())[30:42]
+np.convolve(v, a[0], "same") + np.convolve(v[:3], v, "same") + np.convolve(a.ravel()[:12], v[:4], "valid")
+np.kron(a[:2, :3], a[2:5, :2]) + np.kron(v[:3], a[:6, :2]) + np.kron(np.eye(2), a[:3, :3])
+np.einsum("ij,ik,i->jk", a, a, v) + np.einsum("ji", a[:4]) + np.einsum("ii->i", a[:4]) + np.einsum("ij->", a)
+np.einsum("ni,ij,nj->n", DATA[:9, :4], a[:4], a) + np.einsum("ij,j", a, a[0]) + np.einsum("i,i,ij->i", v, v[:1], a)
+np.einsum("...ij,...kj->...ik", a.reshape(3, 3, 4), a.reshape(3, 3, 4)) + np.einsum("i...,i->...", a[:, None, :3], v)
+np.einsum("i,j->ji", v, a[0, :1]) + np.einsum(",i->i", v[0], v) + np.einsum("ij,jk,kl", DATA[:2], a, a.T)
+np.tensordot(a.reshape(3, 3, 4), a[:3]) + np.tensordot(v[:3], a[:4, :3], (0, 1)).sum() + np.tensordot(v[:3], v[:3], 0)
+assigned(a, (slice(2, 5), 1), v[:3]) + assigned(a, [3, 0, 3], a[:3] ** 2) + assigned(a, A > 0.5, v[0])
+assigned(a, k[0], v[:4]) + assigned(a, ([1, 1], k[1]), v[:2]) + assigned(a, ..., 2.0) + assigned(a, [], v[0])
+added(v, GROUP, a.ravel()[:21]) + added(v, k, v * v) + added(v, slice(None, None, 2), 1) + added(v, [2, 2, 2], v[0])
+np.linalg.eigvalsh(a[:4]) + abs(np.linalg.eigh(a[4:8], "U")[1]) + np.linalg.eigvalsh(a[:8].reshape(2, 4, 4))[1]
+expm(a[:4] - 0.5) + expm(-6 * a[4:8] * np.tri(4)) + expm(0.1 * a[:8].reshape(2, 4, 4)).sum(0) + expm(3 * a[:1, :1])
 v[:0].sum() + a[:0].sum(0) + v[:1] * a[:1, :1]
 """.strip().splitlines()
 
