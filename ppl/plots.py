@@ -10,14 +10,16 @@ from numpy.typing import ArrayLike
 from ppl.diagnostics.estimates import estimate_mean
 from ppl.diagnostics.mixing import MIN_DRAWS
 from ppl.diagnostics.results import Quantity, dataset, draws_of
+from ppl.diagnostics.uniformity import GRID, band, counts_below, least_tail
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["running_estimate", "snapshots"]
+__all__ = ["calibration", "running_estimate", "snapshots"]
 
 _POINTS = 40
 _MAX_PANELS = 100
+_MAX_CURVES = 40
 
 
 def running_estimate(
@@ -77,8 +79,6 @@ def snapshots(
     `source` is a result, with the field's `name`, or an array (picture, row, column). `draws` are positions
     among the stored draws; by default all of them, or 12 evenly spaced if there are more.
     """
-    import matplotlib.pyplot as plt
-
     if name is None:
         if not isinstance(source, np.ndarray | Sequence):
             raise ValueError("Name the field to draw, as in snapshots(idata, 'x').")
@@ -95,12 +95,7 @@ def snapshots(
     if not 0 < len(chosen) <= _MAX_PANELS:
         raise ValueError(f"Choose from 1 to {_MAX_PANELS} draws to show, not {len(chosen)}.")
     titles = [f"draw {label}" for label in labels[chosen]] if titles is None else titles
-    if axes is None:
-        columns = min(columns, len(chosen))
-        rows = math.ceil(len(chosen) / columns)
-        figure = plt.figure(figsize=(2.4 * columns, 2.6 * rows), layout="constrained")
-        axes = [figure.add_subplot(rows, columns, 1 + place) for place in range(len(chosen))]  # type: ignore[assignment]
-    panels = np.ravel(np.asarray(axes, object))
+    panels = _panels(axes, len(chosen), columns, (2.4, 2.6))
     if len(panels) < len(chosen) or len(titles) != len(chosen):
         raise ValueError(
             f"{len(chosen)} pictures need as many axes and titles; got {len(panels)} and {len(titles)}."
@@ -112,3 +107,51 @@ def snapshots(
         ax.set(xticks=[], yticks=[])
         ax.set_title(title, fontsize="medium")
     return panels[: len(chosen)]
+
+
+def calibration(
+    result: Any, names: str | Sequence[str] | None = None, *, columns: int = 3, axes: ArrayLike | None = None
+) -> Any:
+    """The ranks of `ppl.calibrate`: their empirical CDF less the uniform one. Returns the axes, one for each name.
+
+    Each element is a curve, which is red if it leaves the band, and so fails the test. Of a large variable the 40
+    worst are drawn. An arch means that the draws are too high, and a bowl too low. A curve that rises and then falls
+    below zero means that they are too narrow, and the reverse too wide. By default all `names` are shown, or the 12
+    worst if there are more.
+    """
+    if not hasattr(result, "ranks"):
+        raise TypeError(f"calibration takes what ppl.calibrate returns, not {type(result).__name__}.")
+    known = result.p_values
+    worst = sorted(known, key=known.get)[:12]
+    chosen = (
+        [n for n in known if n in worst] if names is None else [names] if isinstance(names, str) else names
+    )
+    if not chosen or any(name not in known for name in chosen):
+        raise ValueError(f"names is {names!r}, but the result has ranks of {', '.join(map(repr, known))}.")
+    panels = _panels(axes, len(chosen), columns, (3.2, 2.6))
+    if len(panels) < len(chosen):
+        raise ValueError(f"{len(chosen)} variables need as many axes; got {len(panels)}.")
+    for ax, name in zip(panels, chosen):
+        ranks = result.ranks[name].values
+        runs, counts = len(ranks), counts_below(ranks)
+        low, high = band(runs, result.alpha / (len(known) * len(counts)))
+        ax.fill_between(GRID, low / runs - GRID, high / runs - GRID, color="0.87", linewidth=0)
+        for curve in counts[np.argsort(least_tail(counts, runs))[:_MAX_CURVES][::-1]]:
+            outside = ((curve < low) | (curve > high)).any()
+            colour, faint = "C3" if outside else "C0", len(counts) > 1 and not outside
+            ax.plot(GRID, curve / runs - GRID, color=colour, linewidth=1, alpha=0.5 if faint else 1)
+        ax.set(xlim=(0, 1), xlabel="rank of the true value", ylabel="ECDF less uniform")
+        ax.set_title(f"{name} (p = {known[name]:.2g})", fontsize="medium", parse_math=False)
+    return panels[: len(chosen)]
+
+
+def _panels(axes: ArrayLike | None, count: int, columns: int, inches: tuple[float, float]) -> Any:
+    """The user's axes as a flat array, or those of a new figure with panels of this size."""
+    import matplotlib.pyplot as plt
+
+    if axes is not None:
+        return np.ravel(np.asarray(axes, object))
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = plt.figure(figsize=(inches[0] * columns, inches[1] * rows), layout="constrained")
+    return np.array([figure.add_subplot(rows, columns, 1 + place) for place in range(count)], object)

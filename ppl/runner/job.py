@@ -1,6 +1,7 @@
 """What a run was asked to do: the arguments of `sample` that decide its draws, checked."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from typing import Any
 
@@ -86,6 +87,12 @@ def checked_flag(value: Any, name: str) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def check_executor(executor: Any) -> None:
+    if executor is not None and not isinstance(executor, futures.Executor):
+        hint = " Pass client.get_executor()." if hasattr(executor, "get_executor") else ""
+        raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}.{hint}")
 
 
 def checked_seed(seed: Any) -> int:

@@ -7,14 +7,15 @@ from typing import Any
 QUIET_SECONDS = 0.5
 """A shorter run shows nothing."""
 FIRST_LINE_SECONDS, LONGEST_SILENCE = 5.0, 600.0
-_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} iterations [{elapsed}<{remaining}]"
+_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} {unit} [{elapsed}<{remaining}]"
 
 
 class Progress:
-    """Counts the iterations of all chains. The total grows when a warm-up or a run is lengthened."""
+    """Counts the iterations of all chains, or another `unit`. The total grows when a warm-up or a run is lengthened."""
 
-    def __init__(self, enabled: bool, done: int) -> None:
-        self._started, self._initial = time.monotonic(), done
+    def __init__(self, enabled: bool, done: int, unit: str = "iterations") -> None:
+        self._started = time.monotonic()
+        self._style = {"initial": done, "unit": unit, "unit_scale": unit == "iterations"}
         # A notebook's streams are no terminal, but honour a carriage return; its stderr is painted red.
         notebook = type(sys.stdout).__module__.startswith(("ipykernel", "google.colab"))
         self._stream = sys.stdout if notebook else sys.stderr
@@ -43,20 +44,17 @@ class Progress:
         elapsed = time.monotonic() - self._started
         if not self._live:
             plain = _FORMAT.replace("|{bar}|", ",")
-            line = tqdm.format_meter(
-                done, total, elapsed, prefix=phase, unit_scale=True, bar_format=plain, initial=self._initial
-            )
+            line = tqdm.format_meter(done, total, elapsed, prefix=phase, bar_format=plain, **self._style)
             print(line, file=self._stream, flush=True)
             return
         if self._bar is None:
             self._bar = tqdm(
                 desc=phase,
                 total=total,
-                initial=self._initial,
                 file=self._stream,
                 bar_format=_FORMAT,
-                unit_scale=True,
                 dynamic_ncols=True,
+                **self._style,
             )
             self._bar.start_t -= elapsed
         self._bar.desc, self._bar.total, self._bar.n = phase, total, done

@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
@@ -83,6 +83,8 @@ class Run:
         self._in_rounds = checkpoint is not None or executor is not None
         self._round_length, self._seconds = 1.0, 0.0
         self._stage_end = self.job.warmup or 0
+        self.on_progress: Callable[[], None] = lambda: None
+        """Called several times a second. Raising an exception in it stops the chains."""
         self.require_memory(draws)
 
         chains, usable = self.job.chains, cores or available_cores()
@@ -223,6 +225,7 @@ class Run:
         done = chains * (span.start + (0 if span.tune else self.at.warmed)) + sum(tape.counts())
         total = chains * (self._stage_end + self._draws * self.job.thin)
         self._progress.show("Warm-up" if span.tune else "Sampling", done, total)
+        self.on_progress()
 
     def _clear_watch(self) -> None:
         self.watch = np.empty((self.job.chains, 0, sum(map(len, self.layout.watched.values()))))

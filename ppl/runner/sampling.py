@@ -6,7 +6,7 @@ import json
 import os
 import time
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -73,9 +73,7 @@ def sample(
     draws, chains = checked_count(draws, "draws"), checked_count(chains, "chains")
     cores = None if cores is None else checked_count(cores, "cores")
     progress = checked_flag(progress, "progress")
-    if executor is not None and not isinstance(executor, futures.Executor):
-        hint = " Pass client.get_executor()." if hasattr(executor, "get_executor") else ""
-        raise TypeError(f"executor must be a concurrent.futures.Executor, not {executor!r}.{hint}")
+    arguments.check_executor(executor)
     job = Job(
         model,
         assign(model, sampler),
@@ -108,6 +106,19 @@ def sample(
     for message in outcome.warnings:
         warnings.warn(message, SamplingWarning, stacklevel=2)
     return result
+
+
+def run_job(
+    job: Job, draws: int, cores: int, on_progress: Callable[[], None]
+) -> tuple[results.Groups, list[str]]:
+    """What `sample` would draw and warn of, as plain arrays and messages, for a verb that fits many times."""
+    layout = Layout(job, job.density)
+    with one_blas_thread(), contextlib.closing(Run(layout, draws, cores, None, None, False)) as run:
+        run.on_progress = on_progress
+        outcome = _complete(run, draws, None)
+    if outcome.attrs["interrupted"]:
+        raise KeyboardInterrupt
+    return outcome.groups, outcome.warnings
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Any:

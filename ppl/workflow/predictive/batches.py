@@ -1,5 +1,6 @@
 """Expressions evaluated at every draw: compiled once, run in bounded chunks, on all cores."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,34 +34,70 @@ def over_draws(
     nodes: Sequence[Node], inputs: Mapping[Node, Array], count: int, seed: np.random.SeedSequence
 ) -> list[Array]:
     """Each node's value at `count` draws, on a new first axis. Inputs have that axis too, or one of length 1."""
-    require_room(count, 8 * sum(node.size for node in nodes))
-    program = Program(outputs=nodes)
-    used = {node: inputs[node] for node in program.inputs if node is not STREAM}
-    shared = {node: aligned_copy(array, float) for node, array in used.items() if len(array) == 1}
-    varying = [node for node in used if node not in shared]
-    results = [np.empty((count, *node.shape)) for node in nodes]
-    # The length of a chunk fixes which stream serves a draw, so it depends on the expressions alone.
-    width = 1 + sum(node.size for node in (*nodes, *used))
-    length = max(1, min(CHUNK_NUMBERS // width, int(CHUNK_OPERATIONS / (1 + program.cost))))
+    return Batched(nodes)(inputs, count, seed)
 
-    def run(chunk: int, control: Control) -> None:
-        rows = slice(chunk * length, min(count, (chunk + 1) * length))
-        cells = {node: aligned(node.shape) for node in varying}
-        context = program.bind({**shared, **cells, STREAM: new_stream(child(seed, chunk))}, control)
-        loads = [plan.load(cells[n]).along(np.ascontiguousarray(used[n][rows], float)) for n in varying]
-        stores = [plan.copy(out).along(result[rows]) for out, result in zip(context.outputs, results)]
-        _repeat(plan.Plan(after=[*loads, plan.evaluate(context), *stores]), rows.stop - rows.start, control)
-        raise_failure()
 
-    in_threads(run, -(-count // length))
-    return results
+class Batched:
+    """`over_draws` for expressions that are evaluated many times, on this many threads."""
+
+    def __init__(self, nodes: Sequence[Node], cores: int | None = None) -> None:
+        self.nodes, self._cores = nodes, cores
+        self._program = Program(outputs=nodes)
+
+    def __call__(
+        self,
+        inputs: Mapping[Node, Array],
+        count: int,
+        seed: np.random.SeedSequence | None = None,
+        points: Mapping[Node, Array] | None = None,
+    ) -> list[Array]:
+        """`points` are inputs (draw, point, ...) with several values a draw. The results then have both axes."""
+        nodes, program = self.nodes, self._program
+        inner = next(iter(points.values())).shape[1:2] if points else ()
+        each, points = math.prod(inner), points or {}
+        require_room(count, 8 * each * sum(node.size for node in nodes))
+        given = {**inputs, **points}
+        used = {node: given[node] for node in program.inputs if node is not STREAM}
+        shared = {n: aligned_copy(x, float) for n, x in used.items() if len(x) == 1 and n not in points}
+        varying = [node for node in used if node not in shared]
+        results = [np.empty((count, *inner, *node.shape)) for node in nodes]
+        # The length of a chunk fixes which stream serves a draw, so it depends on the expressions alone.
+        width = 1 + sum(node.size for node in used) + each * sum(node.size for node in nodes)
+        length = max(1, min(CHUNK_NUMBERS // width, int(CHUNK_OPERATIONS / (1 + each * program.cost))))
+
+        def run(chunk: int, control: Control) -> None:
+            rows = slice(chunk * length, min(count, (chunk + 1) * length))
+            cells = {node: aligned(node.shape) for node in varying}
+            stream = {STREAM: new_stream(child(seed, chunk))} if seed else {}
+            context = program.bind({**shared, **cells, **stream}, control)
+            loads = {n: plan.load(cells[n]).along(_stacked(used[n][rows], n)) for n in varying}
+            stores = [
+                plan.copy(out).along(_stacked(result[rows], node))
+                for node, out, result in zip(nodes, context.outputs, results)
+            ]
+            per_draw = plan.Plan(after=[loads[n] for n in varying if n not in points])
+            at_points = [loads[n] for n in varying if n in points]
+            per_point = plan.Plan(after=[*at_points, plan.evaluate(context), *stores])
+            _repeat(per_draw, per_point, rows.stop - rows.start, each, control)
+            raise_failure()
+
+        in_threads(run, -(-count // length), self._cores)
+        return results
+
+
+def _stacked(values: Array, node: Node) -> Array:
+    """Values of a node along one first axis."""
+    leading = math.prod(values.shape[: values.ndim - len(node.shape)])
+    return np.ascontiguousarray(values, float).reshape(leading, *node.shape)
 
 
 @entry
-def _repeat(steps: plan.Plan, count: int, control: Control) -> None:
-    for _ in range(count):
-        if not control.stop:
-            plan.perform(steps.after)
+def _repeat(per_draw: plan.Plan, per_point: plan.Plan, draws: int, points: int, control: Control) -> None:
+    for _ in range(draws):
+        plan.perform(per_draw.after)
+        for _ in range(points):
+            if not control.stop:
+                plan.perform(per_point.after)
 
 
 def typed(values: Array, dtype: np.dtype[Any]) -> Array:

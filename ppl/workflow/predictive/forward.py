@@ -74,9 +74,8 @@ class Forward:
             else:
                 written = [computed(self.model, variable.name, self.at_data)]
         except ValueError as error:
-            raise ValueError(
-                f"{self.verb} cannot draw {variable.name!r}. {error} Or fix it with given=."
-            ) from None
+            advice = " Or fix it with given=." * (self.verb in ("simulate", "predict"))
+            raise ValueError(f"{self.verb} cannot draw {variable.name!r}. {error}{advice}") from None
         self._expressions[variable.name] = written
         return self.model.variables.keys() & self.model.depends_on(written)
 

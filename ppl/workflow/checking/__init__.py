@@ -1,0 +1,1 @@
+"""Checks that fit a model many times: calibration and cross-validation."""

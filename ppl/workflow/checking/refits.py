@@ -1,0 +1,170 @@
+"""Fitting many models of one form, on threads or on an executor's workers.
+
+Each fit is a `Job`, as in `sample`. Machine code holds no data, so the fits share it.
+"""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from ppl.diagnostics import SamplingWarning
+from ppl.engine.assignment import assign
+from ppl.engine.sampler import SamplerSpec
+from ppl.expressions.graph.node import calls_python
+from ppl.modeling.joint import Model
+from ppl.native.blas import one_blas_thread
+from ppl.native.failure import Control
+from ppl.native.memory import Array
+from ppl.native.pool import TICK, Pool, available_cores
+from ppl.runner.job import Job, check_executor, checked_count, checked_flag, checked_seed, checked_selection
+from ppl.runner.progress import Progress
+from ppl.runner.sampling import run_job
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """The settings of `sample` for one fit. `control`, if there is one, can stop it from another thread."""
+
+    sampler: SamplerSpec
+    draws: int
+    warmup: int | None
+    chains: int
+    seed: int
+    cores: int = 1
+    control: Control | None = None
+
+    def fit(self, model: Model, keep: Iterable[str]) -> tuple[dict[str, Array], list[str]]:
+        """The draws (chain, draw, ...) of some variables, and what `sample` would warn of."""
+        blocks, selection = assign(model, self.sampler), checked_selection(model, keep, None)
+        job = Job(model, blocks, self.chains, self.seed, [{}], self.warmup, 1, *selection, False)
+        groups, faults = run_job(job, self.draws, self.cores, self.stop_if_asked)
+        return groups["posterior"], faults
+
+    def stop_if_asked(self) -> None:
+        if self.control is not None and self.control.stop:
+            raise futures.CancelledError
+
+    def generator(self) -> np.random.Generator:
+        """Random numbers for the work after the fit, independent of its chains'."""
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self.chains,)))
+
+
+class Task(Generic[T]):
+    """A fit and what is made of it. It is a plain object, because Dask looks inside tuples and dataclasses."""
+
+    def __init__(self, label: str, work: Callable[..., T], *arguments: Any) -> None:
+        self.label, self._work, self._arguments = label, work, arguments
+
+    def perform(self, fitter: Fitter) -> T:
+        try:
+            with one_blas_thread():
+                return self._work(fitter, *self._arguments)
+        except Exception as error:
+            error.add_note(f"This happened in {self.label}.")
+            raise
+
+
+class Refits:
+    """The arguments that `calibrate` and `cross_validate` share, checked. `sample` documents them."""
+
+    def __init__(
+        self,
+        model: Model,
+        sampler: SamplerSpec,
+        draws: int,
+        warmup: int | None,
+        chains: int,
+        cores: int | None,
+        seed: Any,
+        progress: bool,
+        executor: futures.Executor | None,
+    ) -> None:
+        check_executor(executor)
+        self.seed, self._executor = checked_seed(seed), executor
+        self._progress = checked_flag(progress, "progress")
+        warmup = None if warmup is None else checked_count(warmup, "warmup", 0)
+        self.fitter = Fitter(
+            sampler, checked_count(draws, "draws", 40), warmup, checked_count(chains, "chains"), 0
+        )
+        # Threads that call Python only slow each other down.
+        alone = executor is not None or calls_python(model.terms.values())
+        self._cores = (
+            checked_count(cores, "cores") if cores is not None else 1 if alone else available_cores()
+        )
+
+    def run(self, title: str, tasks: Sequence[Task[T]], finished: dict[int, T]) -> None:
+        """Put each task's result in `finished`, under its index. After Ctrl-C, that holds those that were done."""
+        seeds = np.random.default_rng(self.seed).integers(2**63, size=len(tasks)).tolist()
+        fitters = [dataclasses.replace(self.fitter, seed=seed) for seed in seeds]
+        with contextlib.closing(Progress(self._progress, 0, "fits")) as progress:
+
+            def show() -> None:
+                progress.show(title, len(finished), len(tasks))
+
+            if self._executor is None:
+                self._on_threads(tasks, fitters, finished, show)
+            else:
+                self._on_workers(self._executor, tasks, fitters, finished, show)
+            show()
+
+    def _on_threads(
+        self,
+        tasks: Sequence[Task[T]],
+        fitters: list[Fitter],
+        finished: dict[int, T],
+        show: Callable[[], None],
+    ) -> None:
+        control, spare = Control(), max(1, self._cores // len(tasks))
+
+        def perform(index: int) -> None:
+            fitter = dataclasses.replace(fitters[index], cores=spare, control=control)
+            fitter.stop_if_asked()
+            finished[index] = tasks[index].perform(fitter)
+
+        with contextlib.closing(Pool(self._cores)) as pool:
+            pool.map(perform, len(tasks), [control], show)
+
+    def _on_workers(
+        self,
+        executor: futures.Executor,
+        tasks: Sequence[Task[T]],
+        fitters: list[Fitter],
+        finished: dict[int, T],
+        show: Callable[[], None],
+    ) -> None:
+        pending = {}
+        try:
+            for index, (task, fitter) in enumerate(zip(tasks, fitters)):
+                pending[executor.submit(task.perform, dataclasses.replace(fitter, cores=self._cores))] = index
+            while pending:
+                futures.wait(pending, TICK, futures.FIRST_EXCEPTION)
+                for future in [future for future in pending if future.done()]:
+                    index = pending.pop(future)
+                    if future.cancelled():
+                        raise RuntimeError(
+                            f"The executor cancelled {tasks[index].label}, as it does when it is shut down."
+                        )
+                    finished[index] = future.result()
+                show()
+        finally:
+            for future in pending:
+                future.cancel()
+
+
+def warn_of_unhealthy(faults: Mapping[str, list[str]], fits: int) -> None:
+    """One warning for all the fits that had any, which are given by their labels."""
+    for label, messages in list(faults.items())[:1]:
+        warnings.warn(
+            f"{len(faults)} of {fits} fits were unhealthy, and the result's `unhealthy` lists their warnings. "
+            f"In {label}: {messages[0]}",
+            SamplingWarning,
+            stacklevel=3,
+        )
