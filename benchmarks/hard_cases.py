@@ -1,0 +1,172 @@
+"""Hard posteriors as the textbook writes them, each with the forms that an expert would try by hand.
+
+The forms by hand use only the API of release 0.1, so that `hard.py` can run them there.
+"""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import cases
+import numpy as np
+from scipy.special import expit
+
+import ppl
+
+
+class Case(NamedTuple):
+    """Functions that build a model. Its least ESS is over the variables that all its forms record."""
+
+    textbook: Callable
+    by_hand: Sequence[Callable]
+
+
+def centred_or_not(model, *data):
+    """A model that passes its keywords on to its hierarchical priors."""
+    build = functools.partial(ppl.model(model), *data)
+    return Case(build, [functools.partial(build, noncentered=form) for form in (False, True)])
+
+
+def schools(errors, **form):
+    mu, tau = ppl.prior("mu", ppl.Normal(0, 5)), ppl.prior("tau", ppl.HalfCauchy(5))
+    theta = ppl.prior("theta", ppl.Normal(mu, tau), shape=8, **form)
+    sd = errors * np.array([15, 10, 16, 11, 9, 11, 10, 18])
+    ppl.likelihood("y", ppl.Normal(theta, sd), [28, 8, -3, 7, -1, 1, 18, 12])
+
+
+def funnel(**form):
+    ppl.prior("x", ppl.Normal(0, np.exp(ppl.prior("v", ppl.Normal(0, 3)) / 2)), shape=9, **form)
+
+
+def unbalanced(**form):
+    rng = np.random.default_rng(0)
+    sizes = np.maximum(1, rng.lognormal(1.5, 2, 60)).astype(int)
+    law = ppl.Normal(ppl.prior("mu", ppl.Normal(0, 2)), ppl.prior("tau", ppl.HalfNormal(1)))
+    theta = ppl.prior("theta", law, shape=60, **form)
+    ppl.likelihood(
+        "y", ppl.Binomial(sizes, logit_p=theta), rng.binomial(sizes, expit(rng.normal(-1, 0.5, 60)))
+    )
+
+
+def sparse_regression(scale, rows, **form):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(rows, len(scale)))
+    beta = ppl.prior("beta", ppl.Normal(0, scale), **form)
+    y = x[:, :4] @ [3, -2, 1, 0.5] + rng.normal(size=rows)
+    ppl.likelihood("y", ppl.Normal(x @ beta, ppl.prior("sigma", ppl.HalfNormal(2))), y)
+
+
+def horseshoe(**form):
+    scale = ppl.prior("tau", ppl.HalfCauchy(0.1)) * ppl.prior("lam", ppl.HalfCauchy(1), shape=60)
+    sparse_regression(scale, 200, **form)
+
+
+def spike_and_slab(**form):
+    sparse_regression(np.where(ppl.prior("z", ppl.Bernoulli(0.5), shape=10), 2, 0.01), 50, **form)
+
+
+def varying_slopes(**form):
+    rng = np.random.default_rng(0)
+    group, x = rng.choice(40, 600, p=rng.dirichlet(np.ones(40))), rng.normal(size=600)
+    truth = rng.multivariate_normal([1, 0.5], [[1, 0.1], [0.1, 0.04]], 40)[group]
+    sd, corr = ppl.prior("sd", ppl.HalfNormal(1), shape=2), ppl.prior("corr", ppl.LKJCholesky(2, 2))
+    law = ppl.MvNormal(ppl.prior("mu", ppl.Normal(0, 5), shape=2), chol=sd[:, None] * corr)
+    effects = ppl.prior("effects", law, shape=(40, 2), **form)
+    noise = ppl.Normal(effects[group, 0] + effects[group, 1] * x, ppl.prior("sigma", ppl.HalfNormal(1)))
+    ppl.likelihood("y", noise, truth[:, 0] + truth[:, 1] * x + rng.normal(size=600))
+
+
+def crossed(**form):
+    rng, logits, truth = np.random.default_rng(0), ppl.prior("intercept", ppl.Normal(0, 2)), 0.5
+    for name, count, sd in (("subject", 60, 1.0), ("item", 25, 0.15)):
+        level, law = rng.integers(count, size=1500), ppl.Normal(0, ppl.prior(f"sd_{name}", ppl.HalfNormal(1)))
+        logits = logits + ppl.prior(name, law, shape=count, **form)[level]
+        truth = truth + rng.normal(0, sd, count)[level]
+    ppl.likelihood("y", ppl.Bernoulli(logit_p=logits), rng.binomial(1, expit(truth)))
+
+
+def latent_series(counts, **form):
+    rng, truth = np.random.default_rng(0), np.zeros(500)
+    for t in range(1, 500):
+        truth[t] = 0.97 * truth[t - 1] + 0.15 * rng.normal()
+    mu, rho = ppl.prior("mu", ppl.Normal(0, 3)), ppl.prior("rho", ppl.Uniform(0, 1))
+    law = ppl.AR(np.stack([rho]), ppl.prior("sigma", ppl.HalfNormal(1)), init_dist=ppl.Normal(0, 1))
+    x = mu + ppl.prior("x", law, shape=500, **form)
+    if counts:
+        ppl.likelihood("y", ppl.Poisson(np.exp(x)), rng.poisson(np.exp(1 + truth)))
+    else:
+        ppl.likelihood("y", ppl.Normal(0, np.exp(x / 2)), np.exp(truth / 2) * rng.normal(size=500))
+
+
+def local_level(**form):
+    rng = np.random.default_rng(0)
+    law = ppl.GaussianRandomWalk(0, ppl.prior("drift", ppl.HalfNormal(1)), init_dist=ppl.Normal(0, 5))
+    noise = ppl.Normal(ppl.prior("level", law, shape=200, **form), ppl.prior("sigma", ppl.HalfNormal(1)))
+    ppl.likelihood("y", noise, rng.normal(0, 0.1, 200).cumsum() + rng.normal(0, 0.5, 200))
+
+
+def gaussian_process(**form):
+    rng, x = np.random.default_rng(0), np.linspace(0, 10, 30)
+    sd, length = ppl.prior("sd", ppl.HalfNormal(2)), ppl.prior("length", ppl.LogNormal(0.5, 0.5))
+    cov = sd**2 * np.exp(-0.5 * ((x[:, None] - x) / length) ** 2) + 1e-4 * np.eye(30)
+    f = ppl.prior("f", ppl.MvNormal(0, cov), **form)
+    ppl.likelihood("y", ppl.Poisson(np.exp(3 + f)), rng.poisson(np.exp(3 + np.sin(x))))
+
+
+def disease_map(**form):
+    rng, (i, j) = np.random.default_rng(0), np.indices((12, 12))
+    law = ppl.ICAR(ppl.Lattice((12, 12)), ppl.prior("sigma", ppl.HalfNormal(1)))
+    rate = np.exp(ppl.prior("intercept", ppl.Normal(0, 5)) + ppl.prior("phi", law, **form))
+    ppl.likelihood("y", ppl.Poisson(rate), rng.poisson(np.exp(2 + 0.3 * np.sin(i / 3) * np.cos(j / 4))))
+
+
+def radon(data, **form):
+    def effect(name):
+        mu, sd = ppl.prior(f"mu_{name}", ppl.Normal(0, 10)), ppl.prior(f"sd_{name}", ppl.HalfNormal(1))
+        return ppl.prior(name, ppl.Normal(mu, sd), shape=int(data["J"]), **form)[data["county_idx"] - 1]
+
+    mean = effect("a") + effect("b") * data["floor_measure"]
+    ppl.likelihood("y", ppl.Normal(mean, ppl.prior("sigma", ppl.HalfNormal(1))), data["log_radon"])
+
+
+def election(data, **form):
+    black, female = data["black"], data["female"]
+    x = np.column_stack([np.ones(len(black)), black, female, data["v_prev_full"], black * female])
+    logits = x @ ppl.prior("beta", ppl.Normal(0, 100), shape=5)
+    for name in ("age", "edu", "age_edu", "state", "region_full"):
+        law = ppl.Normal(0, ppl.prior(f"sd_{name}", ppl.HalfNormal(1)))
+        logits = logits + ppl.prior(name, law, shape=int(data[f"n_{name}"]), **form)[data[name] - 1]
+    ppl.likelihood("y", ppl.Bernoulli(logit_p=logits), data["y"])
+
+
+SIMULATED = {
+    "schools": centred_or_not(schools, 1),
+    "schools_between": centred_or_not(schools, 0.5),
+    "schools_strong": centred_or_not(schools, 0.1),
+    "funnel": centred_or_not(funnel),
+    "unbalanced": centred_or_not(unbalanced),
+    "horseshoe": centred_or_not(horseshoe),
+    "spike_and_slab": centred_or_not(spike_and_slab),
+    "varying_slopes": centred_or_not(varying_slopes),
+    "crossed": centred_or_not(crossed),
+    "volatility": centred_or_not(latent_series, False),
+    "counts": centred_or_not(latent_series, True),
+    "local_level": centred_or_not(local_level),
+    "gaussian_process": centred_or_not(gaussian_process),
+    "disease_map": centred_or_not(disease_map),
+}
+
+
+def stored(folder):
+    """The cases whose data are in a folder: in `posteriordb`, and in `hard` with their models in `cases.py`."""
+    found, posteriordb = {}, folder / "posteriordb"
+    if posteriordb.exists():
+        found["radon"] = centred_or_not(radon, cases.load(cases.RADON, posteriordb))
+        found["election"] = centred_or_not(election, cases.load("election88-election88_full", posteriordb))
+    for path in sorted(folder.glob("hard/*.json")):
+        spec = importlib.util.spec_from_file_location("stored_cases", path.with_name("cases.py"))
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        build = functools.partial(module.load, path.stem)
+        found[path.stem] = Case(build, [build])
+    return found
