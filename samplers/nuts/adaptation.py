@@ -10,8 +10,9 @@ import numpy as np
 from ppl.plugin import Array
 from ppl.plugin.lowlevel import aligned, padded
 from ppl.samplers.adaptation.pooling import Pool
+from ppl.samplers.nuts import quarter
 from ppl.samplers.nuts.integrator import laid_out
-from ppl.samplers.nuts.metric import Budget, fit_metric
+from ppl.samplers.nuts.metric import Budget, fit_metric, whitened_widths
 from ppl.samplers.nuts.state import Tuning
 from ppl.samplers.nuts.tuning import LONGEST_STEP, SETTLING
 
@@ -61,6 +62,7 @@ def refit(pool: Pool, with_shape: bool, form: str, gradient_cost: float, n_steps
     budget = Budget(gradient_cost, USUAL_DRAWS * n_steps, len(pool.region.basis))
     with np.errstate(all="ignore"):
         metric = fit_metric(pool.draws, pool.region.scale[:dim], form, budget)
+        width, misfit = whitened_widths(pool.draws.reshape(2, -1, dim), metric)
         basis, weights = laid_out(metric.directions, metric.stretches, metric.dense)
         frequency = (float(metric.curvatures.sum()) / dim) ** 0.5
         stiffness = float(metric.curvatures @ metric.curvatures) ** 0.25
@@ -80,10 +82,13 @@ def refit(pool: Pool, with_shape: bool, form: str, gradient_cost: float, n_steps
         log_step=math.log(min(LONGEST_STEP / frequency, 1.5 / stiffness)),
         tuned=0,
         large_errors=0,
+        rejection=0.0,
+        width=width,
+        misfit=misfit,
     )
 
 
-def fix_steps(tunings: Sequence[Tuning], target_accept: float) -> None:
+def fix_steps(tunings: Sequence[Tuning], target_accept: float, most_steps: int, step_cost: float) -> None:
     """Freeze each chain's step size in one region. Chains with one metric average theirs.
 
     None takes up a step over twice its own. One that was hardly in the region takes the shortest of the others'.
@@ -100,12 +105,21 @@ def fix_steps(tunings: Sequence[Tuning], target_accept: float) -> None:
         }
         step = min(math.exp(statistics.fmean(alike.values())), tuning.longest_step)
         step *= _caution(list(alike), target_accept)
-        # Trajectories have 3, 7, 15, ... steps. If 3 are just short of half a period, 7 make nearly a whole
+        tuning.tree_share = quarter.tree_share(tuning.misfit) if tuning.tuned > SETTLING else 1.0
+        if tuning.tree_share < 1:
+            rejection = sum(other.rejection for other in alike) / sum(other.tuned for other in alike)
+            tuning.quarter_steps, tuning.final_step = quarter.steps(
+                tuning, step, rejection, target_accept, step_cost
+            )
+            if tuning.quarter_steps <= most_steps:
+                continue
+            tuning.tree_share = 1.0
+        # Trees have 3, 7, 15, ... steps. If 3 are just short of half a period, 7 make nearly a whole
         # one and end near the start. A shorter step then costs the same 7 gradients, and goes further.
         resonant = STEP_OF_SEVEN < step * frequency < HALF_PERIOD / 3
         tuning.final_step = STEP_OF_SEVEN / frequency if resonant else step
     for tuning in set(tunings) - set(informed):
-        tuning.final_step = min(other.final_step for other in informed)
+        tuning.final_step, tuning.tree_share = min(other.final_step for other in informed), 1.0
 
 
 def _caution(tunings: Sequence[Tuning], target_accept: float) -> float:

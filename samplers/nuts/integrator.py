@@ -133,7 +133,7 @@ def set_step(state: NUTSState, step_size: float, frequency: float) -> None:
     state.drift = math.sin(angle) / frequency if angle else step_size
 
 
-@inline
+@jit
 def leapfrog(
     state: NUTSState,
     tuning: Tuning,

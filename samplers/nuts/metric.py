@@ -41,6 +41,11 @@ class Budget(NamedTuple):
     rank: int  # That of the metric in use.
 
 
+def leapfrog_cost(gradient_cost: float, dim: int) -> float:
+    """The operations of one step, with a diagonal metric."""
+    return gradient_cost + STEP_COST + ELEMENT_COST * dim
+
+
 def fit_metric(draws: Array, old_scale: Array, form: str, budget: Budget) -> Metric:
     """`draws` has the axes (position or gradient, draw, chain, element), and is overwritten."""
     _, count, chains, dim = draws.shape
@@ -49,7 +54,7 @@ def fit_metric(draws: Array, old_scale: Array, form: str, budget: Budget) -> Met
     diagonal = _rescale(rows, old_scale)
     if form == "diagonal" or dim == 1:
         return diagonal
-    step_cost = budget.gradient_cost + STEP_COST + ELEMENT_COST * dim
+    step_cost = leapfrog_cost(budget.gradient_cost, dim)
     # Where a dense metric is all but free and the draws are plenty, there is nothing to choose.
     evident = 4 * PRODUCT_COST * dim * dim < step_cost and freedom >= 5 * dim
     try:
@@ -81,6 +86,20 @@ def fisher_axes(rows: Array, ridge: float) -> tuple[Array, Array]:
     root = (right @ of_positions.T) / np.sqrt(singular)[:, None]
     variances, axes = np.linalg.eigh(root.T @ root)
     return np.maximum(variances[::-1], 1e-15 * variances[-1]), axes.T[::-1]
+
+
+def whitened_widths(rows: Array, metric: Metric) -> tuple[float, float]:
+    """The typical width of a whitened element, and the largest factor by which a variance or curvature exceeds that.
+
+    `rows` is as `fit_metric` leaves it. For a Gaussian that the metric fits, the factor is exactly 1, however few
+    the draws. Heavy tails, skew and correlations that are left all raise it.
+    """
+    powers = np.stack([1 / metric.stretches, metric.stretches])[:, None]
+    white = rows + (rows @ metric.directions.T * (powers - 1)) @ metric.directions
+    # Dividing by -Cov(x, g), which is 1 at equilibrium, removes the noise that the two have in common.
+    variances, curvatures = _mean_squares(white) * rows.shape[1] / np.abs(np.einsum("ni,ni->i", *white))
+    typical = np.exp(np.log(variances / curvatures).mean() / 2)
+    return float(typical**0.5), float(np.maximum(variances.max() / typical, curvatures.max() * typical))
 
 
 def _rescale(rows: Array, old_scale: Array) -> Metric:

@@ -13,6 +13,7 @@ from ppl.samplers.adaptation.jumps import Regions
 from ppl.samplers.adaptation.modes import report_modes
 from ppl.samplers.adaptation.pooling import Pool, drop_unreachable, jumps_begun, learn
 from ppl.samplers.nuts.adaptation import fix_steps, refit, untuned, window_ends
+from ppl.samplers.nuts.metric import leapfrog_cost
 from ppl.samplers.nuts.state import NUTSState
 from ppl.samplers.nuts.tree import rows_needed
 from ppl.samplers.nuts.tuning import RECENT, nuts
@@ -28,6 +29,7 @@ EARLY_DEPTH = 5
 class NUTS(Sampler):
     """The No-U-Turn sampler, with a metric learnt from the draws and gradients of all chains.
 
+    On a nearly Gaussian posterior most trajectories last a quarter period, which gives nearly independent draws.
     A higher `target_accept` takes smaller steps. A trajectory has fewer than `2 ** max_treedepth` steps.
     `metric` is "diagonal", "low-rank", "dense", or "auto" for whichever makes a trajectory cheapest.
     """
@@ -89,8 +91,11 @@ class NUTS(Sampler):
     def adapt(self, targets: Sequence[Target], states: Sequence[NUTSState], done: int, length: int) -> None:
         chains, ends = [state.regions for state in states], window_ends(length)
 
+        pool_sizes: list[int] = []
+
         def fit(pool: Pool, with_shape: bool) -> dict[str, Any]:
             n_steps = sum(states[chain].n_steps for chain in pool.chains)
+            pool_sizes.append(len(pool.chains))
             for chain in pool.chains:
                 states[chain].in_transient = False
             return refit(pool, with_shape, self.metric, targets[0].gradient_cost, n_steps)
@@ -99,21 +104,23 @@ class NUTS(Sampler):
             state.step_size = 0.0  # So that the kernel works out its kick and drift again.
         if done == length:
             drop_unreachable(chains)
+            step_cost = leapfrog_cost(targets[0].gradient_cost, targets[0].dim)
             for tunings in zip(*(own.all for own in chains)):
-                fix_steps(tunings, self.target_accept)
+                fix_steps(tunings, self.target_accept, 2**self.max_treedepth - 1, step_cost)
             return
         if done:
             learn(chains, fit, jumps_begun(ends, done, length))
         span, remaining = next_end(ends, done, length) - done, sum(end > done for end in ends)
         depth = EARLY_DEPTH + len(ends) - remaining if remaining > 1 else self.max_treedepth
+        together = pool_sizes == [len(states)]
         for state in states:
             open_window(state.regions.history, span, skip=span // 8 if done else span // 2)
             state.tuning_depth = min(
                 EARLY_DEPTH if remaining and state.in_transient else depth, self.max_treedepth
             )
-            # Until the last metric the leapfrog is plain. Far from the mode it loses energy, and so is
-            # accepted, where the fitted one gains energy and would hold a late chain back.
-            for tuning in state.regions.all if remaining else ():
+            # Far from the mode the plain leapfrog loses energy, and so is accepted, where the fitted one gains energy
+            # and would hold a late chain back. So that waits for the last metric, or the one before if none is late.
+            for tuning in state.regions.all if remaining > together else ():
                 tuning.frequency = 0.0
 
     def report(self, targets: Sequence[Target], states: Sequence[NUTSState]) -> Mapping[str, Any]:

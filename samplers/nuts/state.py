@@ -25,6 +25,14 @@ class Tuning(Region):
     """Transitions since the metric was fitted."""
     large_errors: int = 0
     """How many of them had a large energy error."""
+    rejection: float = 0.0
+    """The sum over them of the rejection rate over the squared step size, to which it is about proportional."""
+    width: float = 1.0
+    misfit: float = math.inf
+    """These two are the results of `metric.whitened_widths`."""
+    tree_share: float = 1.0
+    """The share of transitions after warm-up that build a tree. The others take `quarter_steps` steps."""
+    quarter_steps: int = 0
 
 
 class NUTSState(Record):

@@ -79,7 +79,18 @@ def _join(
 
 
 @inline
-def _begin(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) -> float:
+def larger_error(worst: float, error: float) -> float:
+    """The energy error that is larger in size. NaN counts as infinite."""
+    return worst if abs(error) <= abs(worst) else error if error == error else math.inf
+
+
+@inline
+def diverged(target: Target, error: float) -> bool:
+    return not -math.inf < error < DIVERGENCE or plugin.stopped(target)
+
+
+@jit
+def begin(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) -> float:
     """Make the trajectory of one point. Returns its energy."""
     total = row(state, TOTAL)
     energy = integrator.draw_momentum(state, target, rng, total) - state.log_density
@@ -120,7 +131,7 @@ def _close_subtrees(state: NUTSState, tuning: Tuning, leaf: int, depth: int) -> 
 @jit
 def transition(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) -> None:
     """Move the position, with its log-density and gradient, and set the statistics."""
-    state.energy = initial = _begin(state, tuning, target, rng)
+    state.energy = initial = begin(state, tuning, target, rng)
     gradient, candidate, candidate_gradient = (
         row(state, LEAF_GRADIENT),
         row(state, CANDIDATE),
@@ -140,10 +151,8 @@ def transition(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) ->
                 state, tuning, target, 2.0 * side - 1, position, ahead, gradient, momentum
             )
             error = energy - initial
-            steps += 1
-            if not abs(error) <= abs(worst):
-                worst = error if error == error else math.inf
-            if not -math.inf < error < DIVERGENCE or plugin.stopped(target):
+            steps, worst = steps + 1, larger_error(worst, error)
+            if diverged(target, error):
                 outcome = DIVERGING
                 break
             own = math.exp(min(-error, 600.0))

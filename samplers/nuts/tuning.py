@@ -4,14 +4,13 @@ import math
 
 import numpy as np
 
-from ppl.plugin import OK, Stream, Target, inline, jit
+from ppl.plugin import OK, Stream, Target, inline, jit, uniform
 from ppl.plugin.lowlevel import address, pointer
 from ppl.samplers.adaptation.history import remember
 from ppl.samplers.adaptation.jumps import confirm, jump
-from ppl.samplers.nuts import integrator
+from ppl.samplers.nuts import integrator, quarter, tree
 from ppl.samplers.nuts.integrator import GRADIENT, row
 from ppl.samplers.nuts.state import NUTSState, Tuning
-from ppl.samplers.nuts.tree import transition
 
 LONGEST_STEP = 1.2
 """In radians of the typical oscillation. Three such steps pass the U-turn, so longer ones save nothing."""
@@ -61,6 +60,7 @@ def _tune_step(state: NUTSState, tuning: Tuning) -> None:
         tuning.log_step += 1.2 * excess
     else:
         tuning.large_errors += tuning.tuned > SETTLING and state.max_energy_error > LARGE_ERROR
+        tuning.rejection += (1 - state.acceptance_rate) / state.step_size**2
         tuning.log_step += 1.5 * excess / (tuning.tuned + 1) ** 0.6
     tuning.log_step = max(-200.0, min(tuning.log_step, math.log(tuning.longest_step) + OVERSHOOT))
     tuning.mean_log_step += (tuning.log_step - tuning.mean_log_step) / max(1, tuning.tuned - SETTLING)
@@ -92,7 +92,10 @@ def nuts(state: NUTSState, target: Target, rng: Stream) -> int:
         step_size = min(math.exp(tuning.log_step), tuning.longest_step) if target.tune else tuning.final_step
         if step_size != state.step_size or len(regions.all) > 1:
             integrator.set_step(state, step_size, tuning.frequency)
-        transition(state, tuning, target, rng)
+        if tuning.tree_share < 1 and not target.tune and uniform(rng) > tuning.tree_share:
+            quarter.transition(state, tuning, target, rng)
+        else:
+            tree.transition(state, tuning, target, rng)
         if target.tune:
             _tune_step(state, tuning)
         if not (in_transient and _still_climbing(state)):
