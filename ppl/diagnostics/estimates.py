@@ -1,6 +1,7 @@
 """Estimates from correlated draws, with Monte Carlo errors and intervals."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,13 @@ import numpy as np
 from ppl.diagnostics.convergence import ess
 from ppl.diagnostics.mixing import MIN_DRAWS, chunks, columns
 from ppl.diagnostics.results import Quantity, dataset, draws_of, variables
+from ppl.diagnostics.reweighting import Reweighting
 from ppl.native.memory import Array
 
 if TYPE_CHECKING:
     import xarray
 
-_BLOCKS = 128
+_BLOCKS, _REWEIGHTED_BLOCKS = 128, 63
 _FEW_VISITS = 8
 
 
@@ -59,13 +61,43 @@ class Estimate:
         return f"{self.mean:.{places}f} ± {self.mcse:.{places}f}"
 
 
-def expectation(idata: Any, g: Quantity, *, group: str = "posterior") -> Estimate:
+def expectation(
+    idata: Any, g: Quantity, *, group: str = "posterior", beta: Any = None, energy: str | None = None
+) -> Estimate:
     """The estimate of E[g]. `g` is a variable's name, or a function of the group's Dataset.
 
     For a probability, return booleans: `expectation(idata, lambda p: p["x"] > 2)`.
+    With `beta`, a number or an array whose axes come first in the result, the draws are reweighted to that inverse
+    temperature of the model's energy. `energy` names it if there are several. A beta out of the run's reach is refused.
     """
+    if beta is not None or energy is not None:
+        return _reweighted_mean(_reweighting(idata, group, beta, energy, g), g)
     data = dataset(idata, group, g)
     return estimate_mean(draws_of(data, g), data)
+
+
+def _reweighting(idata: Any, group: str, beta: Any, energy: str | None, g: object = None) -> Reweighting:
+    if group not in ("posterior", "tempered", "multicanonical"):
+        raise ValueError(f"beta= reweights a run's own draws, and cannot be combined with group={group!r}.")
+    dataset(idata, group)
+    source = Reweighting(idata, beta, energy, g)
+    _require_draws(source.length)
+    return source
+
+
+def _reweighted_mean(source: Reweighting, g: Quantity) -> Estimate:
+    value = source.values_of(g)
+    is_event = bool(((value == 0) | (value == 1)).all())
+
+    def summarize(series: Array, variance: Array, draws: float) -> Array:
+        own = _of_mean(series)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            size = np.where(own.mcse > 0, variance / own.mcse**2, draws)
+        slope = 1 - 2 * own.mean if is_event else own._slope * size / own.ess
+        return np.array([own.mean, own.mcse, size, own._degrees, slope])
+
+    mean, error, size, degrees, slope = source.means(value, summarize)
+    return Estimate(mean, error, size, degrees, slope, (0.0, 1.0) if is_event else (-np.inf, np.inf))
 
 
 def estimate_mean(draws: Array, data: "xarray.Dataset") -> Estimate:
@@ -91,15 +123,26 @@ def _as_probability(result: Estimate, data: "xarray.Dataset", draws: Array) -> E
 
 
 def estimate(
-    idata: Any, statistic: Callable[["xarray.Dataset"], Any], *, group: str = "posterior"
+    idata: Any,
+    statistic: Callable[["xarray.Dataset"], Any],
+    *,
+    group: str = "posterior",
+    beta: Any = None,
+    energy: str | None = None,
 ) -> Estimate:
     """A smooth function of averages, such as a specific heat, with its block-jackknife error.
 
     `statistic` gets the group's Dataset with the chains joined into one, and reduces over chain and draw:
     `estimate(idata, lambda p: p["H"].var())`. Any correlation that is left between blocks is allowed for.
+    `beta` and `energy` are as in `expectation`. The statistic then gets a resample, with that beta as `p.beta`.
     """
     import xarray
 
+    if beta is not None or energy is not None:
+        source = _reweighting(idata, group, beta, energy)
+        blocks = min(source.length, max(MIN_DRAWS, _REWEIGHTED_BLOCKS // source.chains))
+        whole, replicated = source.statistics(functools.partial(_reduced, statistic), blocks)
+        return replace(_of_mean(replicated, most=source.chains * blocks), mean=whole[()])
     data = dataset(idata, group)
     chains, length = data.sizes["chain"], data.sizes["draw"]
     _require_draws(length)
@@ -114,17 +157,7 @@ def estimate(
         },
         labels,
     )
-    try:
-        value = statistic(joined)
-    except (KeyError, AttributeError) as error:
-        error.add_note(f"A statistic sees the variables kept at every draw: {', '.join(map(str, joined))}.")
-        raise
-    if "draw" in getattr(value, "dims", ()) or np.shape(value)[:2] == (1, chains * length):
-        raise ValueError(
-            "The statistic must reduce over chain and draw, as p['H'].var() does. For the mean of a value "
-            "at each draw, use ppl.expectation."
-        )
-    whole, every = np.asarray(value, float), np.arange(chains * length)
+    whole, every = _reduced(statistic, joined), np.arange(chains * length)
     joined = _without_spare_arrays(joined, statistic, whole)
     blocks = min(length, max(MIN_DRAWS, _BLOCKS // chains))
     pseudovalues = [
@@ -135,6 +168,20 @@ def estimate(
     ]
     result = _of_mean(np.reshape(pseudovalues, (chains, blocks, *whole.shape)), most=chains * blocks)
     return replace(result, mean=whole[()])
+
+
+def _reduced(statistic: Callable[["xarray.Dataset"], Any], data: "xarray.Dataset") -> Array:
+    try:
+        value = statistic(data)
+    except (KeyError, AttributeError) as error:
+        error.add_note(f"A statistic sees the variables kept at every draw: {', '.join(map(str, data))}.")
+        raise
+    if "draw" in getattr(value, "dims", ()) or np.shape(value)[:2] == (1, data.sizes.get("draw")):
+        raise ValueError(
+            "The statistic must reduce over chain and draw, as p['H'].var() does. For the mean of a value "
+            "at each draw, use ppl.expectation."
+        )
+    return np.asarray(value, float)
 
 
 def _without_spare_arrays(

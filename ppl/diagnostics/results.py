@@ -34,11 +34,16 @@ def variables(data: "xarray.Dataset") -> dict[str, Array]:
     }
 
 
-def draws_of(data: "xarray.Dataset", quantity: Quantity) -> Array:
-    """The values (chain, draw, ...) of a variable, or of a function of the group."""
+def value_in(data: "xarray.Dataset", quantity: Quantity) -> Any:
+    """A variable, or a function of the group."""
     if isinstance(quantity, str) and quantity not in data.data_vars:
         raise ValueError(f"The result has no {quantity!r}. It has: {', '.join(map(str, data.data_vars))}.")
-    value = data[quantity] if isinstance(quantity, str) else quantity(data)
+    return data[quantity] if isinstance(quantity, str) else quantity(data)
+
+
+def draws_of(data: "xarray.Dataset", quantity: Quantity) -> Array:
+    """The values (chain, draw, ...) of a variable, or of a function of the group."""
+    value = value_in(data, quantity)
     dims = getattr(value, "dims", ())
     if {"chain", "draw"} <= set(dims):
         return np.asarray(value.transpose("chain", "draw", ...))

@@ -9,6 +9,8 @@ from ppl.native.memory import Array
 
 if TYPE_CHECKING:
     from ppl.engine.target import Target
+    from ppl.lowering.replica import Replica
+    from ppl.modeling.joint import Model
 
 State: TypeAlias = Any
 """A dict, or an instance of the sampler's own subclass of `Record`."""
@@ -19,6 +21,17 @@ KINDS = frozenset({"continuous", "finite", "integer", "composition", "field"})
 """A discrete prior is "finite" with few values, "integer" with more, and a "composition" if it is a vector event."""
 NEEDS = frozenset({"log_density", "gradient", "log_likelihood", "user_scale", "normaliser"})
 PROVIDES = frozenset({"log_density", "log_density_change", "valid_position"})
+
+
+class Companions(NamedTuple):
+    """Further replicas of the model that a sampler moves, whose kept energies and derived quantities are stored."""
+
+    group: str
+    """The group of the result that holds them."""
+    axis: Mapping[str, Array]
+    """The name of the dimension that runs over the replicas, with its labels. Empty for a single replica."""
+    energy: str
+    """The energy in which their densities differ from the model's. It is stored whether it is kept or not."""
 
 
 class Sampler:
@@ -89,8 +102,19 @@ class Sampler:
         """
 
     def report(self, targets: Sequence["Target"], states: Sequence[State]) -> Mapping[str, Any]:
-        """Numbers, strings or 1-D arrays about the finished run, for the result's attributes."""
+        """Numbers, strings or 1-D arrays about the finished run, for the result's attributes.
+
+        An xarray Dataset becomes a group of the result instead.
+        """
         return {}
+
+    def companions(self, model: "Model") -> Companions | None:
+        """What to store of its other replicas at each draw, if anything."""
+        return None
+
+    def companion_replicas(self, target: "Target", state: State) -> Sequence["Replica"]:
+        """One chain's replicas that `companions` describes. They must stay the same objects throughout the run."""
+        return ()
 
     def borrowed_stats(self, target: "Target") -> Mapping[str, Array]:
         """The memory of those of its `stats` that a wrapped sampler reports for it."""

@@ -2,7 +2,8 @@
 
 The log-ratio is the model's log-density less the reference's: with the prior as the reference, it is the
 log-likelihood, with any energies and factors. Along the path the log-density is `reference + weight(log_ratio)`.
-Tempering's weight is `beta * log_ratio`, for an inverse temperature beta.
+Tempering's weight is `beta * log_ratio`, for an inverse temperature beta. An `EnergyPath` varies the weight of one
+energy alone.
 """
 
 import functools
@@ -16,11 +17,12 @@ from ppl.compiler.program import Program
 from ppl.distributions import StudentT
 from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.gradient import add_all
-from ppl.expressions.graph.node import Node, const, placeholder
+from ppl.expressions.graph.node import Node, const, placeholder, value_of
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.expressions.random import Random
 from ppl.lowering.density import Density, draw_program
 from ppl.lowering.space import Space, kind_of
+from ppl.modeling.joint import Model
 from ppl.modeling.variables import Prior
 
 BETA = placeholder("/beta")
@@ -32,12 +34,40 @@ def path_of(space: Space, fit_all: bool = False) -> "Path":
     return space.model.cached(("path", space, fit_all), lambda: Path(space, fit_all))
 
 
+def energy_path_of(space: Space, energy: str) -> "EnergyPath":
+    return space.model.cached(("energy path", space, energy), lambda: EnergyPath(space, energy))
+
+
+def varied_energy(model: Model, name: str | None, sampler: str) -> tuple[str, float]:
+    """The name and the beta of the energy that a sampler is to vary: the one named, or else the only one."""
+    if not model.energies:
+        raise ValueError(f"{sampler} varies the beta of a ppl.energy, but the model has none.")
+    if name is None and len(model.energies) > 1:
+        names = list(model.energies)
+        raise ValueError(
+            f"{sampler} varies one energy, but the model has {names}. Name it, as in energy={names[0]!r}, or "
+            "add them up in one ppl.energy."
+        )
+    name = next(iter(model.energies)) if name is None else model.lookup(name, model.energies, "energy").name
+    beta = model.energies[name].beta
+    if not beta.constant:
+        raise ValueError(
+            f"{sampler} needs the beta of {name!r} to be a number, but it depends on a variable."
+        )
+    return name, float(value_of(beta))
+
+
 class Path:
     """The reference is uniform on each field, and is each other variable's prior where that has draws.
 
     The rest, or with `fit_all` every continuous variable, are `fitted`: they get a Student t on the
     unconstrained scale, whose location and scale are parameters that a sampler may set.
     """
+
+    own_beta = 1.0
+    """Where the path meets the model."""
+    log_z_at_zero: float | None = 0.0
+    """Log Z at beta = 0. None if that is unknown, in which case there are no independent draws there either."""
 
     def __init__(self, space: Space, fit_all: bool) -> None:
         self.space, model = space, space.model
@@ -88,7 +118,7 @@ class Path:
 
     @functools.cached_property
     def tempered(self) -> Density:
-        return self.density(lambda log_ratio: ops.multiply(BETA, log_ratio), {BETA: 1.0})
+        return self.density(lambda log_ratio: ops.multiply(BETA, log_ratio), {BETA: self.own_beta})
 
     @functools.cached_property
     def annealed(self) -> Density:
@@ -124,6 +154,19 @@ class Path:
         is_evidence = model.likelihoods and not (model.energies or model.factors)
         names = ["log_z", "log_evidence"] if is_evidence else ["log_z"]
         return {name + suffix: value for name in names for suffix, value in (("", log_z), ("_error", error))}
+
+
+class EnergyPath(Path):
+    """The log-ratio is minus one energy, so beta is in that energy's own units. All other terms are the reference."""
+
+    def __init__(self, space: Space, energy: str) -> None:
+        super().__init__(space, fit_all=False)
+        self.own_beta = float(value_of(space.model.energies[energy].beta))
+        rest = _total([term for name, terms in self._log_ratio.items() if name != energy for term in terms])
+        self.log_z_at_zero = float(value_of(rest)) if rest.constant else None
+        self.fitted, self._parameters = {}, {}
+        self._reference = [term for name, terms in space.terms.items() if name != energy for term in terms]
+        self._ratio_terms = [ops.negative(space.recorded(energy))]
 
 
 def _total(terms: Sequence[Node]) -> Node:

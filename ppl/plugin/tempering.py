@@ -1,6 +1,5 @@
 """For samplers that move a whole model along a path of densities, from a reference to the posterior."""
 
-# mypy: implicit-reexport
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -16,17 +15,20 @@ from ppl.engine.chain import Chain
 from ppl.engine.kernel import OK
 from ppl.engine.plan import Plan
 from ppl.engine.registry import find_sampler
-from ppl.engine.sampler import KINDS, Assigned, Kernel, Sampler, SamplerSpec
+from ppl.engine.sampler import KINDS, Assigned, Companions, Kernel, Sampler, SamplerSpec
 from ppl.engine.snapshot import restore, snapshot
 from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
 from ppl.lowering.density import Density
 from ppl.lowering.replica import Replica
-from ppl.lowering.tempered import BETA, Path, path_of
+from ppl.lowering.tempered import BETA, Path, energy_path_of, path_of, varied_energy
+from ppl.modeling.joint import Model
 from ppl.native.failure import Control
 from ppl.native.memory import Array
 from ppl.native.random import Stream, below, new_stream
 from ppl.native.record import Handle, Record
+
+__all__ = ["Companions", "Model", "Path", "PathSampler", "Replica", "Rung", "next_step", "varied_energy"]
 
 
 class PathSampler(Sampler):
@@ -45,14 +47,19 @@ class PathSampler(Sampler):
             yield from find_sampler(choice).untransformed(block)
 
     def rung(self, target: Target, fit_all: bool = False) -> "Rung":
-        """A first rung, at beta = 1. With `fit_all`, every continuous variable gets a fitted reference."""
+        """A first rung, at the model's own density. With `fit_all`, every continuous variable gets a fitted reference.
+
+        If the sampler has `companions`, the path varies their energy alone.
+        """
         space, own = target.replica.space, type(self).__name__
         if not target.is_whole:
             raise ValueError(
                 f"{own} must move all the variables: its hotter copies would not follow the others. "
                 f"Give it the whole model, and put the blocks inside: {own}(sampler={{...}})."
             )
-        return Rung(path_of(space, fit_all), assign(space.model, self.sampler), target.control)
+        varied = self.companions(space.model)
+        path = energy_path_of(space, varied.energy) if varied else path_of(space, fit_all)
+        return Rung(path, assign(space.model, self.sampler), target.control)
 
 
 class Rung(Record):
@@ -86,7 +93,8 @@ class Rung(Record):
 
     def another(self, beta: float) -> "Rung":
         """A rung with the same blocks and reference, not yet started. At beta = 0 it draws from the reference."""
-        rung = Rung(self.path, self.assigned if beta else self._reference_block(), self.replica.control)
+        draws = beta == 0 and self.path.log_z_at_zero is not None
+        rung = Rung(self.path, self._reference_block() if draws else self.assigned, self.replica.control)
         for node in self.replica.density.parameters:
             rung.replica.arrays[node][...] = beta if node is BETA else self.replica.arrays[node]
         return rung

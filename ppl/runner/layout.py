@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ppl.engine.sampler import Assigned
+from ppl.engine.sampler import Assigned, Companions
 from ppl.expressions.graph.node import Shape
 from ppl.lowering.density import Density
 from ppl.modeling.dimensions import check_name
@@ -107,6 +107,12 @@ class Layout:
         }
         if columns := self._stat_columns():
             self.tracks["stats"] = Track(base, columns)
+        self.labels = dict(model.dimensions.labels)
+        self.companions: dict[str, tuple[int, Companions]] = {}
+        """For each track of a sampler's further replicas: the index of its block, and what it declared."""
+        for block, (_, sampler) in enumerate(job.assigned):
+            if declared := sampler.companions(model):
+                self._add_companions(block, declared)
 
         self.averages = [
             Average(v.name, v.shape, v.dims, v.values if isinstance(v, Field) else None)
@@ -124,6 +130,26 @@ class Layout:
         variable, every = self.job.model.variables[name], self.job.keep[name]
         group = "posterior" if every == self.job.base else f"posterior_every_{every}"
         return Column(group, name, _NAMES[variable.dtype], variable.shape, variable.dims)
+
+    def _add_companions(self, block: int, declared: Companions) -> None:
+        model, base = self.job.model, self.job.base
+        kept = {name: k for name, k in self.job.keep.items() if name not in model.latents}
+        kept[declared.energy] = base
+        for dim in declared.axis:
+            if dim in kept or dim in self.labels or any(dim in v.dims for v in model.variables.values()):
+                raise ValueError(
+                    f"The group {declared.group!r} has a dimension {dim!r}, and the model uses that name too. "
+                    "Rename the model's."
+                )
+        self.labels |= declared.axis
+        sizes = tuple(map(len, declared.axis.values()))
+        for every in sorted({*kept.values()}):
+            group = declared.group if every == base else f"{declared.group}_every_{every}"
+            columns = [
+                Column(group, v.name, _NAMES[v.dtype], (*sizes, *v.shape), (*declared.axis, *v.dims))
+                for v in (model.variables[name] for name in kept if kept[name] == every)
+            ]
+            self.tracks[group], self.companions[group] = Track(every, tuple(columns)), (block, declared)
 
     def _stat_columns(self) -> tuple[Column, ...]:
         assigned = self.job.assigned

@@ -58,6 +58,7 @@ class Recorder:
         writers = {key: plan.evaluate(self._program(names)) for key, names in layout.programs.items()}
         writers |= {key: plan.copy(chain.replica[name]) for key, name in layout.fields.items()}
         self.sources = {key: Source([writer], writer) for key, writer in writers.items()}
+        self.sources |= {key: self._companions(key) for key in layout.companions}
         if "stats" in layout.tracks:
             self.sources["stats"] = self._statistics()
         if layout.judged and (layout.job.warmup is None or layout.unkept):
@@ -70,6 +71,19 @@ class Recorder:
         failures = [self.chain.control.cell("failures")] * self.layout.density.fallible
         writer = plan.gather(cells + failures)
         return Source([writer, *map(plan.clear, failures)], writer)
+
+    def _companions(self, key: str) -> Source:
+        """Each replica writes all its values in one piece, and the row then gathers them name by name."""
+        density, block = self.chain.replica.density, self.chain.sweep.blocks[self.layout.companions[key][0]]
+        replicas = block.sampler.companion_replicas(block.target, block.state)
+        names = tuple(column.name for column in self.layout.tracks[key].columns)
+        program = density.cached(("recording", names, False), lambda: _program(density, names, False))
+        ends = np.cumsum([size_of(self.layout.job.model, name) for name in names])
+        scratch = aligned((len(replicas), ends[-1]))
+        places = np.split(np.arange(scratch.size).reshape(scratch.shape), ends[:-1], axis=1)
+        writer = plan.pick(scratch.reshape(-1), np.concatenate(places, axis=None))
+        evaluations = [plan.evaluate(own.bind(program)).at(row) for own, row in zip(replicas, scratch)]
+        return Source([*evaluations, writer], writer)
 
     def _watched(self) -> Source:
         names = self.layout.watch_program
@@ -152,7 +166,7 @@ class Tape:
             rows = self.raw[key][:, : end // every - self.span.start // every]
             if key in layout.fields:
                 rows = _decoded(rows, layout.density.space.levels[layout.fields[key]])
-            elif key in layout.programs and any(c.dtype != "float64" for c in track.columns):
+            elif key != "stats" and any(c.dtype != "float64" for c in track.columns):
                 for column, values in track.split(rows):
                     if column.dtype != "float64":
                         floats = values.view(np.float64)

@@ -103,14 +103,14 @@ def draw_datasets(
     """A Dataset for each group. A draw has the same label in all, however far it was thinned."""
     tracks = store.tracks.values()
     every = {column.group: track.every for track in tracks for column in track.columns}
-    axes = {c.name: c.dims for track in tracks for c in track.columns if c.group != STATS}
     datasets = {}
     for group, arrays in groups.items():
         (chains, count), step = max(array.shape[:2] for array in arrays.values()), every[group]
         arrays = {name: _padded(array, count) for name, array in arrays.items()}
         arrays |= _over_blocks(arrays) if group == STATS else {}
         leading = {"chain": np.arange(chains), "draw": np.arange(step - 1, count * step, step)}
-        datasets[prefix + group] = labelled(arrays, leading, {} if group == STATS else axes, labels, attrs)
+        axes = {c.name: c.dims for track in tracks for c in track.columns if c.group == group != STATS}
+        datasets[prefix + group] = labelled(arrays, leading, axes, labels, attrs)
     return datasets
 
 

@@ -35,7 +35,7 @@ def draw_until(run: Run, draws: int, until: Precision) -> tuple[int, str]:
     while True:
         run.draw(draws)
         groups = groups_of(run, draws)
-        stored, unkept = _stored(groups), _unkept(run)
+        stored, unkept = stored_draws(groups), _unkept(run)
         factor, reason = shortfall(until, stored, _kept(run, groups) | unkept, unkept, _continuous(run))
         if factor <= 1:
             return draws, ""
@@ -70,7 +70,7 @@ def warnings_of(run: Run, groups: Groups) -> list[str]:
     failed = np.nansum(stats.get("failed_solves", 0))
     if failed and not failures_matter(run.layout.density, groups.get("posterior", {})):
         del stats["failed_solves"]
-    stored, judged = _stored(groups), _kept(run, groups) | _unkept(run)
+    stored, judged = stored_draws(groups), _kept(run, groups) | _unkept(run)
     elements: dict[str, Sequence[int]] = {
         name: range(0, model.variables[name].node.size, run.layout.watched[name].step)
         for name in run.layout.unkept
@@ -140,9 +140,9 @@ def _lost_integers(model: Model, stored: Mapping[str, Array]) -> Iterator[str]:
             )
 
 
-def _stored(groups: Groups) -> dict[str, Array]:
+def stored_draws(groups: Groups) -> dict[str, Array]:
     """The draws of every stored variable, whatever its thinning."""
-    return {name: x for group, own in groups.items() if group != STATS for name, x in own.items()}
+    return {n: x for group, own in groups.items() if group.startswith("posterior") for n, x in own.items()}
 
 
 def _kept(run: Run, groups: Groups) -> dict[str, Array]:
@@ -151,6 +151,11 @@ def _kept(run: Run, groups: Groups) -> dict[str, Array]:
     kept = {name: x for name, x in groups.get("posterior", {}).items() if name not in model.fields}
     if "lp" in stats and not any(name in model.priors or name in model.energies for name in kept):
         kept["the log-density"] = stats["lp"]
+    for _, (group, axis, _) in run.layout.companions.values():
+        places = [f" at {dim}={label:g}" for dim, labels in axis.items() for label in labels]
+        for name, draws in groups[group].items():
+            for k, place in enumerate(places or [f" of the {group} chain"]):
+                kept[name + place] = draws[:, :, k] if places else draws
     return kept
 
 

@@ -16,13 +16,14 @@ from ppl.diagnostics import SamplingWarning
 from ppl.engine.assignment import assign
 from ppl.engine.sampler import SamplerSpec
 from ppl.engine.sweep import reports
+from ppl.expressions.graph.node import value_of
 from ppl.modeling.joint import Model
 from ppl.native.blas import one_blas_thread
 from ppl.runner import job as arguments
 from ppl.runner import results, review
 from ppl.runner.inputs import input_groups
 from ppl.runner.job import Job, checked_count, checked_flag
-from ppl.runner.layout import STATS, Layout, per_block
+from ppl.runner.layout import Layout, per_block
 from ppl.runner.precision import Precision, check_precision
 from ppl.runner.run import REWARMED, Position, Run
 from ppl.runner.storage import resuming
@@ -97,7 +98,7 @@ def sample(
             job = dataclasses.replace(job, seed=stored.about["seed"])
         layout = Layout(job, job.density)
         if stored:
-            resuming.claim(stored, layout, sampler, _settings(job))
+            resuming.claim(stored, layout, sampler, _settings(layout))
         stack.enter_context(one_blas_thread())
         run = stack.enter_context(contextlib.closing(Run(layout, draws, cores, executor, stored, progress)))
         outcome = _complete(run, draws, until)
@@ -143,11 +144,13 @@ class _Outcome:
     groups: results.Groups
     attrs: dict[str, Any]
     warnings: list[str]
+    tables: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The Datasets in the samplers' reports, which become groups."""
 
 
 def _complete(run: Run, draws: int, until: Precision | None) -> _Outcome:
     """Run to the end, or to Ctrl-C."""
-    job, short = run.job, ""
+    job, settings, short = run.job, _settings(run.layout), ""
     try:
         run.warm_up()
         if until is None:
@@ -161,7 +164,7 @@ def _complete(run: Run, draws: int, until: Precision | None) -> _Outcome:
                 f"{draws}. Ask for at least as many as it has."
             )
         groups = review.groups_of(run, draws)
-        outcome = _Outcome(groups, _settings(job), [short] * bool(short) + review.warnings_of(run, groups))
+        outcome = _Outcome(groups, settings, [short] * bool(short) + review.warnings_of(run, groups))
         interrupted = False
     except KeyboardInterrupt:
         draws, interrupted = run.at.drawn // job.thin, True
@@ -170,7 +173,7 @@ def _complete(run: Run, draws: int, until: Precision | None) -> _Outcome:
         )
         advice = " The same call goes on from the checkpoint." * bool(run.checkpoint)
         message = f"Sampling was interrupted {when}. The result holds the draws so far, unchecked.{advice}"
-        outcome = _Outcome(review.groups_of(run, draws), _settings(job), [message])
+        outcome = _Outcome(review.groups_of(run, draws), settings, [message])
     attrs, outcome.warnings = outcome.attrs, run.notes + outcome.warnings
     if run.checkpoint and REWARMED in run.checkpoint.about["attrs"]:
         attrs[REWARMED] = run.checkpoint.about["attrs"][REWARMED]
@@ -182,12 +185,22 @@ def _complete(run: Run, draws: int, until: Precision | None) -> _Outcome:
     # A step that was stopped leaves its state half made.
     found = reports(run.sweeps) if run.restored and not interrupted else []
     for names, report in zip(per_block(job.assigned, found, attrs), found):
-        attrs.update({names[key]: results.attribute(value) for key, value in report.items()})
+        for key, value in report.items():
+            if hasattr(value, "data_vars"):
+                outcome.tables[names[key]] = value
+            else:
+                attrs[names[key]] = results.attribute(value)
     return outcome
 
 
-def _settings(job: Job) -> dict[str, Any]:
+def _settings(layout: Layout) -> dict[str, Any]:
+    job = layout.job
+    # Reweighting needs each energy's beta, and which energy the sampler varied.
+    betas = {name: float(value_of(e.beta)) for name, e in job.model.energies.items() if e.beta.constant}
+    varied = [declared.energy for _, declared in layout.companions.values()]
     return {
+        **({"energy_betas": json.dumps(betas)} if betas else {}),
+        **({"varied_energy": varied[0]} if varied else {}),
         "inference_library": "ppl",
         "inference_library_version": results.version("ppl-mcmc"),
         "model": job.model.name,
@@ -205,13 +218,12 @@ def _named(sampler: Any) -> str:
 
 
 def _result(run: Run, outcome: _Outcome) -> Any:
-    job, labels = run.job, run.job.model.dimensions.labels
+    job, labels = run.job, run.layout.labels
     groups = results.draw_datasets(run.store, outcome.groups, labels, outcome.attrs)
     if job.save_warmup:
         early = results.read_groups(run.store, job.chains, prefix="warmup_")
         groups |= results.draw_datasets(run.store, early, labels, outcome.attrs, "warmup_")
     if job.average:
         groups["posterior_mean"] = results.mean_dataset(run.layout.averages, review.means_of(run), labels)
-    kept = {name: x for group, own in outcome.groups.items() if group != STATS for name, x in own.items()}
-    groups |= input_groups(job.model, kept)
+    groups |= outcome.tables | input_groups(job.model, review.stored_draws(outcome.groups))
     return results.inference_data(groups, outcome.attrs)

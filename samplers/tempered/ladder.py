@@ -1,6 +1,7 @@
 """A ladder of inverse temperatures: its rungs, and how warm-up spaces them."""
 
 import math
+from collections.abc import Iterable
 from statistics import NormalDist
 from typing import Any
 
@@ -16,16 +17,23 @@ SITE_BYTES, PARAMETER_BYTES = 32, 2048  # About what one rung takes for each.
 
 
 class Ladder(Record):
-    """One chain's rungs, from the reference at beta = 0 to the posterior at beta = 1."""
+    """One chain's rungs, in order of beta. The started rung `home` has the model's own density, and one of the `betas`.
+
+    Only a ladder from the reference at beta = 0 to the posterior at beta = 1 can be arranged anew.
+    """
 
     rungs: list[Rung]
+    home: Rung
 
-    def __init__(self, coldest: Rung, rng: np.random.Generator) -> None:
-        hottest = coldest.another(0.0)
-        hottest.start(coldest.replica, rng)
-        super().__init__(rungs=[hottest, coldest])
-        self.coldest, self._rng = coldest, rng
-        each = SITE_BYTES * coldest.replica.codes.size + PARAMETER_BYTES * coldest.replica.reals.size
+    def __init__(self, home: Rung, betas: Iterable[float], rng: np.random.Generator) -> None:
+        super().__init__(
+            rungs=[home if beta == home.beta else home.another(beta) for beta in betas], home=home
+        )
+        for rung in self.rungs:
+            if rung is not home:
+                rung.start(home.replica, rng)
+        self._rng = rng
+        each = SITE_BYTES * home.replica.codes.size + PARAMETER_BYTES * home.replica.reals.size
         self.most = min(MOST_RUNGS, max(FEWEST_RUNGS, LADDER_BYTES // each))
 
     @property
@@ -36,7 +44,8 @@ class Ladder(Record):
         return self.betas, [rung.snapshot() for rung in self.rungs]
 
     def restore(self, data: Any) -> None:
-        self.arrange(data[0])
+        if not np.array_equal(data[0], self.betas):
+            self.arrange(data[0])
         for rung, saved in zip(self.rungs, data[1]):
             rung.restore(saved)
 
@@ -48,12 +57,12 @@ class Ladder(Record):
         for beta, nearest in zip(betas[1:-1], np.rint(places).astype(int)):
             rung = old[nearest]
             if nearest in taken:
-                rung = self.coldest.another(beta)
+                rung = self.home.another(beta)
                 rung.start(old[nearest].replica, self._rng)
             rung.beta[...] = beta
             taken.add(nearest)
             middle.append(rung)
-        self.rungs = [hottest, *middle, self.coldest]
+        self.rungs = [hottest, *middle, self.home]
 
     def respaced(self, rejection_rates: Array, count: int | None) -> Array:
         """Betas at equal steps of the communication barrier: the sum of the rejection rates of a very fine ladder."""

@@ -13,12 +13,14 @@ from ppl import plugin
 from ppl.diagnostics import SamplingWarning
 from ppl.plugin import OK, Array, Copies, Kernel, Record, SamplerSpec, Stream, Target, inline, jit
 from ppl.plugin.lowlevel import address, copy_bytes, invoke
-from ppl.plugin.tempering import PathSampler
-from ppl.samplers.settings import require_count
+from ppl.plugin.tempering import Companions, Model, PathSampler, Replica, varied_energy
+from ppl.samplers.settings import require_betas, require_count
 from ppl.samplers.tempered.ladder import FEWEST_RUNGS, PARAMETER_BYTES, SITE_BYTES, Ladder
 
 MOST_GIVEN_RUNGS = 4096
 BATCHES = 8
+FEWEST_SWAPS = 10
+"""Neighbours in a scan that swapped less often do not overlap, and the ratio of their Z is unknown."""
 FEWEST_TRIPS = 20
 UNSEEN, COOLING, WARMING = range(3)  # A point's direction on its round trip, by the end that it touched last.
 
@@ -37,7 +39,7 @@ class RoundStatistics(Record):
     """Draws of the reference that the model rules out."""
     rejections: Array
     moments: Array
-    """The running mean of the coldest rung's reals, and their sum of squares about it."""
+    """The running mean of the home rung's reals, and their sum of squares about it."""
     bridges: Array
     """For each batch of steps and pair of neighbours: the logs of the two sums of the bridge estimate."""
     batch_length: int = 1
@@ -50,6 +52,8 @@ class TemperingState(Record):
     to_chain: Copies
     from_chain: Copies
     spare: Array
+    home: int = -1
+    """The index of the rung that has the model's own density."""
     parity: int = 0
     diverging: bool = False
     swap_rate: float = 0.0
@@ -63,11 +67,17 @@ class Tempering(PathSampler):
     `sampler` moves each copy, and is anything that `ppl.sample` takes. Warm-up spaces the rungs so that all swaps
     are equally likely, and chooses their number unless `rungs` does. With `reference="fitted"`, continuous
     variables start from a Student t that is fitted in warm-up; by default only those whose prior has no draws do.
+
+    `betas` makes it a temperature scan: a fixed ladder in the units of one energy's `beta`, whose own value is
+    added. `energy` names that energy if there are several. The result's group `tempered` then holds the kept
+    energies and derived quantities at every beta.
     """
 
     sampler: SamplerSpec = None
     rungs: int | None = None
     reference: str = "prior"
+    betas: Sequence[float] | Array | None = None
+    energy: str | None = None
 
     stats = {"diverging": bool, "swap_rate": float, "trips": int}
 
@@ -76,26 +86,49 @@ class Tempering(PathSampler):
             require_count(self, "rungs", 2, MOST_GIVEN_RUNGS)
         if self.reference not in ("prior", "fitted"):
             raise ValueError(f"Tempering's reference must be 'prior' or 'fitted', not {self.reference!r}.")
+        if self.betas is not None:
+            require_betas(self, MOST_GIVEN_RUNGS)
+            if self.rungs is not None or self.reference != "prior":
+                raise ValueError("Tempering's betas are the whole ladder, so leave out rungs and reference.")
+        elif self.energy is not None:
+            raise ValueError("Tempering's energy says which energy its betas scale, so give betas too.")
+
+    def companions(self, model: Model) -> Companions | None:
+        if self.betas is None:
+            return None
+        name, own = varied_energy(model, self.energy, "Tempering(betas=...)")
+        betas = np.array(self.betas)
+        betas = np.union1d(betas[~np.isclose(betas, own, rtol=1e-9, atol=0)], own)  # Not twice, by rounding.
+        if len(betas) < 2:
+            raise ValueError(f"Tempering's betas need a value besides {own:g}, which is the model's own.")
+        return Companions("tempered", {"beta": betas}, name)
+
+    def companion_replicas(self, target: Target, state: TemperingState) -> list[Replica]:
+        return [rung.replica for rung in state.ladder.rungs]
 
     def bytes_per_element(self, is_field: bool) -> int:
         """Warm-up adds rungs to the fewest only within `LADDER_BYTES`."""
-        return (self.rungs or FEWEST_RUNGS) * (SITE_BYTES if is_field else PARAMETER_BYTES)
+        count = (self.rungs or FEWEST_RUNGS) if self.betas is None else len(self.betas) + 1
+        return count * (SITE_BYTES if is_field else PARAMETER_BYTES)
 
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> TemperingState:
-        coldest = self.rung(target, self.reference == "fitted")
-        first = coldest.first_step()
-        coldest.start(target.replica, rng)
-        ladder = Ladder(coldest, rng)
-        count = self.rungs or min(16, ladder.most, 4 + int(-math.log(first)))
-        ladder.arrange(first * np.expm1(np.linspace(0, math.log1p(1 / first), count)))
-        pairs = [(target.replica[name], coldest.replica[name]) for name in target.names]
+        home = self.rung(target, self.reference == "fitted")
+        home.start(target.replica, rng)
+        if scan := self.companions(home.path.space.model):
+            ladder = Ladder(home, scan.axis["beta"], rng)
+        else:
+            ladder, first = Ladder(home, (0.0, 1.0), rng), home.first_step()
+            count = self.rungs or min(16, ladder.most, 4 + int(-math.log(first)))
+            ladder.arrange(first * np.expm1(np.linspace(0, math.log1p(1 / first), count)))
+        pairs = [(target.replica[name], home.replica[name]) for name in target.names]
         return TemperingState(
             position=position,
             ladder=ladder,
             round=_new_round(ladder),
             to_chain=Copies(pairs),
             from_chain=Copies((inner, outer) for outer, inner in pairs),
-            spare=coldest.point.copy(),
+            spare=home.point.copy(),
+            home=ladder.rungs.index(home) if scan else -1,
         )
 
     def kernel(self, target: Target, state: TemperingState) -> Kernel:
@@ -106,16 +139,16 @@ class Tempering(PathSampler):
 
     def windows(self, target: Target, length: int) -> list[int]:
         inner = self.rung(target, self.reference == "fitted").sweep
-        return [start + done for start, end in _rounds(length) for done in inner.windows(end - start)]
+        return [start + done for start, end in self._rounds(length) for done in inner.windows(end - start)]
 
     def adapt(
         self, targets: Sequence[Target], states: Sequence[TemperingState], done: int, length: int
     ) -> None:
         """Each round is a whole warm-up of the wrapped sampler. The ladder changes between rounds."""
         ladders = [state.ladder for state in states]
-        for start, end in _rounds(length):
+        for start, end in self._rounds(length):
             if start <= done <= end:
-                for rungs in zip(*(ladder.rungs[1:] for ladder in ladders)):
+                for rungs in zip(*(ladder.rungs for ladder in ladders)):
                     plugin.adapt([rung.sweep for rung in rungs], done - start, end - start)
             if done == end < length:
                 _fit_reference(states)
@@ -127,6 +160,11 @@ class Tempering(PathSampler):
                 if done == length:  # The ladder has not changed, so the round trips under way still count.
                     state.round.directions = directions
 
+    def _rounds(self, length: int) -> list[tuple[int, int]]:
+        """Rounds that double in length, so that the last is half of the warm-up. A fixed ladder needs only one."""
+        ends = [length >> k for k in range(6, 0, -1) if length >> k >= 12 and self.betas is None]
+        return list(itertools.pairwise([0, *ends, length]))
+
     def report(self, targets: Sequence[Target], states: Sequence[TemperingState]) -> dict[str, Any]:
         rounds, ladder = [state.round for state in states], states[0].ladder
         if not (steps := sum(own.steps for own in rounds)):
@@ -134,7 +172,7 @@ class Tempering(PathSampler):
         trips = sum(own.trips for own in rounds)
         rates = 1 - np.sum([own.rejections for own in rounds], 0) / steps
         rates[0] -= sum(own.ruled_out for own in rounds) / steps
-        if trips < FEWEST_TRIPS:
+        if trips < FEWEST_TRIPS and self.betas is None:
             warnings.warn(
                 f"Tempering made only {trips} round trips between the reference and the posterior, so neither the "
                 "weights of the modes nor log Z can be trusted. Take more draws, or a larger thin=.",
@@ -144,28 +182,30 @@ class Tempering(PathSampler):
         found = {"round_trips": trips, "ladder": ladder.betas, "swap_rates": rates}
         with warnings.catch_warnings():  # A sampler that is stuck on one rung is freed by the swaps.
             warnings.simplefilter("ignore", SamplingWarning)
-            inner = plugin.reports([state.ladder.coldest.sweep for state in states])
+            inner = plugin.reports([state.ladder.home.sweep for state in states])
         if paths := [report["path"] for report in inner if "path" in report]:
             found["path"] = "; ".join(paths)
-        return {**found, **ladder.coldest.path.constants(*_log_z(rounds))}
+        path, home, betas = ladder.home.path, states[0].home, ladder.betas.tolist()
+        absolute = 0 in betas and path.log_z_at_zero is not None
+        usable = (rates * steps / 2 >= FEWEST_SWAPS) | (self.betas is None)
+        log_z, errors = _log_z(rounds, betas.index(0) if absolute else home, usable)
+        if absolute:
+            log_z += path.log_z_at_zero
+            found |= path.constants(float(log_z[home]), float(errors[home]))
+        return found if self.betas is None else found | {"ladder_log_z": log_z, "ladder_log_z_error": errors}
 
 
 def _new_round(ladder: Ladder) -> RoundStatistics:
-    count, coldest = len(ladder.rungs), ladder.coldest
+    count, home = len(ladder.rungs), ladder.home
     return RoundStatistics(
         betas=ladder.betas,
         log_ratios=np.zeros(count),
         moved=np.ones(count, bool),
         directions=np.full(count, UNSEEN),
         rejections=np.zeros(count - 1),
-        moments=np.zeros((2, coldest.replica.reals.size * bool(coldest.path.fitted))),
+        moments=np.zeros((2, home.replica.reals.size * bool(home.path.fitted))),
         bridges=np.full((BATCHES, 2 * (count - 1)), -np.inf),
     )
-
-
-def _rounds(length: int) -> list[tuple[int, int]]:
-    """Rounds that double in length, so that the last is half of the warm-up."""
-    return list(itertools.pairwise([0, *(length >> k for k in range(6, 0, -1) if length >> k >= 12), length]))
 
 
 def _rejection_rates(rounds: Sequence[RoundStatistics]) -> Array:
@@ -176,28 +216,31 @@ def _rejection_rates(rounds: Sequence[RoundStatistics]) -> Array:
 
 def _fit_reference(states: Sequence[TemperingState]) -> None:
     """Centre the fitted reference on the draws of all chains. It never narrows, so that it can still find new modes."""
-    coldest = states[0].ladder.coldest
+    home = states[0].ladder.home
     means, squares = np.stack([state.round.moments for state in states], 1)
     spread = np.sqrt(squares.mean(0) / max(states[0].round.steps, 1) + means.var(0))
-    for name, (_, scale) in coldest.reference().items():
-        centre, width = (
-            x[coldest.replica.slices[name]].reshape(scale.shape) for x in (means.mean(0), spread)
-        )
+    for name, (_, scale) in home.reference().items():
+        centre, width = (x[home.replica.slices[name]].reshape(scale.shape) for x in (means.mean(0), spread))
         width = np.maximum(width, scale)
         for rung in (rung for state in states for rung in state.ladder.rungs):
             location, own_scale = rung.reference()[name]
             location[...], own_scale[...] = centre, width
 
 
-def _log_z(rounds: Sequence[RoundStatistics]) -> tuple[float, float]:
-    """Each ratio of neighbours by the geometric bridge (Meng and Wong, 1996); the error from batch means."""
+def _log_z(rounds: Sequence[RoundStatistics], origin: int, usable: Array) -> tuple[Array, Array]:
+    """Each rung's log Z less that of the rung `origin`, and its error from batch means.
+
+    Each ratio of neighbours is a geometric bridge (Meng and Wong, 1996), and is NaN if that pair is not `usable`.
+    """
     sums = np.concatenate([own.bridges[: -(-own.steps // own.batch_length)] for own in rounds])
     totals = np.logaddexp.reduce(sums)
-    if not np.isfinite(totals).all() or len(sums) < 2:
-        return math.nan, math.inf
-    signs = np.resize([1.0, -1.0], len(totals))
-    influences = np.exp(sums - totals) @ signs
-    return float(totals @ signs), math.sqrt(influences @ influences * len(sums) / (len(sums) - 1))
+    totals[~(np.isfinite(totals) & np.repeat(usable, 2) & (len(sums) > 1))] = math.nan
+    rows = np.vstack([totals, np.exp(sums - totals)])  # The estimate, and then each batch's influence on it.
+    steps, summed = rows[:, ::2] - rows[:, 1::2], np.zeros((len(rows), len(usable) + 1))
+    summed[:, origin + 1 :] = steps[:, origin:].cumsum(1)
+    summed[:, :origin] = -steps[:, :origin][:, ::-1].cumsum(1)[:, ::-1]
+    errors = np.sqrt(np.square(summed[1:]).sum(0) * len(sums) / max(len(sums) - 1, 1))
+    return summed[0], np.nan_to_num(errors, nan=math.inf)
 
 
 @inline
@@ -250,24 +293,24 @@ def _swap_neighbours(state: TemperingState, rng: Stream) -> None:
 
 def temper(state: TemperingState, target: Target, rng: Stream) -> int:
     rungs, seen = state.ladder.rungs, state.round
-    coldest, moments = rungs[len(rungs) - 1], seen.moments
+    home, moments = state.ladder.home, seen.moments
     if target.changed:
         plugin.copy_all(state.from_chain)
-        seen.moved[len(rungs) - 1] = True
+        seen.moved[state.home] = True
     for k in range(len(rungs)):
         if plugin.stopped(target):
             return OK
         if plugin.advance(rungs[k].sweep, rng, target.tune, seen.moved[k]) != OK:
             return 0
         seen.log_ratios[k], seen.moved[k] = invoke(rungs[k].log_ratio, 0, 0), False
-    state.diverging = plugin.diverged(coldest.sweep)
+    state.diverging = plugin.diverged(home.sweep)
     seen.ruled_out += seen.log_ratios[0] == -math.inf
     _add_to_bridges(seen)
     _swap_neighbours(state, rng)
     seen.steps += 1
     for i in range(moments.shape[1] if target.tune else 0):  # Welford's update.
-        change = coldest.reals[i] - moments[0, i]
+        change = home.reals[i] - moments[0, i]
         moments[0, i] += change / seen.steps
-        moments[1, i] += change * (coldest.reals[i] - moments[0, i])
+        moments[1, i] += change * (home.reals[i] - moments[0, i])
     plugin.copy_all(state.to_chain)
     return OK

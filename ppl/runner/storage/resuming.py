@@ -14,7 +14,6 @@ import numpy as np
 from ppl.engine.sampler import SamplerSpec
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
-from ppl.runner.job import Job
 from ppl.runner.layout import STATS, Average, Layout
 from ppl.runner.recording import Recorder
 from ppl.runner.results import read_groups
@@ -30,7 +29,7 @@ def claim(stored: Checkpoint, layout: Layout, spec: SamplerSpec, attrs: Mapping[
     job, own = layout.job, identity.identity(layout.job, spec)
     if stored.about:
         try:
-            _require_same_run(stored, job, spec, own)
+            _require_same_run(stored, layout, spec, own)
         except OtherRun as difference:
             raise ValueError(
                 f"The checkpoint {stored.folder} was made with {difference}. Nothing in it was changed. Repeat "
@@ -40,20 +39,20 @@ def claim(stored: Checkpoint, layout: Layout, spec: SamplerSpec, attrs: Mapping[
         stored.tracks = dict(layout.tracks)
     stored.incoming = layout.tracks
     stored.about = {name: getattr(job, name) for name in ("chains", "seed", "thin", "save_warmup")} | {
-        "labels": list(job.model.dimensions.labels.items()),
+        "labels": list(layout.labels.items()),
         "attrs": stored.about.get("attrs", {}) | dict(attrs),
         "averages": layout.averages,
         "identity": identity.sketched(own),
     }
 
 
-def _require_same_run(stored: Checkpoint, job: Job, spec: SamplerSpec, own: Mapping[str, Any]) -> None:
-    model, then = job.model, stored.about.get("identity")
+def _require_same_run(stored: Checkpoint, layout: Layout, spec: SamplerSpec, own: Mapping[str, Any]) -> None:
+    job, model, then = layout.job, layout.job.model, stored.about.get("identity")
     if then is None:
         migration.require_same_hashes(stored, job, spec)
     else:
         identity.require_same_identity(then, own)
-    identity.require_same_labels(dict(stored.about["labels"]), model.dimensions.labels)
+    identity.require_same_labels(dict(stored.about["labels"]), layout.labels)
     same_release = then is not None and then["source"] == own["source"]
     changed = None
     if then is None:
