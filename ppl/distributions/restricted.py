@@ -19,6 +19,7 @@ from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
 from ppl.expressions.special.functions import logdiffexp
 from ppl.expressions.special.incomplete import Tails, from_smaller
+from ppl.native.memory import Array
 
 
 class Wrapper(Distribution):
@@ -124,6 +125,30 @@ def _between(start: Tails, end: Tails) -> Tensor:
     """The log of the mass between two points, from the tails on whichever side they are small."""
     right = start[1] < end[0]
     return logdiffexp(fn.where(right, start[1], end[0]), fn.where(right, end[1], start[0]))
+
+
+NARROW = 1e-5
+"""The share of its tail below which an interval's probability is taken from the density, and not by subtraction."""
+
+
+def log_probability_between(dist: Distribution, lower: Array | None, upper: Array | None) -> Tensor:
+    """log P(lower <= X <= upper), for finite ends. One of them may be None."""
+    if dist.support.discrete:
+        lower = None if lower is None else np.ceil(lower) - 1
+    if lower is None:
+        return dist.guarded(dist.tails_anywhere(as_tensor(upper))[0])
+    start = dist.tails_anywhere(as_tensor(lower))
+    end = start if upper is None else dist.tails_anywhere(as_tensor(upper))
+    mass = start[1] if upper is None else _between(start, end)
+    if isinstance(dist.support, WithAtoms):
+        at = as_tensor(lower)
+        mass = fn.where(dist.has_atom(at), fn.logaddexp(mass, dist.log_density_anywhere(at)), mass)
+    elif (
+        upper is not None and not dist.support.discrete and (upper - lower < NARROW * (1 + abs(lower))).any()
+    ):
+        midpoint_rule = dist.log_density_anywhere(as_tensor((lower + upper) / 2)) + np.log(upper - lower)
+        mass = fn.where(mass < fn.minimum(start[1], end[0]) + math.log(NARROW), midpoint_rule, mass)
+    return dist.guarded(mass)
 
 
 def _clipped(dist: Bounded, x: Tensor) -> Tensor:

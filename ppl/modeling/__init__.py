@@ -7,11 +7,13 @@ from ppl.modeling.fields import energy, field
 from ppl.modeling.graphs import Graph, Lattice
 from ppl.modeling.joint import Model
 from ppl.modeling.likelihoods import likelihood
+from ppl.modeling.observations import between
 
 __all__ = [
     "Graph",
     "Lattice",
     "Model",
+    "between",
     "correlation",
     "derived",
     "energy",

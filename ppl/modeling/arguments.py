@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ppl.expressions.graph.node import Const, Node
+from ppl.modeling.dimensions import Dimensions, category_names
 from ppl.native.memory import Array
 
 MOST_COPIED = 2**21
@@ -33,7 +34,24 @@ def _same_numbers(first: Array, second: Array) -> bool:
     )
 
 
+def note_categories(arguments: Mapping[str, Any], nodes: Iterable[Node], dimensions: Dimensions) -> None:
+    """Record the categories of each pandas Categorical, and whether one of the `nodes` holds its codes."""
+    held = [node.op.value for node in nodes if isinstance(node.op, Const) and node.shape]
+    for name, column in _columns(arguments):
+        if getattr(getattr(column, "dtype", None), "name", None) == "category":
+            dimensions.categories.setdefault(name, category_names(column.dtype.categories))
+            codes = np.asarray(getattr(column, "cat", column).codes)
+            if any(own.shape == codes.shape and _same_numbers(own, codes) for own in held):
+                dimensions.coded.add(name)
+
+
 def _arrays(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
+    for name, column in _columns(arguments):
+        if name.isidentifier() and (array := _numbers(column)) is not None:
+            yield name, array
+
+
+def _columns(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """A data frame, a Dataset or a dict gives its columns, under their own names if no argument has them."""
     taken = set(arguments)
     for argument, value in arguments.items():
@@ -43,9 +61,7 @@ def _arrays(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Array]]:
             name = key if isinstance(key, str) and key not in taken else f"{argument}_{key}"
             columns[name] = value[key]
             taken.add(name)
-        for name, column in columns.items():
-            if name.isidentifier() and (array := _numbers(column)) is not None:
-                yield name, array
+        yield from columns.items()
 
 
 def _numbers(value: Any) -> Array | None:

@@ -13,7 +13,7 @@ from ppl.expressions.numpy_api.labels import canonical_labels, find_labels, pres
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.native.memory import Array
 
-__all__ = ["Dimensions", "Dims", "Named", "as_shape", "canonical_labels", "check_name"]
+__all__ = ["Dimensions", "Dims", "Named", "as_shape", "canonical_labels", "category_names", "check_name"]
 
 Dims: TypeAlias = str | Sequence[str] | Mapping[str, Any] | None
 _UNNAMED = re.compile(r"._dim_\d+$")
@@ -44,12 +44,21 @@ def as_shape(shape: Any) -> Shape:
     return lengths
 
 
+def category_names(categories: Any) -> list[str]:
+    """Categories as text, in which 3 and 3.0 are the same."""
+    return [str(label).removesuffix(".0") if isinstance(label, float) else str(label) for label in categories]
+
+
 class Dimensions:
     """A model's named axes: `sizes` of all, and `labels` of those that have any."""
 
     def __init__(self) -> None:
         self.sizes: dict[str, int] = {}
         self.labels: dict[str, Array] = {}
+        self.categories: dict[str, list[str]] = {}
+        """What the codes 0, 1, ... stand for, in each likelihood or column that is a pandas Categorical."""
+        self.coded: set[str] = set()
+        """Those of them whose codes the model uses."""
 
     def declare(self, dims: Dims) -> list[str]:
         """The names in a `dims` argument, taking note of the labels or lengths that come with them."""

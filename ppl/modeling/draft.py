@@ -22,7 +22,7 @@ from ppl.expressions.graph.node import (
 from ppl.expressions.numpy_api.axes import Axes, axes_of, joined
 from ppl.expressions.numpy_api.columns import deferring_to_tensors
 from ppl.expressions.numpy_api.tensor import Operand, as_node
-from ppl.modeling.arguments import numeric_arguments
+from ppl.modeling.arguments import note_categories, numeric_arguments
 from ppl.modeling.dimensions import Dimensions, Dims, as_shape, check_name
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Likelihood, Variable
@@ -143,7 +143,9 @@ def model(function: Callable[P, object]) -> Callable[P, Model]:
         finally:
             _current.reset(token)
         data = [v.data for v in draft.variables.values() if isinstance(v, Likelihood) and v.data is not None]
-        arguments = numeric_arguments(dict(zip(positional, args)) | options, [*data, *draft.checked])
+        given = dict(zip(positional, args)) | options
+        note_categories(given, draft.checked, draft.dimensions)
+        arguments = numeric_arguments(given, [*data, *draft.checked])
         return Model(function.__name__, draft.variables, draft.dimensions, arguments=arguments)
 
     vars(build)["builds_model"] = True  # For the advice to a user who forgets to call it.

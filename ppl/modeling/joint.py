@@ -78,13 +78,13 @@ class Model:
         self._names = {v.node: name for name, v in variables.items() if isinstance(v, RandomVariable)}
         self._cache: dict[Hashable, Any] = {}
         self._lock, self._owner = threading.RLock(), True
-        gaps = {v.node: v.name for v in self.likelihoods.values() if v.missing is not None}
+        gaps = {v.node: v.name for v in self.likelihoods.values() if v.incomplete and not v.imputed}
         for variable in variables.values() if gaps else ():
             uses = [variable.term] if isinstance(variable, Term) else [variable.node]
             if used := next((gaps[node] for node in walk(uses) if node in gaps), None):
                 raise ValueError(
-                    f"{variable.noun} {variable.name!r} uses {used!r}, which has missing values. "
-                    "Declare those as a prior, and join them to the data with np.where."
+                    f"{variable.noun} {variable.name!r} uses {used!r}, which has missing values or censored ones. "
+                    f"Declare {used!r} with missing='impute', which makes them latent."
                 )
 
     def _of_class(self, cls: type[T]) -> dict[str, T]:
@@ -235,6 +235,7 @@ class Model:
         variables = self.variables.values()
         roots = [*(v.node for v in variables), *(v.term for v in variables if isinstance(v, Term))]
         roots += [node for v in self.distributed.values() for node in v.dist.parameter_nodes()]
+        roots += [v.unweighted for v in self.likelihoods.values()]
         return _unpickle, (walk(roots), self.name, dict(self.variables), self.dimensions)
 
     def __repr__(self) -> str:
@@ -262,6 +263,9 @@ def _law(variable: Variable) -> str:
             return f"~ {variable.dist!r}" + ", non-centred" * variable.noncentered
         case Likelihood(missing=missing):
             note = ", no data" * (variable.data is None) if missing is None else f", {missing.sum()} missing"
+            note += ", censored" * (variable.interval is not None) + ", weighted" * (
+                variable.weights is not None
+            )
             return f"~ {variable.dist!r}{note}"
         case Field(support=support):
             values = ", ".join(f"{value:g}" for value in support.values[:8]) + ", ..." * (len(support) > 8)

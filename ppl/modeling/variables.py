@@ -46,9 +46,28 @@ class Prior(Variable):
 class Likelihood(Variable):
     dist: Distribution
     term: Node
+    """What it adds to the log-density, event by event, with the weights."""
+    unweighted: Node
+    """The log-probability of what was observed of each event, counted once. It is 0 for one that is missing."""
     data: Node | None
-    """The observed values. Where `missing` is true they are NaN."""
+    """The observed values. They are NaN where they are `missing`, or known only to lie in an `interval`."""
     missing: Array | None
+    weights: Array | None = None
+    """How many times each event counts."""
+    interval: tuple[Array, Array] | None = None
+    """The lower and upper ends of censored data. They are equal where a value is exact."""
+    imputed: str | None = None
+    """The name of the prior that stands for the NaN of the data, if there is one."""
+
+    @property
+    def incomplete(self) -> bool:
+        """Whether the data have NaN."""
+        return self.missing is not None or self.interval is not None
+
+    @property
+    def repeats(self) -> bool:
+        """Whether its data have weights that are all whole numbers, and so stand for copies of the rows."""
+        return self.data is not None and self.weights is not None and not (self.weights % 1).any()
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,9 @@ def _constant_data(model: Model) -> Any:
         and not any(array is data or np.array_equal(array, data, equal_nan=True) for data in observed)
     }
     dims = {name: _dims(model, name, array) for name, array in arrays.items()}
+    for name, likelihood in model.likelihoods.items():
+        for end, array in zip(("lower", "upper"), likelihood.interval or ()):
+            arrays[f"{name}_{end}"], dims[f"{name}_{end}"] = array, [*likelihood.dims]
     return results.dataset(model, arrays, {}, dims=dims)
 
 

@@ -179,8 +179,17 @@ def attribute(value: Any) -> Any:
     return json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else repr(item))
 
 
+def label_attributes(model: Model) -> dict[str, str]:
+    """What `predict` must know of a fit's labels: which dimensions had any, and what each code stood for."""
+    dimensions = model.dimensions
+    coded = {name: labels for name, labels in dimensions.categories.items() if name in dimensions.coded}
+    return {"labelled": json.dumps([*dimensions.labels])} | (
+        {"categories": json.dumps(coded)} if coded else {}
+    )
+
+
 def observed_data(model: Model) -> Any:
-    gaps = {name for name, likelihood in model.likelihoods.items() if likelihood.missing is not None}
+    gaps = {name for name, likelihood in model.likelihoods.items() if likelihood.incomplete}
     arrays = {
         name: value_of(data).astype(float if name in gaps else model.variables[name].dtype)
         for name, data in model.observed.items()

@@ -205,7 +205,7 @@ def _settings(layout: Layout) -> dict[str, Any]:
         "inference_library_version": results.version("ppl-mcmc"),
         "model": job.model.name,
         "samplers": json.dumps([{"variables": names, "sampler": _named(s)} for names, s in job.assigned]),
-        "labelled": json.dumps(list(job.model.dimensions.labels)),
+        **results.label_attributes(job.model),
         "seed": job.seed if job.seed < 2**63 else str(job.seed),
         "chains": job.chains,
         "thin": job.thin,

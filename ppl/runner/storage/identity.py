@@ -53,10 +53,18 @@ def identity(job: Job, spec: SamplerSpec) -> dict[str, Any]:
         "chosen": _described(chosen_samplers(spec)),
         "assigned": _described(dict(job.assigned)),
         "variables": {name: _described(declaration(model, name)) for name in model.variables},
-        "data": {name: value_of(data) for name, data in model.observed.items()},
+        "data": {name: value_of(data) for name, data in model.observed.items()} | _weights_and_ends(model),
         "source": source_digest(),
         "expressions": _expressions(model),
     }
+
+
+def _weights_and_ends(model: Model) -> dict[str, Array]:
+    found = {}
+    for name, own in model.likelihoods.items():
+        arrays = dict(zip(("weights", "lower ends", "upper ends"), (own.weights, *(own.interval or ()))))
+        found |= {f"{name} ({what})": array for what, array in arrays.items() if array is not None}
+    return found
 
 
 def chosen_samplers(spec: SamplerSpec) -> dict[Any, Sampler]:

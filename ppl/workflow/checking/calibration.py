@@ -20,10 +20,8 @@ from ppl.engine.sampler import SamplerSpec
 from ppl.expressions.graph import movement
 from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.node import Node, const
-from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.modeling.joint import Model
-from ppl.modeling.likelihoods import _present
-from ppl.modeling.variables import Likelihood
+from ppl.modeling.likelihoods import observing
 from ppl.native.memory import Array
 from ppl.runner import results
 from ppl.runner.job import checked_count, require_model
@@ -149,19 +147,9 @@ def _with_data(model: Model, simulated: Mapping[str, Array]) -> Model:
     variables = dict(model.variables)
     for name in model.fields.keys() & model.observed.keys():
         variables[name] = replace(model.fields[name], data=const(simulated[name], variables[name].node.dtype))
-    for name, likelihood in model.likelihoods.items():
-        variables[name] = _observing(likelihood, simulated[name])
+    for name in model.likelihoods:
+        variables |= observing(variables, name, simulated[name])
     return Model(model.name, variables, model.dimensions)
-
-
-def _observing(likelihood: Likelihood, values: Array) -> Likelihood:
-    dist, gaps = likelihood.dist, likelihood.missing
-    data = const(values if gaps is None else np.where(gaps, np.nan, values), likelihood.node.dtype)
-    return replace(
-        likelihood,
-        data=data,
-        term=dist.term(Tensor(data)).node if gaps is None else _present(dist, data, gaps),
-    )
 
 
 def _totals(model: Model) -> dict[str, Node]:

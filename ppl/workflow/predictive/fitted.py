@@ -18,6 +18,7 @@ from ppl.native.memory import Array
 from ppl.runner.inputs import PROBE_DIMS
 from ppl.workflow.predictive.forward import Extension
 from ppl.workflow.predictive.groups import groups_of
+from ppl.workflow.predictive.same_data import other_gaps, require_same_categories
 
 if TYPE_CHECKING:
     import xarray
@@ -42,6 +43,9 @@ class Fit:
         blocks = json.loads(self.posterior.attrs.get("samplers", "null")) or [{"variables": model.latents}]
         self.moved = dict.fromkeys(name for block in blocks for name in block["variables"])
         self.fitted = [name for name in model.latents if name in self.moved or self.kept(name)]
+        require_same_categories(model, self.posterior)
+        self.stale = other_gaps(model, self.data, self.fitted)
+        """The imputed values that were fitted to other data."""
         self._alignments: dict[str, Alignment] = {}
         if not self.fitted and not chosen:
             raise ValueError(

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl.expressions.graph.node import Node, placeholder, substitute
+from ppl.distributions.gaps import Gaps
+from ppl.expressions.graph.node import Node, const, placeholder, substitute
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.expressions.random import Random
@@ -82,6 +83,11 @@ class Forward:
     def _random(self, variable: Prior | Likelihood) -> list[Node]:
         dist: Any = variable.dist
         rng = Random(variable.name)
+        if isinstance(dist, Gaps) and self.model.depends_on([dist.source])[0] not in self.at_data:
+            return [
+                dist.picked(Tensor(dist.source)).node,
+                const(True),
+            ]  # Values that were drawn have no gaps.
         value = dist.draw(rng, variable.shape)
         if (extension := self.extended.get(variable.name)) is not None:
             old = Tensor(_known_part(variable))
@@ -92,10 +98,15 @@ class Forward:
         gaps = (
             variable.missing if isinstance(variable, Likelihood) and variable.name in self.at_data else None
         )
-        if gaps is not None and hasattr(dist, "term_with_gaps"):
+        if gaps is not None and isinstance(variable, Likelihood):
             # A gap inside a series or a vector follows the elements that are present, and they stay as they are.
             events = gaps.any(tuple(range(-dist.event_ndim, 0)), keepdims=True)
-            value = fn.where(events, dist.imputed(rng, as_tensor(self.model.observed[variable.name])), value)
+            data = as_tensor(variable.data)
+            if variable.imputed:
+                prior: Any = self.model.priors[variable.imputed]
+                value = fn.where(events, prior.dist.completed(Tensor(prior.node), data), value)
+            elif hasattr(dist, "term_with_gaps"):
+                value = fn.where(events, dist.imputed(rng, data), value)
         conditions = [condition.all() for condition in (*dist.conditions(), value == value)]
         return [value.node, functools.reduce(Tensor.__and__, conditions).node]
 

@@ -1,6 +1,7 @@
 """The groups of a result: read from whatever holds the draws, and put together so that they agree."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -14,10 +15,13 @@ from ppl.native.memory import Array
 from ppl.runner import results
 from ppl.runner.inputs import data_groups, input_groups
 from ppl.workflow.optimization.modes import Mode
+from ppl.workflow.predictive.batches import require_room
 
 Datasets: TypeAlias = dict[str, Any]
 DATA = ("observed_data", "constant_data")
-PAIRED = ("posterior_predictive", "predictions", "prior_predictive", "log_likelihood")
+COMPLETED = "completed_data"
+"""Censored data, with a draw from within each interval. They stand in `observed_data` beside replicates."""
+PAIRED = (COMPLETED, "posterior_predictive", "predictions", "prior_predictive", "log_likelihood")
 """The groups that ArviZ pairs with the data, row by row."""
 
 
@@ -51,7 +55,7 @@ def _of_mode(mode: Mode, model: Model) -> Datasets:
     values = {name: np.asarray(x)[None, None] for name, x in mode.values.items() if name in own.recordable}
     attrs = {
         "samplers": json.dumps([{"variables": own.latents}]),
-        "labelled": json.dumps([*own.dimensions.labels]),
+        **results.label_attributes(own),
     }
     posterior = results.dataset(own, values, {"chain": np.arange(1), "draw": np.arange(1)}, attrs)
     return {"posterior": posterior} | (input_groups(own, values) if mode.model else {})
@@ -63,19 +67,32 @@ def joined(groups: Datasets, model: Model, added: Datasets) -> Datasets:
     The fit's own data then move to `fit_observed_data` and `fit_constant_data`, and groups that were paired with
     other data are dropped. Beside a `log_likelihood`, all groups leave out the rows that it does.
     """
-    whole = data_groups(model)
+    whole = _completed(data_groups(model), groups)
     scored = _without_missing(whole, model)
     if not any(_same_data(groups, data, model) for data in (whole, scored)):
         groups = {name: group for name, group in groups.items() if name not in PAIRED}
     if "posterior_predictive" in added:
         groups = {name: group for name, group in groups.items() if name != "predictions"}
-    result = groups | whole | added
-    if "log_likelihood" in result:
-        result = _without_missing(result, model)
+    result = in_agreement(groups | data_groups(model) | added, model)
     changed = any(name in groups and not _equal(groups[name], result[name]) for name in DATA)
     if changed and not any(f"fit_{name}" in groups for name in DATA):
         result |= {f"fit_{name}": groups[name] for name in DATA if name in groups}
     return result
+
+
+def in_agreement(groups: Datasets, model: Model) -> Datasets:
+    """The groups, with the data in the form that their replicates and their scores have."""
+    groups = _completed(groups, groups)
+    copied = any(own.repeats for own in model.likelihoods.values())
+    return _without_missing(groups, model) if copied or "log_likelihood" in groups else groups
+
+
+def _completed(data: Datasets, groups: Datasets) -> Datasets:
+    observed = data["observed_data"]
+    for name, array in groups.get(COMPLETED, {}).items():
+        if name in observed and observed[name].shape == array.shape:
+            observed = observed.assign({name: observed[name].copy(data=array.values)})
+    return data | {"observed_data": observed}
 
 
 def _same_data(groups: Datasets, data: Datasets, model: Model) -> bool:
@@ -94,12 +111,17 @@ def _equal(first: Any, second: Any) -> bool:
 def present_rows(model: Model, likelihood: Likelihood) -> tuple[int, Array, dict[str, Array]]:
     """For data with gaps: how many axes index the scores, the flat positions of those present, and their dimension.
 
-    That dimension is the likelihood's own, since other variables may use the whole one.
+    That dimension is the likelihood's own, since other variables may use the whole one. A row whose weight is a whole
+    number appears that many times.
     """
-    assert likelihood.missing is not None
     dist: Any = likelihood.dist
     rank = len(likelihood.shape) - dist.event_ndim + hasattr(dist, "term_by_step")
-    rows = np.flatnonzero(~likelihood.missing.all(tuple(range(rank, len(likelihood.shape)))))
+    absent = np.zeros(likelihood.shape, bool) if likelihood.missing is None else likelihood.missing
+    rows = np.flatnonzero(~absent.all(tuple(range(rank, len(likelihood.shape)))))
+    if likelihood.repeats and (weights := likelihood.weights) is not None:
+        counts = weights.flat[rows // math.prod(likelihood.shape[weights.ndim : rank])].astype(int)
+        require_room(1, 32 * int(counts.sum()))
+        return rank, np.repeat(rows, counts), {f"{likelihood.name}_observed": np.arange(counts.sum())}
     labels = model.dimensions.labels.get(likelihood.dims[0]) if rank == 1 else None
     return rank, rows, {f"{likelihood.name}_observed": rows if labels is None else labels[rows]}
 
@@ -108,7 +130,7 @@ def _without_missing(groups: Datasets, model: Model) -> Datasets:
     """The groups with only the rows that were observed. Whole replicates, with imputations, move to `predictions`."""
     groups = dict(groups)
     for name, likelihood in model.likelihoods.items():
-        if likelihood.missing is None:
+        if likelihood.missing is None and not likelihood.repeats:
             continue
         rank, rows, coords = present_rows(model, likelihood)
         if not (dims := likelihood.dims[:rank]):  # A single event has a single score.
@@ -138,7 +160,8 @@ def _along(group: Any, names: list[str], dims: tuple[str, ...]) -> list[str]:
 
 def _holds_data(draws: Any, likelihood: Likelihood) -> bool:
     """Whether a series that has a gap equals its data at all other steps, in every draw."""
-    assert likelihood.data is not None and likelihood.missing is not None
+    if likelihood.data is None or likelihood.missing is None:
+        return False
     event = tuple(range(-likelihood.dist.event_ndim, 0))
     same = ((draws.values == value_of(likelihood.data)).all((0, 1)) | likelihood.missing).all(event)
     return bool((same & likelihood.missing.any(event) & ~likelihood.missing.all(event)).any())

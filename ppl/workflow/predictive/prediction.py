@@ -19,10 +19,16 @@ from ppl.runner import results
 from ppl.runner.inputs import data_groups
 from ppl.runner.job import checked_count, checked_seed, require_model
 from ppl.workflow.predictive.batches import over_draws
+from ppl.workflow.predictive.comparable import comparable
 from ppl.workflow.predictive.fitted import Fit
 from ppl.workflow.predictive.forward import Forward, computed
-from ppl.workflow.predictive.groups import by_chain, joined, present_rows
-from ppl.workflow.predictive.reuse import downstream, require_not_renamed, require_unchanged
+from ppl.workflow.predictive.groups import by_chain, in_agreement, joined, present_rows
+from ppl.workflow.predictive.reuse import (
+    downstream,
+    require_not_renamed,
+    require_same_gaps,
+    require_unchanged,
+)
 
 COMPUTED = Derived | Energy
 
@@ -53,7 +59,8 @@ def simulate(
         group: _group(model, {n: arrays[n] for n in names if (n in predictive) == wanted}, leading, attrs)
         for group, wanted in (("prior", False), ("prior_predictive", True))
     }
-    return results.inference_data(groups | data_groups(model), attrs)
+    groups = comparable(model, groups, "prior_predictive", arrays, (), root)
+    return results.inference_data(in_agreement(groups | data_groups(model), model), attrs)
 
 
 def predict(
@@ -88,6 +95,7 @@ def predict(
     _require_reusable(fit, reuse)
     replaced = downstream(model, [*fixed, *redraw], reuse)
     require_not_renamed(fit, replaced)
+    require_same_gaps(fit, [*replaced, *reuse])
     held = [name for name in fit.fitted if name not in replaced]
     series = [n for n in _observable(model) if n not in (*fixed, *redraw) and fit.continues(variables[n])]
     extended = {n: found for n in (*filter(fit.kept, held), *series) if (found := fit.alignment(n).extension)}
@@ -115,7 +123,10 @@ def predict(
     arrays = forward.run(values | set_values, count, root)
     arrays |= {n: x.astype(variables[n].dtype).repeat(count // len(x), 0) for n, x in set_values.items()}
     group = _group(model, arrays, leading, {"seed": str(root.entropy)})
-    return _result(fit, idata, {"posterior_predictive": group})
+    added = comparable(
+        model, {"posterior_predictive": group}, "posterior_predictive", values | arrays, at_data, root
+    )
+    return _result(fit, idata, added)
 
 
 def _chosen(model: Model, **arguments: Iterable[str]) -> list[list[str]]:
@@ -199,6 +210,7 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
         )
     fit, (reuse,) = Fit(model, idata, "log_likelihood"), _chosen(model, reuse=reuse)
     _require_reusable(fit, reuse)
+    require_same_gaps(fit, reuse)
     scores = {name: _pointwise(model, variable) for name, variable in model.likelihoods.items()}
     needed = model.depends_on(score.node for score in scores.values())
     for name in needed:
@@ -249,8 +261,19 @@ def _pointwise(model: Model, variable: Likelihood) -> _Score:
     term, gaps = model.terms[variable.name], variable.missing is not None
     if hasattr(dist, "term_by_step"):
         term = model.bind([dist.term_by_step(as_tensor(variable.data), gaps).node])[0]
+    elif variable.weights is not None:
+        (term,) = model.bind([variable.unweighted])
+    if variable.weights is not None and not variable.repeats:
+        warnings.warn(
+            f"The weights of {variable.name!r} are not whole numbers, so each row is scored as one observation, with "
+            "its log-density times its weight. az.loo then leaves out whole rows.",
+            stacklevel=3,
+        )
+        term = ops.strong_multiply(
+            const(variable.weights[(..., *[None] * hasattr(dist, "term_by_step"))]), term
+        )
     term = _or_impossible(term)
-    if not gaps:
+    if not gaps and not variable.repeats:
         return _Score(term, variable.dims[: len(term.shape)], {})
     _, rows, coords = present_rows(model, variable)
     return _Score(movement.take(term, const(rows)), tuple(coords), coords)

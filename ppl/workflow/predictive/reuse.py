@@ -42,6 +42,15 @@ def require_not_renamed(fit: Fit, chosen: Collection[str]) -> None:
         )
 
 
+def require_same_gaps(fit: Fit, chosen: Collection[str]) -> None:
+    """Values that were imputed in some rows say nothing of the gaps in other data."""
+    if stale := [name for name in fit.stale if name not in chosen]:
+        raise ValueError(
+            f"{stale[0]!r} was fitted to the gaps of other data, and the rows have no labels to match them by. "
+            + _choice(fit, stale)
+        )
+
+
 def require_unchanged(fit: Fit, names: Collection[str], replaced: Collection[str] = ()) -> None:
     """Refuse to reuse these fitted variables if their inputs have changed, and warn if that cannot be told.
 
