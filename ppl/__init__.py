@@ -1,7 +1,7 @@
 """Probabilistic programming: declare a model, compile it to machine code, sample it."""
 
 # mypy: implicit-reexport
-from ppl import diagnostics, finite, plots, plugin, samplers, testing
+from ppl import diagnostics, finite, gp, plots, plugin, samplers, testing
 from ppl.diagnostics import Estimate, SamplingWarning, estimate, expectation, suggest_burn_in
 from ppl.distributions import *
 from ppl.engine.registry import list_samplers, register

@@ -13,7 +13,14 @@ from ppl.distributions.bounded import (
     VonMises,
     Weibull,
 )
-from ppl.distributions.categorical import Categorical, Dirichlet, Multinomial, OrderedLogistic
+from ppl.distributions.categorical import (
+    Categorical,
+    Dirichlet,
+    DirichletMultinomial,
+    Multinomial,
+    OrderedLogistic,
+    OrderedProbit,
+)
 from ppl.distributions.continuous import (
     Cauchy,
     Exponential,
@@ -53,16 +60,22 @@ from ppl.distributions.mixture import (
     ZeroInflatedNegativeBinomial,
     ZeroInflatedPoisson,
 )
+from ppl.distributions.multivariate.autoregressive import CAR
 from ppl.distributions.multivariate.contrasts import ICAR, ZeroSumNormal
 from ppl.distributions.multivariate.correlated import LKJCholesky, LKJCorr, MvNormal, MvStudentT
+from ppl.distributions.multivariate.independent import Independent
 from ppl.distributions.restricted import Censored, Ordered, Truncated, TruncatedNormal
+from ppl.distributions.skewed import AsymmetricLaplace, ExGaussian, GenExtreme, Wald
 from ppl.distributions.timeseries.hidden_markov import HiddenMarkov
 from ppl.distributions.timeseries.recursive import Recursive
 from ppl.distributions.timeseries.series import AR, GaussianRandomWalk
+from ppl.distributions.timeseries.state_space import StateSpace
 
 __all__ = [
     "AR",
+    "CAR",
     "ICAR",
+    "AsymmetricLaplace",
     "Bernoulli",
     "Beta",
     "BetaBinomial",
@@ -72,13 +85,16 @@ __all__ = [
     "Censored",
     "ChiSquared",
     "Dirichlet",
+    "DirichletMultinomial",
     "DiscreteFlat",
     "DiscreteUniform",
     "Distribution",
+    "ExGaussian",
     "Exponential",
     "Flat",
     "Gamma",
     "GaussianRandomWalk",
+    "GenExtreme",
     "Geometric",
     "Gumbel",
     "HalfCauchy",
@@ -91,6 +107,7 @@ __all__ = [
     "HurdleLogNormal",
     "HurdleNegativeBinomial",
     "HurdlePoisson",
+    "Independent",
     "InverseGamma",
     "LKJCholesky",
     "LKJCorr",
@@ -106,15 +123,18 @@ __all__ = [
     "NormalMixture",
     "Ordered",
     "OrderedLogistic",
+    "OrderedProbit",
     "Pareto",
     "Poisson",
     "Recursive",
     "SkewNormal",
+    "StateSpace",
     "StudentT",
     "Truncated",
     "TruncatedNormal",
     "Uniform",
     "VonMises",
+    "Wald",
     "Weibull",
     "ZeroInflated",
     "ZeroInflatedBinomial",

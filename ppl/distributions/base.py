@@ -280,11 +280,11 @@ class Distribution:
         vouch_for(result.node, [point.node, *parameters])
         return numbers_if_known(result)
 
-    def _point(self, x: Operand) -> Tensor:
+    def _point(self, x: Operand, gaps: bool = False) -> Tensor:
         self.check()
         point = as_tensor(x, "value")
         self.require_aligned(point.labelled_axes)
-        if point.node.constant and (bad := np.isnan(data := value_of(point.node))).any():
+        if not gaps and point.node.constant and (bad := np.isnan(data := value_of(point.node))).any():
             raise ValueError(f"The value for {type(self).__name__} has {first(bad, data)}.")
         if (
             point.ndim < self.event_ndim
@@ -294,6 +294,10 @@ class Distribution:
                 f"The value has shape {point.shape}, but {type(self).__name__} has {self.shape}."
             )
         return Tensor(point.node)
+
+    def with_gaps(self, x: Operand) -> Tensor:
+        """A user's value, checked, with NaN where it is masked or missing."""
+        return self._point(np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else x, gaps=True)
 
     def sample(self, rng: np.random.Generator | int | None = None, size: int | Shape | None = None) -> Any:
         """Draws as numbers. As in NumPy, `size` counts events, and the parameters must broadcast to it."""

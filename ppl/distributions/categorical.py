@@ -113,6 +113,34 @@ class OrderedLogistic(Distribution):
         return reductions.sum(self.cutpoints < (self.eta + lower - upper)[..., None], -1)
 
 
+class OrderedProbit(Distribution):
+    """How many of the increasing `cutpoints` lie below `eta` plus Normal(0, `sigma`) noise: a class from 0."""
+
+    def __init__(self, eta: Operand, cutpoints: Operand, sigma: Operand = 1.0) -> None:
+        self.eta = self.parameter("eta", eta)
+        self.cutpoints = self.parameter("cutpoints", cutpoints, increasing)
+        self.sigma = self.parameter("sigma", sigma, positive)
+        self.support = Integers(0, self.cutpoints.shape[-1])
+
+    def _edge(self, k: Tensor) -> Tensor:
+        return (pick(self.cutpoints, k) - self.eta) / self.sigma
+
+    def log_density(self, x: Tensor) -> Tensor:
+        # An interval is reflected into the lower tail, where the difference of the CDFs keeps its digits.
+        below, above = self._edge(x - 1), self._edge(x)
+        lowest, highest = x == 0, x == self.cutpoints.shape[-1]
+        reflected = highest | (~lowest & (below + above > 0))
+        inner = special.log_ndtr(fn.where(reflected, -below, above))
+        outer = special.log_ndtr(fn.where(reflected, -above, below))
+        return inner + fn.where(lowest | highest, 0.0, special.log1mexp(outer - inner))
+
+    def tails(self, x: Tensor) -> Tails:
+        return special.log_ndtr(self._edge(x)), special.log_ndtr(-self._edge(x))
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        return reductions.sum(self.cutpoints < (self.eta + self.sigma * rng.normal(shape))[..., None], -1)
+
+
 class Multinomial(Classes):
     """How many of `n` draws fall in each class, with probabilities `p` or log-weights `logit_p`."""
 
@@ -137,6 +165,29 @@ class Multinomial(Classes):
             left = rng.binomial(result, fn.where(whole > 0, parts[..., ::2] / whole, 1.0), result.shape)
             result = stack([left, result - left], -1).reshape(*shape[:-1], parts.shape[-1])
         return result[..., : shape[-1]]
+
+
+class DirichletMultinomial(Distribution):
+    """How many of `n` draws fall in each class, with probabilities drawn from a Dirichlet of concentrations `a`."""
+
+    def __init__(self, n: Operand, a: Operand) -> None:
+        self.n = self.parameter("n", n, counts)
+        self.a = self.parameter("a", a, positive, event_ndim=1)
+        self.event_shape = self.a.shape[-1:]
+        self.support = Compositions(self.n)
+
+    def log_density(self, x: Tensor) -> Tensor:
+        # The multinomial that it tends to as the concentrations grow, and a correction that then vanishes.
+        total = reductions.sum(self.a, -1)
+        limit = Multinomial(self.n, self.a / total[..., None]).log_density(x)
+        return (
+            limit
+            + reductions.sum(special.rising_excess(self.a, x), -1)
+            - special.rising_excess(total, self.n)
+        )
+
+    def draw(self, rng: Random, shape: Shape) -> Tensor:
+        return Multinomial(self.n, Dirichlet(self.a).draw(rng, shape)).draw(rng, shape)
 
 
 class Dirichlet(Distribution):

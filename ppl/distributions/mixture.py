@@ -86,12 +86,13 @@ class Mixture(Distribution):
         intervals = [support for support in supports if isinstance(support, Interval)]
         if len(intervals) < len(supports):
             if first.discrete:
-                return Integers(0, max(support.bounds()[1] for support in supports))
+                lows, highs = zip(*(support.bounds() for support in supports))
+                return Integers(min(lows), max(highs))
             return first if all(support == first for support in supports) else real
         ends = [
             None
             if any(end is None for end in side)
-            else functools.reduce(either, map(self._over(reduce), side))
+            else functools.reduce(either, map(self._over(reduce, self.event_ndim), side))
             for side, either, reduce in zip(
                 zip(*(interval.limits() for interval in intervals)),
                 (fn.minimum, fn.maximum),
@@ -106,9 +107,9 @@ class Mixture(Distribution):
         closed = np.any([np.broadcast_to(interval.closed, 2) for interval in intervals], axis=0)
         return kind(ends[0], ends[1], (bool(closed[0]), bool(closed[1])))
 
-    def _over(self, reduce: Callable[..., Tensor]) -> Callable[[Tensor], Tensor]:
-        """A reduction over the components' axis, for a value that has one."""
-        return lambda value: reduce(value, -1) if self.stacked and value.ndim else value
+    def _over(self, reduce: Callable[..., Tensor], later: int = 0) -> Callable[[Tensor], Tensor]:
+        """A reduction over the components' axis, for a value that has one before so many `later` axes."""
+        return lambda value: reduce(value, -1 - later) if self.stacked and value.ndim > later else value
 
     def components(self) -> list[Distribution]:
         return self.parts

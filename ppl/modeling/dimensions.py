@@ -59,6 +59,8 @@ class Dimensions:
         """What the codes 0, 1, ... stand for, in each likelihood or column that is a pandas Categorical."""
         self.coded: set[str] = set()
         """Those of them whose codes the model uses."""
+        self.closed: dict[str, str] = {}
+        """Those that a prediction cannot extend to new labels, each with advice."""
 
     def declare(self, dims: Dims) -> list[str]:
         """The names in a `dims` argument, taking note of the labels or lengths that come with them."""

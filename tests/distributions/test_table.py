@@ -100,6 +100,16 @@ ROWS = [
     ("Gumbel(a, b)", (0.7, 2.3), stats.gumbel_r(0.7, 2.3)),
     ("SkewNormal(a, b, c)", (4.0, 0.7, 2.3), stats.skewnorm(4, 0.7, 2.3)),
     ("SkewNormal(a, b, c)", (-0.6, 0.7, 2.3), stats.skewnorm(-0.6, 0.7, 2.3)),
+    ("Wald(a, b)", (1.5, 2.3), stats.invgauss(1.5 / 2.3, 0, 2.3)),
+    ("Wald(a, phi=b, alpha=c)", (1.5, 400.0, 0.7), stats.invgauss(1 / 400, 0.7, 600)),
+    ("Wald(lam=a, phi=b)", (0.3, 0.05), stats.invgauss(20, 0, 0.3)),
+    ("ExGaussian(a, b, c)", (0.7, 0.5, 2.3), stats.exponnorm(4.6, 0.7, 0.5)),
+    ("ExGaussian(a, b, nu=c)", (0.7, 2.0, 0.1), stats.exponnorm(0.05, 0.7, 2)),
+    ("AsymmetricLaplace(a, b, c)", (2.3, 0.7, 4.0), stats.laplace_asymmetric(2.3, 0.7, 0.25)),
+    ("AsymmetricLaplace(q=a, mu=b)", (0.2, 0.7), stats.laplace_asymmetric(0.5, 0.7)),
+    ("GenExtreme(a, b, c)", (0.7, 2.3, 0.3), stats.genextreme(-0.3, 0.7, 2.3)),
+    ("GenExtreme(a, b, c, scipy=True)", (0.7, 2.3, 0.3), stats.genextreme(0.3, 0.7, 2.3)),
+    ("GenExtreme(a, b, c)", (0.7, 2.3, 0.0), stats.gumbel_r(0.7, 2.3)),
     ("LogNormal(a, b)", (0.7, 0.6), stats.lognorm(0.6, 0, np.exp(0.7))),
     ("Gamma(a, b)", (3.0, 2.5), stats.gamma(3, 0, 0.4)),
     ("Gamma(a, b)", (0.4, 2.5), stats.gamma(0.4, 0, 0.4)),
@@ -135,6 +145,11 @@ ROWS = [
         "OrderedLogistic(a, np.stack([b, c], -1))",
         (0.4, -0.5, 1.7),
         table(np.diff(special.expit([-INF, -0.9, 1.3, INF]))),
+    ),
+    (
+        "OrderedProbit(a, np.stack([b, b + 1, b + 2.2], -1), c)",
+        (0.4, -0.5, 2.0),
+        table(np.diff(special.ndtr([-INF, -0.45, 0.05, 0.65, INF]))),
     ),
     ("Truncated(Normal(a, b), c, 4)", (0.7, 2.3, -1.0), truncated(stats.norm(0.7, 2.3), -1, 4)),
     ("TruncatedNormal(a, b, lower=c)", (0.7, 2.3, 3.0), truncated(stats.norm(0.7, 2.3), 3, INF)),
@@ -315,8 +330,8 @@ def test_searched_draws_with_latent_parameters_that_differ_by_row(kind, frozen):
 
 def test_every_distribution_has_a_row():
     elsewhere = {"Distribution", "Flat", "HalfFlat", "DiscreteFlat", "ZeroInflated", "Hurdle", "Ordered"}
-    elsewhere |= {"Dirichlet", "Multinomial"}
-    modules = ("bounded", "categorical", "continuous", "discrete", "mixture", "restricted")
+    elsewhere |= {"Dirichlet", "DirichletMultinomial", "Multinomial"}
+    modules = ("bounded", "categorical", "continuous", "discrete", "mixture", "restricted", "skewed")
     classes = {name: getattr(ppl, name) for name in ppl.distributions.__all__ if name[0].isupper()}
     names = {name for name, kind in classes.items() if kind.__module__.endswith(modules)}
     assert names - elsewhere == {source.partition("(")[0] for source, _, _ in ROWS} - {"Kumaraswamy"}

@@ -118,6 +118,17 @@ class ICAR(Scaled):
         yield from super().parameter_axes()
         yield "graph", self.sites
 
+    def scaling_factor(self) -> Array:
+        """For each site, the geometric mean of the variances in its connected part, where sigma is 1.
+
+        BYM2 divides the effect by its square root: Riebler, Sørbye, Simpson and Rue (2016).
+        """
+        groups, sizes = self.support.groups.ravel(), self.support.sizes
+        means = self.precision.solve(1 / sizes[groups])  # Each site's mean covariance with its part.
+        centred = self.precision.variances() - 2 * means + (np.bincount(groups, means) / sizes)[groups]
+        logs = np.log(np.where(sizes[groups] > 1, centred, 1.0))
+        return np.asarray(np.exp(np.bincount(groups, logs) / sizes)[groups].reshape(self.event_shape))
+
     def standard_log_density(self, z: Tensor) -> Tensor:
         sites, alone = self.support.flat(z), self.support.lasts[~self.support.tied]
         roughness = (self.weights * fn.square(sites[..., self.ends[0]] - sites[..., self.ends[1]])).sum(-1)
@@ -155,6 +166,12 @@ class _Pinned:
 
     def solve(self, forces: Array) -> Array:
         return np.asarray(self._factors.solve(forces.reshape(-1, forces.shape[-1]).T).T.reshape(forces.shape))
+
+    def variances(self) -> Array:
+        """The diagonal of its inverse, a block of columns at a time."""
+        n = self.matrix.shape[0]
+        blocks = (self.solve(np.eye(min(64, n - k), n, k)).diagonal(k).copy() for k in range(0, n, 64))
+        return np.concatenate(list(blocks))
 
     def __getstate__(self) -> dict[str, Any]:
         return {"matrix": self.matrix}

@@ -34,6 +34,21 @@ class Symmetric(Support):
         return "symmetric"
 
 
+class Semidefinite(Symmetric):
+    """Covariance matrices that may be singular."""
+
+    @staticmethod
+    def root(x: Tensor) -> Tensor:
+        """Cholesky's factor, once each variance has grown by a little more than its rounding."""
+        return linalg.factor_of(x + np.eye(x.shape[-1]) * (1e-11 * x + 1e-300))
+
+    def contains(self, x: Tensor) -> Tensor:
+        return super().contains(x) & (self.root(x)[..., -1, -1] > 0)
+
+    def __str__(self) -> str:
+        return "symmetric and positive semidefinite"
+
+
 class LowerFactor(Support):
     event_ndim = 2
 

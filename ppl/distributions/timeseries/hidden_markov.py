@@ -8,6 +8,7 @@ import numpy as np
 from ppl.distributions.base import Distribution, numbers_if_known
 from ppl.distributions.categorical import choose, pick
 from ppl.distributions.mixture import Mixture
+from ppl.distributions.multivariate.independent import Independent
 from ppl.distributions.supports import Integers, logits_of, simplex
 from ppl.distributions.timeseries.series import Series
 from ppl.expressions.graph import ops
@@ -25,17 +26,27 @@ from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, moveaxi
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
 
+SHORTEST_PLAIN = 3
+"""Series of up to this many steps may be the rows of a table."""
+
 
 class HiddenMarkov(Series):
     """A series whose value at each step comes from the distribution of an unseen state.
 
     State j is followed by state k with probability `transition[j, k]`. `emission` is as a Mixture's
     `comp_dists`, and may change with time. The first state has probabilities `initial`, by default equal.
+    For several values a step, wrap the emission in `Independent`. `steps` confirms the length of short series.
     """
 
     def __init__(
-        self, transition: Operand, emission: Distribution | Sequence[Distribution], initial: Operand = None
+        self,
+        transition: Operand,
+        emission: Distribution | Sequence[Distribution],
+        initial: Operand = None,
+        *,
+        steps: int | None = None,
     ) -> None:
+        self.steps = steps
         matrix = linalg.square_matrix(transition, "HiddenMarkov's transition")
         self.transition, count = self.parameter("transition", matrix, simplex, event_ndim=2), matrix.shape[-1]
         equal = np.full(count, 1 / count)
@@ -66,6 +77,21 @@ class HiddenMarkov(Series):
         steps = self.mixture.batch_shape[-1:] or (1,) * bool(self.batch_shape)
         return self.batch_shape + steps + self.event_shape
 
+    def length(self, shape: Shape) -> int:
+        steps = super().length(shape)
+        if self.steps not in (None, steps):
+            raise ValueError(f"HiddenMarkov has steps={self.steps}, but the shape is {shape}.")
+        # A table with a column for each kind of emission would pass for many short series.
+        by_column = steps <= SHORTEST_PLAIN or self.mixture.batch_shape[-1:] == (steps,)
+        tall = self.time_axis == -1 and len(shape) > 1 and shape[-2] > steps
+        if self.steps is None and tall and by_column and self.batch_shape[-1:] != shape[-2:-1]:
+            raise ValueError(
+                f"HiddenMarkov reads the shape {shape} as {shape[-2]} series of {steps} steps. If so, pass "
+                f"steps={steps}. If each row is a step with {steps} values, use ppl.Independent(emission), with the "
+                "states on the axis before the values."
+            )
+        return steps
+
     def parameter_axes(self) -> Iterator[tuple[str, Axes]]:
         states = self.parameters["initial"].axes[-1:]
         for axis in self.parameters["transition"].axes[-2:]:
@@ -84,15 +110,21 @@ class HiddenMarkov(Series):
         """
         event = tuple(range(self.time_axis + 1, 0))
         absent = (x != x).any(event) if gaps else as_tensor(False)
-        if gaps and x.node.constant and (absent & (x == x).any(event)).any():
-            raise ValueError("HiddenMarkov can leave out a whole step, but not part of one.")
-        x = fn.where(x == x, x, 0) if gaps else x
         steps, parts = self.length(x.shape), self.mixture.parts
+        law = "log_density_anywhere"
+        if gaps and all(isinstance(part, Independent) for part in parts):
+            law, absent = "term_with_gaps", as_tensor(False)
+        elif gaps:
+            if x.node.constant and (absent & (x == x).any(event)).any():
+                raise ValueError(
+                    "HiddenMarkov can leave out part of a step only if its emission is Independent."
+                )
+            x = fn.where(x == x, x, 0)
         shape = np.broadcast_shapes((*self.batch_shape, steps), x.shape[: x.ndim + self.time_axis + 1])
         if self.mixture.stacked:
-            logs = parts[0].log_density_anywhere(x[(..., None, *[slice(None)] * self.mixture.event_ndim)])
+            logs = getattr(parts[0], law)(x[(..., None, *[slice(None)] * self.mixture.event_ndim)])
         else:
-            logs = stack([broadcast_to(part.log_density_anywhere(x), shape) for part in parts], -1)
+            logs = stack([broadcast_to(getattr(part, law)(x), shape) for part in parts], -1)
         first, probabilities = (np.arange(steps) == 0)[:, None], self.initial[..., None, :]
         logs = fn.where(absent[..., None], 0.0, logs)
         logs = logs + fn.where(first, fn.log(fn.where(probabilities > 0, probabilities, 1.0)), 0.0)
@@ -168,12 +200,9 @@ class HiddenMarkov(Series):
         return HiddenStates(self.transition, moveaxis(self._filter(emissions)[0], 0, -2))
 
     def _given(self, y: Operand) -> Tensor:
-        """`_log_emissions` for a user's series, which may be a masked array."""
-        if not isinstance(y, np.ma.MaskedArray):
-            return self._log_emissions(self._point(y))
-        return self._log_emissions(
-            fn.where(np.ma.getmaskarray(y), np.nan, self._point(y.filled(0))), gaps=True
-        )
+        """`_log_emissions` for a user's series, which may have gaps."""
+        series = self.with_gaps(y)
+        return self._log_emissions(series, gaps=series.node.constant and bool((series != series).any()))
 
     def state_probabilities(self, y: Operand) -> Any:
         """Each state's probability at each step, given the whole series: shape (..., time, state)."""

@@ -45,6 +45,13 @@ def _forward(function: Any) -> Callable[..., "Tensor"]:
     return lambda *args, **options: _apply(function, args, options)
 
 
+def _operator(function: Any) -> Callable[..., "Tensor"]:
+    """As with NumPy's arrays, an operand whose `__array_ufunc__` is None, such as a kernel, answers for itself."""
+    return lambda a, b: (
+        NotImplemented if getattr(b, "__array_ufunc__", True) is None else _apply(function, (a, b), {})
+    )
+
+
 def _reflected(function: Any) -> Callable[..., "Tensor"]:
     return lambda self, other: _apply(function, (other, self), {})
 
@@ -79,9 +86,9 @@ class Tensor:
     def T(self) -> "Tensor":
         return self.transpose()
 
-    __add__, __radd__ = _forward(np.add), _reflected(np.add)
+    __add__, __radd__ = _operator(np.add), _reflected(np.add)
     __sub__, __rsub__ = _forward(np.subtract), _reflected(np.subtract)
-    __mul__, __rmul__ = _forward(np.multiply), _reflected(np.multiply)
+    __mul__, __rmul__ = _operator(np.multiply), _reflected(np.multiply)
     __truediv__, __rtruediv__ = _forward(np.divide), _reflected(np.divide)
     __floordiv__, __rfloordiv__ = _forward(np.floor_divide), _reflected(np.floor_divide)
     __mod__, __rmod__ = _forward(np.remainder), _reflected(np.remainder)

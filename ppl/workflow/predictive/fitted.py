@@ -141,6 +141,10 @@ class Fit:
             return np.where(np.arange(size) < len(old), np.arange(size), -1)
         found = find_labels(old, labels)
         if (found < 0).any():
+            if advice := self.model.dimensions.closed.get(dim):
+                raise ValueError(
+                    f"{variable.name!r} was fitted with {old[0]}, but now has {labels[0]}. {advice}"
+                )
             _require_really_new(dim, old, labels, labels[found < 0])
         labelled = json.loads(self.posterior.attrs.get("labelled", "null"))
         if (

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import scipy.sparse
 from graphs import traced
 from scipy import stats
 
@@ -195,3 +196,48 @@ def test_sampling_gives_back_the_priors(noncentered):
 def test_mistakes_are_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_dirichlet_multinomial(assert_moments):
+    a, x = np.array([0.3, 2, 5]), np.array([[0, 2, 7], [4, 4, 1]])
+    dist, exact = ppl.DirichletMultinomial(9, a), stats.dirichlet_multinomial(a, 9)
+    np.testing.assert_allclose(dist.logp(x), exact.logpmf(x))
+    np.testing.assert_allclose(
+        ppl.DirichletMultinomial(9, 1e15 * a).logp(x), ppl.Multinomial(9, a / 7.3).logp(x)
+    )
+    assert dist.logp([1, 1, 1]) == -np.inf
+    assert_moments(dist.sample(1, 8000), exact.mean(), exact.cov())
+
+
+def laplacian_of(graph):
+    weights = np.zeros((graph.n, graph.n))
+    weights[tuple(graph.edges.T)] = graph.weights
+    return np.diag((weights + weights.T).sum(1)), weights + weights.T
+
+
+@pytest.mark.parametrize("alpha", [-0.6, 0.95])
+def test_car(alpha, assert_moments, assert_gradient):
+    graph = ppl.Graph(6, [(0, 4), (4, 2), (2, 0), (2, 3), (1, 5)], weights=[1, 2, 0.5, 3, 1.5])
+    (degrees, weights), mu, x = laplacian_of(graph), RNG.normal(size=6), RNG.normal(size=(3, 6))
+    cov = np.linalg.inv(2.5 * (degrees - alpha * weights))
+    for form in (graph, weights, scipy.sparse.csr_matrix(weights)):
+        np.testing.assert_allclose(
+            ppl.CAR(mu, form, alpha, 2.5).logp(x), stats.multivariate_normal(mu, cov).logpdf(x)
+        )
+    assert_moments(ppl.CAR(mu, graph, alpha, 2.5).sample(1, 8000), mu, cov)
+    model = ppl.model(lambda: ppl.prior("x", ppl.CAR(mu, graph, ppl.prior("a", ppl.Flat()), 2.5)))()
+    assert_gradient(model, {"a": alpha, "x": x[0]})
+    with pytest.raises(ValueError, match="site 3 has none"):
+        ppl.CAR(0, ISLANDS, alpha, 1)
+    with pytest.raises(ValueError, match="must be symmetric"):
+        ppl.CAR(0, np.triu(weights), alpha, 1)
+
+
+def test_the_scaling_factor_of_bym2():
+    degrees, weights = laplacian_of(ISLANDS)
+    variances, expected = np.linalg.pinv(degrees - weights, rtol=1e-10).diagonal(), np.ones(7)
+    for part in ([0, 2, 4, 6], [1, 5]):
+        expected[part] = stats.gmean(variances[part])
+    np.testing.assert_allclose(ppl.ICAR(ISLANDS).scaling_factor(), expected)
+    ring = ppl.Lattice((150,), periodic=True)
+    np.testing.assert_allclose(ppl.ICAR(ring).scaling_factor(), (150**2 - 1) / (12 * 150))
