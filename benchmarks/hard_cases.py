@@ -140,6 +140,71 @@ def election(data, **form):
     ppl.likelihood("y", ppl.Bernoulli(logit_p=logits), data["y"])
 
 
+def declared_or_summed(model):
+    """A model that declares its discrete variables, unless it is told to sum them out by hand."""
+    build = ppl.model(model)
+    return Case(build, [build, functools.partial(build, summed=True)])
+
+
+def occupancy(summed=False):
+    rng = np.random.default_rng(0)
+    forest, wind = rng.normal(size=300), rng.normal(size=(300, 4))
+    y = rng.binomial(1, rng.binomial(1, expit(forest))[:, None] * expit(-0.7 - 0.5 * wind))
+    a, b = ppl.prior("a", ppl.Normal(0, 2), shape=2), ppl.prior("b", ppl.Normal(0, 2), shape=2)
+    presence, detection = ppl.Bernoulli(logit_p=a[0] + a[1] * forest), b[0] + b[1] * wind
+    if summed:
+        present = presence.logp(1) + ppl.Bernoulli(logit_p=detection).logp(y).sum(1)
+        ppl.factor("y", np.where(y.any(1), present, np.logaddexp(present, presence.logp(0))))
+    else:
+        ppl.likelihood("y", ppl.Bernoulli(ppl.prior("z", presence)[:, None] * expit(detection)), y)
+
+
+def mixture(summed=False):
+    rng = np.random.default_rng(0)
+    y = rng.normal(rng.choice([-3, 0, 3.5], 500, p=[0.3, 0.4, 0.3]))
+    w, mu = (
+        ppl.prior("w", ppl.Dirichlet(np.full(3, 4))),
+        ppl.prior("mu", ppl.Ordered(ppl.Normal(0, 5)), shape=3),
+    )
+    sigma = ppl.prior("sigma", ppl.LogNormal(0, 0.5), shape=3)
+    if summed:
+        ppl.likelihood("y", ppl.Mixture(w, ppl.Normal(mu, sigma)), y)
+    else:
+        z = ppl.prior("z", ppl.Categorical(w), shape=len(y))
+        ppl.likelihood("y", ppl.Normal(mu[z], sigma[z]), y)
+
+
+def change_point(summed=False):
+    years = np.arange(200)
+    y = np.random.default_rng(0).poisson(np.where(years < 80, 3, 1.8))
+    early, late = ppl.prior("early", ppl.Exponential(0.5)), ppl.prior("late", ppl.Exponential(0.5))
+    if summed:
+        events, before = np.cumsum(y) - y, years
+        logs = (
+            events * np.log(early)
+            - before * early
+            + (y.sum() - events) * np.log(late)
+            - (200 - before) * late
+        )
+        ppl.factor("y", ppl.logsumexp(logs))
+    else:
+        change = ppl.prior("change", ppl.DiscreteUniform(0, 199))
+        ppl.likelihood("y", ppl.Poisson(np.where(years < change, early, late)), y)
+
+
+def regimes(summed=False):
+    rng = np.random.default_rng(0)
+    y = rng.normal(2 * (np.cumsum(rng.random(400) < 0.08) % 2))
+    moves = ppl.prior("moves", ppl.Dirichlet(np.ones((2, 2))))
+    mu = ppl.prior("mu", ppl.Ordered(ppl.Normal(0, 5)), shape=2)
+    if summed:
+        ppl.likelihood("y", ppl.HiddenMarkov(moves, ppl.Normal(mu, 1)), y)
+    else:
+        z = ppl.prior("z", ppl.Bernoulli(0.5), shape=len(y))
+        ppl.factor("steps", np.log(moves)[z[:-1], z[1:]])
+        ppl.likelihood("y", ppl.Normal(mu[z], 1), y)
+
+
 SIMULATED = {
     "schools": centred_or_not(schools, 1),
     "schools_between": centred_or_not(schools, 0.5),
@@ -155,6 +220,10 @@ SIMULATED = {
     "local_level": centred_or_not(local_level),
     "gaussian_process": centred_or_not(gaussian_process),
     "disease_map": centred_or_not(disease_map),
+    "occupancy": declared_or_summed(occupancy),
+    "mixture": declared_or_summed(mixture),
+    "change_point": declared_or_summed(change_point),
+    "regimes": declared_or_summed(regimes),
 }
 
 

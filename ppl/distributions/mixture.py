@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl.distributions.base import Distribution
 from ppl.distributions.bounded import Gamma, LogNormal
-from ppl.distributions.categorical import choose, pick
+from ppl.distributions.categorical import Categorical, choose, pick
 from ppl.distributions.continuous import Normal
 from ppl.distributions.discrete import Binomial, NegativeBinomial, Poisson
 from ppl.distributions.restricted import Truncated, Wrapper
@@ -28,7 +28,7 @@ from ppl.expressions.graph.node import Shape
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.axes import Axes, joined
-from ppl.expressions.numpy_api.shaping import broadcast_to, moveaxis
+from ppl.expressions.numpy_api.shaping import broadcast_to, moveaxis, stack
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
 from ppl.expressions.special import functions as special
@@ -163,6 +163,36 @@ class Mixture(Distribution):
         )
         return fn.where(
             masses > -np.inf, masses, self._mixed(lambda part, at: part.log_density_anywhere(at), x)
+        )
+
+    def labels(self, y: Operand) -> Categorical:
+        """The distribution of the component that each event of y came from.
+
+        As a prior beside the likelihood of y, it adds the labels to the result and changes nothing else.
+        """
+        return Categorical(self.label_probabilities(y))
+
+    def label_probabilities(self, y: Operand) -> Any:
+        """Each component's probability for each event of y, along a new last axis. A masked event gets `w`."""
+        masked = isinstance(y, np.ma.MaskedArray)
+        x = self._point(y.filled(0) if masked else y)
+        shape = np.broadcast_shapes(x.shape[: x.ndim - self.event_ndim], self.batch_shape)
+
+        def each(of: Callable[[Distribution, Tensor], Tensor]) -> Tensor:
+            if self.stacked:
+                return of(self.parts[0], x[(..., None, *[slice(None)] * self.event_ndim)])
+            return stack([broadcast_to(of(part, x), shape) for part in self.parts], -1)
+
+        logs = each(lambda part, at: part.log_density_anywhere(at))
+        if isinstance(self.support, WithAtoms):
+            atoms = each(lambda part, at: part.has_atom(at)) & (logs > -np.inf) & (self.w > 0)
+            logs = fn.where(atoms | ~atoms.any(-1)[..., None], logs, -np.inf)
+        if masked:
+            logs = fn.where(
+                np.ma.getmaskarray(y).any(tuple(range(-self.event_ndim, 0)))[..., None], 0.0, logs
+            )
+        return self._answer(
+            reductions.softmax(broadcast_to(logs + fn.log(self.w), (*shape, self.w.shape[-1]))), x
         )
 
     def has_atom(self, x: Tensor) -> Tensor:

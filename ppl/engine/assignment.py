@@ -9,6 +9,7 @@ from ppl.lowering.density import density_of
 from ppl.lowering.jumps import jumping
 from ppl.lowering.space import Space, kind_of, space_of
 from ppl.modeling.joint import Model
+from ppl.modeling.rewrites.summing.marginal import worth_summing
 
 DEFAULTS = {"continuous": "nuts", "finite": "gibbs", "integer": "slice", "field": "field"}
 MOST_SLICED = 8
@@ -58,6 +59,23 @@ def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) 
         if "normaliser" not in sampler.needs:
             model.require_constant_normaliser(type(sampler).__name__, space.moved_by(block))
     return blocks
+
+
+def without_summed(model: Model, spec: SamplerSpec, blocks: Sequence[Assigned]) -> list[Assigned]:
+    """The blocks that `assign` gave, less the discrete variables that are better summed out.
+
+    That needs each sampler that the user chose to follow the gradient of continuous variables. Any other may be
+    meant to move the discrete ones, or may be a conjugate step that reads them.
+    """
+    chosen = spec.values() if isinstance(spec, Mapping) else [] if spec is None else [spec]
+    samplers = [find_sampler(choice) for choice in chosen]
+    plain = all("gradient" in s.needs and set(s.handles) == {"continuous"} for s in samplers)
+    discrete = {name for name, prior in model.priors.items() if prior.dist.support.discrete}
+    summed = set(worth_summing(model, discrete)) if plain else set()
+    left = (
+        Assigned(tuple(name for name in names if name not in summed), sampler) for names, sampler in blocks
+    )
+    return [block for block in left if block.names]
 
 
 def space_for(model: Model, blocks: Sequence[Assigned]) -> Space:

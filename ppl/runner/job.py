@@ -1,5 +1,6 @@
 """What a run was asked to do: the arguments of `sample` that decide its draws, checked."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
@@ -13,9 +14,13 @@ from ppl.engine.initialize import start_chain
 from ppl.engine.sampler import Assigned
 from ppl.lowering.density import Density, density_of
 from ppl.modeling.joint import Model
+from ppl.modeling.rewrites.summing.marginal import Marginal, summed_out
 from ppl.native.memory import Array
+from ppl.native.random import child
 
 MAX_COUNT = 2**62  # A chain counts in 64 bits.
+SETTLING = 50
+"""Iterations in which the other variables settle to the `init` of those that are summed out."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,14 +45,39 @@ class Job:
         """The least further thinning: that of the posterior group and of the statistics."""
         return min(self.keep.values(), default=1)
 
+    @functools.cached_property
+    def summed(self) -> frozenset[str]:
+        """The latent variables that are in no block: they are summed out, and drawn afresh for each kept draw."""
+        return frozenset(self.model.latents).difference(*(names for names, _ in self.assigned))
+
+    @property
+    def marginal(self) -> Marginal:
+        return summed_out(self.model, self.summed)
+
     @property
     def density(self) -> Density:
-        return density_of(space_for(self.model, self.assigned))
+        return density_of(space_for(self.marginal.model, self.assigned))
 
     def chain(self, density: Density, index: int, threads: int = 1) -> Chain:
         seed = np.random.SeedSequence(self.seed, spawn_key=(index,))
         turn = None if self.warmup == 0 else index  # With no warm-up (a quench), every field starts as noise.
-        return start_chain(density, self.assigned, seed, self.inits[index % len(self.inits)], threads, turn)
+        given = self.inits[index % len(self.inits)]
+        if self.summed.isdisjoint(given):
+            try:
+                return start_chain(density, self.assigned, seed, given, threads, turn)
+            except ValueError:
+                if not self.summed:
+                    raise
+        return start_chain(density, self.assigned, seed, self._unsummed_start(seed, given), threads, turn)
+
+    def _unsummed_start(self, seed: np.random.SeedSequence, given: Mapping[str, Array]) -> dict[str, Array]:
+        """Values of the other variables that suit the summed ones' `init`. An error names the user's own terms."""
+        joint = density_of(space_for(self.model, self.assigned))
+        chain = start_chain(joint, self.assigned, child(seed, 3), given)
+        if len(given) < len(self.model.latents):
+            chain.warm_up(SETTLING)
+        values = chain.replica.user_values() | dict(given)
+        return {name: value for name, value in values.items() if name not in self.summed}
 
 
 def require_model(model: Any, verb: str) -> Model:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from ppl.native.memory import Array
 from ppl.runner.job import Job
 
 LP = "/lp"  # The log-density on the user's scale. No variable can have this name.
+MARGINAL_LP = "/marginal lp"
+"""The same without what is summed out, whose noise could hide that chains disagree."""
 STATS = "sample_stats"
 WATCHED_ELEMENTS = 1024
 
@@ -118,7 +120,7 @@ class Layout:
             Average(v.name, v.shape, v.dims, v.values if isinstance(v, Field) else None)
             for v in (model.variables[name] for name in job.average)
         ]
-        self.judged = (*_judged(model), *lp)
+        self.judged = (*_judged(model, job.summed), *([MARGINAL_LP] if lp and job.summed else lp))
         kept = self.programs.get(f"values{base}", ())
         self.watch_program = kept if set(self.judged) <= set(kept) else self.judged
         self.watched = _spaced_elements(model, self.judged, self.watch_program)
@@ -194,7 +196,7 @@ def per_block(
 
 
 def size_of(model: Model, name: str) -> int:
-    return 1 if name == LP else model.variables[name].node.size
+    return 1 if name in (LP, MARGINAL_LP) else model.variables[name].node.size
 
 
 def coprime_step(size: int, most: int) -> int:
@@ -204,10 +206,16 @@ def coprime_step(size: int, most: int) -> int:
     )
 
 
-def _judged(model: Model) -> list[str]:
-    """The priors and, in a model with a field, the energies and derived quantities, which stand for the field."""
+def _judged(model: Model, summed: Collection[str]) -> list[str]:
+    """The priors and, in a model with a field, the energies and derived quantities, which stand for the field.
+
+    What is summed out is left out, since its law is the same wherever that of the rest is.
+    """
     has_field = bool(model.latent_fields)
     names = [name for name in model.recordable if name not in model.fields] if has_field else [*model.priors]
+    if summed:
+        uses = {name: model.depends_on([model.variables[name].node]) for name in names}
+        names = [name for name in names if not any(used in summed for used in uses[name])]
     return names[:: len(names) // WATCHED_ELEMENTS + 1]
 
 
@@ -230,7 +238,7 @@ def _unkept(job: Job, judged: Sequence[str], kept: set[str]) -> list[str]:
 
     One kept energy or derived quantity stands for a field, but each prior and each average needs its own check.
     """
-    names = [name for name in judged if name != LP]
+    names = [name for name in judged if name not in (LP, MARGINAL_LP)]
     summarised = any(name in kept and name not in job.model.priors for name in names)
     needed = {*job.model.priors, *job.average} if summarised else set(names)
     return [name for name in names if name not in kept and name in needed]

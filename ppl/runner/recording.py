@@ -17,11 +17,13 @@ from ppl.engine.chain import Chain
 from ppl.engine.plan import NO_PLAN, Action, Plan
 from ppl.engine.snapshot import restore, snapshot
 from ppl.expressions.graph import movement, ops, sums
-from ppl.expressions.graph.node import placeholder
+from ppl.expressions.graph.node import Node, placeholder
 from ppl.lowering.density import Density
 from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.native.memory import Array, aligned
-from ppl.runner.layout import LP, Layout, size_of
+from ppl.runner.job import Job
+from ppl.runner.layout import LP, MARGINAL_LP, Layout, size_of
+from ppl.runner.restoring import LOG_PROBABILITY, Restorer
 
 WATCH = "watch"
 NOT_AN_INTEGER = -(2**63)
@@ -53,7 +55,9 @@ class Recorder:
 
     def __init__(self, layout: Layout, chain: Chain) -> None:
         self.layout, self.chain = layout, chain
-        self._program = functools.cache(functools.partial(_bound_program, chain))
+        self.restorer = Restorer(layout.job, chain) if layout.job.summed else None
+        restored = self.restorer.arrays if self.restorer else {}
+        self._program = functools.cache(functools.partial(_bound_program, layout.job, chain, restored))
         self.plan = functools.cache(lambda *actions: Plan(after=actions) if actions else NO_PLAN)
         writers = {key: plan.evaluate(self._program(names)) for key, names in layout.programs.items()}
         writers |= {key: plan.copy(chain.replica[name]) for key, name in layout.fields.items()}
@@ -77,8 +81,9 @@ class Recorder:
         density, block = self.chain.replica.density, self.chain.sweep.blocks[self.layout.companions[key][0]]
         replicas = block.sampler.companion_replicas(block.target, block.state)
         names = tuple(column.name for column in self.layout.tracks[key].columns)
-        program = density.cached(("recording", names, False), lambda: _program(density, names, False))
-        ends = np.cumsum([size_of(self.layout.job.model, name) for name in names])
+        job = self.layout.job
+        program = density.cached(("recording", names, False), lambda: _program(job, density, names, False))
+        ends = np.cumsum([size_of(job.model, name) for name in names])
         scratch = aligned((len(replicas), ends[-1]))
         places = np.split(np.arange(scratch.size).reshape(scratch.shape), ends[:-1], axis=1)
         writer = plan.pick(scratch.reshape(-1), np.concatenate(places, axis=None))
@@ -101,7 +106,12 @@ class Recorder:
         return [plan.evaluate(self._program((name,))).at(scratch), plan.add(scratch).at(sums)]
 
     def _arrays(self) -> list[Array]:
-        return [self.chain.stream, self.chain.control.cell("failures").reshape(1), *self.sums]
+        restoring = [*self.restorer.streams, self.restorer.buffer] if self.restorer else []
+        return [self.chain.stream, self.chain.control.cell("failures").reshape(1), *self.sums, *restoring]
+
+    def user_values(self) -> dict[str, Array]:
+        """A copy of each latent variable on the user's scale."""
+        return self.chain.replica.user_values() | (self.restorer.values() if self.restorer else {})
 
     def snapshot(self) -> Any:
         """All that the chain needs to go on from here."""
@@ -122,6 +132,10 @@ class Tape:
         self.raw: dict[str, Array] = {}
         self._actions: list[list[Action]] = [[] for _ in recorders]
         job = layout.job
+        for actions, recorder in zip(self._actions, recorders):
+            if recorder.restorer and (job.save_warmup or not span.tune):
+                restoring = recorder.restorer.actions[span.tune]
+                actions.append(restoring.timed(job.thin, job.thin - span.start % job.thin))
         for key, track in layout.tracks.items() if job.save_warmup or not span.tune else ():
             field = layout.fields.get(key)
             self._add(key, size_of(job.model, field) if field else track.width, track.every * job.thin)
@@ -192,19 +206,21 @@ def _decoded(codes: Array, levels: Array) -> Array:
     return values.view(np.uint8)
 
 
-def _bound_program(chain: Chain, names: tuple[str, ...]) -> Context:
+def _bound_program(job: Job, chain: Chain, restored: dict[Node, Array], names: tuple[str, ...]) -> Context:
     """Writes the named values one after another. It spares the log-density if the sampler has that at hand."""
     density, (block, *others) = chain.replica.density, chain.sweep.blocks
     cell = None if others else block.provided("log_density")
     cached = cell is not None
-    program = density.cached(("recording", names, cached), lambda: _program(density, names, cached))
-    return chain.replica.bind(program, None if cell is None else {_CACHED: cell})
+    program = density.cached(("recording", names, cached), lambda: _program(job, density, names, cached))
+    return chain.replica.bind(program, restored if cell is None else {**restored, _CACHED: cell})
 
 
-def _program(density: Density, names: Sequence[str], cached: bool) -> Program:
+def _program(job: Job, density: Density, names: Sequence[str], cached: bool) -> Program:
     space = density.space
-    nodes = with_counts(space, [space.recorded(name) for name in names if name != LP])
-    if LP in names:  # Always the last.
+    own = [job.model.variables[name].node for name in names if name not in (LP, MARGINAL_LP)]
+    nodes = with_counts(space, space.express(own))
+    if len(own) < len(names):  # Always the last.
         total = _CACHED if cached else density.summed(density.weighted_terms)
+        total = ops.add(total, LOG_PROBABILITY) if job.summed and LP in names else total
         nodes = [*nodes, ops.add(total, sums.total(rolled_terms(sums.weighted_terms(space.corrections()))))]
     return Program(vector=movement.concatenate([*map(movement.ravel, nodes)]))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ppl.diagnostics import SamplingWarning
-from ppl.engine.assignment import assign
+from ppl.engine.assignment import assign, without_summed
 from ppl.engine.sampler import SamplerSpec
 from ppl.engine.sweep import reports
 from ppl.expressions.graph.node import value_of
@@ -77,7 +77,7 @@ def sample(
     arguments.check_executor(executor)
     job = Job(
         model,
-        assign(model, sampler),
+        without_summed(model, sampler, assign(model, sampler)),
         chains,
         arguments.checked_seed(seed),
         arguments.checked_inits(model, init, chains),
@@ -198,13 +198,16 @@ def _settings(layout: Layout) -> dict[str, Any]:
     # Reweighting needs each energy's beta, and which energy the sampler varied.
     betas = {name: float(value_of(e.beta)) for name, e in job.model.energies.items() if e.beta.constant}
     varied = [declared.energy for _, declared in layout.companions.values()]
+    blocks = [{"variables": names, "sampler": _named(sampler)} for names, sampler in job.assigned]
+    if summed := list(job.marginal.draws):
+        blocks.append({"variables": summed, "sampler": "summed out"})
     return {
         **({"energy_betas": json.dumps(betas)} if betas else {}),
         **({"varied_energy": varied[0]} if varied else {}),
         "inference_library": "ppl",
         "inference_library_version": results.version("ppl-mcmc"),
         "model": job.model.name,
-        "samplers": json.dumps([{"variables": names, "sampler": _named(s)} for names, s in job.assigned]),
+        "samplers": json.dumps(blocks),
         **results.label_attributes(job.model),
         "seed": job.seed if job.seed < 2**63 else str(job.seed),
         "chains": job.chains,

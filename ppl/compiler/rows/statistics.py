@@ -39,7 +39,30 @@ def sufficient(weighted: WeightedTerm) -> list[WeightedTerm]:
     return [weighted] if parts is None else [WeightedTerm(weighted.scale, part) for part in parts]
 
 
-def _linear(table: Table, root: Node) -> Linear | None:
+def linear_by_group(values: Node, groups: Array, count: int) -> Node | None:
+    """The sum of each of `count` groups of rows from its statistics, if the rows are linear. Group -1 is left out."""
+    table, rows = Table([values]), np.flatnonzero(groups >= 0)
+    if not table.complete or table.products:
+        return None
+    first = np.full(count, rows[0])
+    first[groups[rows]] = rows
+    if any((key[rows] != key[first[groups[rows]]]).any() for _, key in table.lookups.values()):
+        return None
+    with np.errstate(all="ignore"):
+        linear = _linear(table, values, branches=True)
+    if linear is None:
+        return None
+    at_groups, parts = table.at(first), []
+    for (factor, _), data in linear.items():
+        column = np.broadcast_to(data, table.size)[rows]
+        if not np.abs(column).sum() <= max(LARGEST_HOISTED, 100 * table.size):
+            return None
+        parts.append(ops.strong_multiply(const(np.bincount(groups[rows], column, count)), at_groups(factor)))
+    return functools.reduce(ops.add, parts)
+
+
+def _linear(table: Table, root: Node, branches: bool = False) -> Linear | None:
+    """With `branches`, a `where` on data is linear too. A factor may then be infinite where its data are zero."""
     varying = table.depending_on([*table.data, *table.products])
     forms: dict[Node, Linear | None] = {}
 
@@ -53,7 +76,12 @@ def _linear(table: Table, root: Node) -> Linear | None:
     for node in table.nodes:
         if node in varying:
             args = [known for arg in node.args if (known := form(arg)) is not None]
-            forms[node] = _combine(node.op, args) if len(args) == len(node.args) else None
+            if branches and node.op is ops.where and node.args[0] in table.data and len(args) == 3:
+                taken = table.data[node.args[0]] != 0
+                sides = zip((taken, ~taken), args[1:])
+                forms[node] = _combine(ops.add, [{t: np.where(c, x[t], 0) for t in x} for c, x in sides])
+            else:
+                forms[node] = _combine(node.op, args) if len(args) == len(node.args) else None
             if forms[node] is None:
                 return None
     return form(root)

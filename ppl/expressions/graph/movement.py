@@ -254,6 +254,25 @@ def take(source: Node, index: Node) -> Node:
     return read(source, Indexed(), index.shape, index)
 
 
+def scatter(values: Node, index: Array, shape: Shape) -> Node:
+    """The transpose of `take`: zeros, to which each value is added at its flat position."""
+    dtype: DType = "int" if values.dtype == "bool" and np.bincount(index.ravel()).max() > 1 else values.dtype
+    regular = _as_strided(index, 0)
+    deposit = Deposit(regular, values) if regular else Deposit(Indexed(), values, (const(index),))
+    return accumulate(shape, [deposit], dtype)
+
+
+def positions(placement: Placement, shape: Shape, key: Sequence[Node]) -> Array | None:
+    """The flat position of each element of a read or a deposit, if it is one position and is known."""
+    if isinstance(placement, Strided):
+        axes: Iterable[Array] = np.indices(shape, sparse=True)
+        steps = (stride * axis for stride, axis in zip(placement.strides, axes) if stride)
+        return np.broadcast_to(placement.offset + sum(steps), shape)
+    if isinstance(placement, Indexed) and key[0].constant:
+        return value_of(key[0]).astype(np.intp) + placement.offset
+    return None
+
+
 def gather(source: Node, rearrange: Callable[[Array], Array]) -> Node:
     """Apply any NumPy function that only copies elements."""
     return take(source, const(rearrange(np.arange(source.size).reshape(source.shape))))

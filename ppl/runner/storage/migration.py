@@ -57,7 +57,8 @@ def _chose_other_samplers(stored: Checkpoint, job: Job, spec: SamplerSpec) -> bo
     )
     chosen = {type(sampler) for sampler in identity.chosen_samplers(spec).values()}
     now = {name: sampler for names, sampler in job.assigned for name in names}
-    for sampler, kind, settings in ((now[n], kind, text) for names, kind, text in blocks for n in names):
+    then = ((name, kind, text) for names, kind, text in blocks for name in names)
+    for sampler, kind, settings in ((now[name], kind, text) for name, kind, text in then if name in now):
         if kind != type(sampler).__name__:
             exists = any(identity.is_defined(module, kind) for module in ("ppl.samplers", sampler.__module__))
             if exists and (type(sampler) in chosen or kind not in _DEFAULT_SAMPLERS):

@@ -75,7 +75,7 @@ def _require_same_run(stored: Checkpoint, layout: Layout, spec: SamplerSpec, own
 def chain_state(stored: Checkpoint, recorders: Sequence[Recorder], form: str) -> dict[str, Any]:
     """The chains' part of a commit. The model is probed where they are, and where they were at the first."""
     model = recorders[0].layout.job.model
-    values = [recorder.chain.replica.user_values() for recorder in recorders]
+    values = [recorder.user_values() for recorder in recorders]
     packed = [_packed(model, own) for own in values]
     moved = bool(stored.state)  # Only a new checkpoint has no state.
     starts = stored.state.get("starts") or [
@@ -122,7 +122,7 @@ def restore_chains(stored: Checkpoint, recorders: Sequence[Recorder], form: str)
             recorder.restore(saved)
         except (ValueError, TypeError, KeyError):
             return False
-        now = _packed(model, recorder.chain.replica.user_values())
+        now = _packed(model, recorder.user_values())
         if not probes.matches(probes.sketch(then[0]), now[0], tolerance=probes.COMPILED_TOLERANCE):
             return False  # A transform has changed.
     return True
@@ -142,7 +142,8 @@ def stored_averages(stored: Checkpoint) -> list[Average]:
 
 def stored_sums(stored: Checkpoint) -> list[list[Array]]:
     """Each chain's running sum for each of the `stored_averages`."""
-    return [chain["arrays"][2:] for chain in stored.state["chains"]]
+    count = len(stored_averages(stored))
+    return [chain["arrays"][2 : 2 + count] for chain in stored.state["chains"]]
 
 
 def _packed(model: Model, values: Mapping[str, Array]) -> list[Array]:

@@ -1,0 +1,80 @@
+"""Change points: a scalar that terms read by comparing it with data, summed out in time linear in the rows.
+
+Each row of such a term has one value before some step j and another from there on. With the sums of both for each
+j, the table over all values of the scalar is two cumulative sums.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.node import Node, const, evaluate, inputs_of, placeholder, substitute, walk
+from ppl.expressions.graph.routines import CumulativeSum
+from ppl.modeling.rewrites.summing.scopes import scopes
+from ppl.modeling.rewrites.summing.tables import Rows, given, totals
+from ppl.native.memory import Array
+
+_MONOTONE = (ops.add, ops.subtract, ops.negative, ops.multiply, ops.to_float, ops.less, ops.less_equal)
+
+
+def stepped_totals(terms: Sequence[Node], variable: Node, values: Array) -> tuple[Node, list[Node]]:
+    """The table (value, 1) of those terms that are steps in a scalar variable, and the other terms."""
+    count = len(values)
+    passed = placeholder(
+        "<passed>", (count + 1,), "int", (0, 1)
+    )  # Element j: whether it is at least values[j].
+    steps = {node: _as_steps(node, variable, values, passed) for node in _comparisons(terms, variable)}
+    stepped, others = [], []
+    for term, new in zip(terms, substitute(terms, steps)):
+        used = inputs_of([new])
+        scope = scopes([new], passed)[0] if passed in used and variable not in used else None
+        if scope is None or (scope.first < scope.last).any():
+            others.append(term)
+        else:
+            stepped.append(Rows(new, np.maximum(scope.last, 0)))  # Step 0 is always passed.
+    if not stepped:
+        return const(np.zeros((count, 1))), others
+    before, after = (
+        totals(
+            [Rows(x, own.entries) for x, own in zip(given([x.values for x in stepped], passed, k), stepped)],
+            count + 1,
+        )
+        for k in (0, 1)
+    )
+    behind = movement.view(CumulativeSum(0)(after), lambda x: x[:-1, None])
+    ahead = movement.view(CumulativeSum(0, backwards=True)(before), lambda x: x[1:, None])
+    return ops.add(behind, ahead), others
+
+
+def _comparisons(terms: Sequence[Node], variable: Node) -> list[Node]:
+    """The arrays of conditions on the variable and data alone, whose elements each change at most once as it grows."""
+    monotone = {variable: None}
+    for node in walk(terms):
+        moving = [arg for arg in node.args if not arg.constant]
+        keeps_order = node.op in _MONOTONE or (node.op is ops.divide and node.args[1].constant)
+        if keeps_order and len(moving) == 1 and moving[0] in monotone and moving[0].dtype != "bool":
+            monotone[node] = None
+    return [node for node in monotone if node.dtype == "bool" and node.shape]
+
+
+def _as_steps(condition: Node, variable: Node, values: Array, passed: Node) -> Node:
+    """The condition in terms of `passed`. Each element's step is found by bisection."""
+    trial = placeholder("<trial>", condition.shape, "int")
+    (elementwise,) = substitute([condition], {variable: trial})
+
+    def holds(index: Array) -> Array:
+        return np.asarray(evaluate([elementwise], {trial: values.take(index, mode="clip")})[0] != 0)
+
+    low, high = np.zeros(condition.shape, int), np.full(condition.shape, len(values))
+    at_first = holds(low)
+    while (high - low > 1).any():
+        middle = (low + high) // 2
+        changed = holds(middle) != at_first
+        low, high = np.where(changed, low, middle), np.where(changed, middle, high)
+    # An element that never changes can be counted as always passed. Then all agree on which way they change.
+    never = high == len(values)
+    falling = bool(at_first[~never].any())
+    flipped = never & (at_first != falling)
+    afterwards = np.where(never, not falling, ~at_first)
+    return ops.equal(movement.take(passed, const(np.where(flipped, 0, high))), const(afterwards))
