@@ -1,6 +1,7 @@
 """The verbs around a fit: simulating, predicting, scoring, checking and optimising."""
 
 from ppl.workflow.checking.calibration import Calibration, calibrate
+from ppl.workflow.checking.cross_validation import cross_validate
 from ppl.workflow.enumeration import Enumeration, enumerate_states
 from ppl.workflow.optimization.annealing import anneal
 from ppl.workflow.optimization.modes import Mode, optimize
@@ -12,6 +13,7 @@ __all__ = [
     "Mode",
     "anneal",
     "calibrate",
+    "cross_validate",
     "enumerate_states",
     "log_likelihood",
     "optimize",

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph import movement
 from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.node import Node, const, evaluate
-from ppl.expressions.numpy_api.tensor import as_tensor
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Derived, Energy, Field, Likelihood, RandomVariable, Variable
 from ppl.native.memory import Array
@@ -22,27 +21,25 @@ from ppl.workflow.predictive.batches import over_draws
 from ppl.workflow.predictive.comparable import comparable
 from ppl.workflow.predictive.fitted import Fit
 from ppl.workflow.predictive.forward import Forward, computed
-from ppl.workflow.predictive.groups import by_chain, in_agreement, joined, present_rows
-from ppl.workflow.predictive.reuse import (
-    downstream,
-    require_not_renamed,
-    require_same_gaps,
-    require_unchanged,
-)
+from ppl.workflow.predictive.groups import by_chain, groups_of, in_agreement, joined, present_rows
+from ppl.workflow.predictive.new_groups import NewGroups
+from ppl.workflow.predictive.reuse import downstream, require_not_renamed, require_same_gaps, require_unchanged
+from ppl.workflow.predictive.rows import or_impossible, row_terms
 
 COMPUTED = Derived | Energy
 
 
 def simulate(
-    model: Model, *, draws: int, given: Mapping[str, Any] | None = None, seed: int | None = None
+    model: Model, idata: Any = None, *, draws: int, given: Mapping[str, Any] | None = None, seed: int | None = None
 ) -> Any:
     """Independent draws of everything, ignoring the data, as the groups `prior` and `prior_predictive`.
 
     `given` fixes variables. What comes after them in the model follows; what comes before is not conditioned.
+    With a fit as `idata`, the result has its groups too, as ArviZ's comparisons of prior and posterior need.
     """
     require_model(model, "simulate")
     variables, root = model.variables, np.random.SeedSequence(checked_seed(seed))
-    draws = checked_count(draws, "draws")
+    draws, fit_groups = checked_count(draws, "draws"), None if idata is None else groups_of(idata, model)
     fixed = model.given({} if given is None else given, "given", _instances_of(model, RandomVariable))
     for name, value in fixed.items():
         _require_in_support(variables[name], value)
@@ -60,7 +57,9 @@ def simulate(
         for group, wanted in (("prior", False), ("prior_predictive", True))
     }
     groups = comparable(model, groups, "prior_predictive", arrays, (), root)
-    return results.inference_data(in_agreement(groups | data_groups(model), model), attrs)
+    if fit_groups is None:
+        return results.inference_data(in_agreement(groups | data_groups(model), model), attrs)
+    return results.inference_data(joined(fit_groups, model, groups), getattr(idata, "attrs", {}))
 
 
 def predict(
@@ -199,6 +198,9 @@ def _is_new(fit: Fit, name: str, node: Node, unchanged: Collection[str]) -> bool
 def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> Any:
     """The groups of `idata`, with `log_likelihood` and `log_prior`: each event's log-density at each draw.
 
+    A row of a group that was not fitted is scored by itself, with the new effects integrated out. The attribute
+    `integration_error` of the scores is then the typical error of one, in the worst row.
+
     Missing observations are left out. So is an observed field, whose density has an unknown constant. `idata` and
     `reuse` are as for `predict`.
     """
@@ -212,15 +214,9 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
     _require_reusable(fit, reuse)
     require_same_gaps(fit, reuse)
     scores = {name: _pointwise(model, variable) for name, variable in model.likelihoods.items()}
-    needed = model.depends_on(score.node for score in scores.values())
-    for name in needed:
-        if name not in fit.fitted or fit.alignment(name).extension:
-            raise ValueError(
-                f"log_likelihood needs {name!r}, which is new or has new labels, so the fit has no draws of it. "
-                "Fit a model that includes it, or leave out the observations that use it."
-            )
+    new = NewGroups(fit, model.depends_on(score.node for score in scores.values()))
     whole = [name for name in fit.fitted if fit.is_whole(name)]
-    require_unchanged(fit, [name for name in whole if name not in reuse])
+    require_unchanged(fit, [name for name in (*whole, *new.extended) if name not in reuse])
     if model.factors:
         warnings.warn(
             f"Factors are in neither log_likelihood nor log_prior: {', '.join(map(repr, model.factors))}. Rows whose "
@@ -229,21 +225,26 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
             stacklevel=2,
         )
     # The prior of only some fitted elements is not the fit's, and those that were thinned further lack some draws.
-    at_hand = [name for name in whole if name in needed or name in fit.posterior]
+    at_hand = [name for name in whole if name in new.needed or name in fit.posterior]
     drawn = {name for name in at_hand if fit.lists_all(name)}
     priors = {
-        name: _Score(_or_impossible(model.terms[name]), prior.dims[: len(prior.term.shape)], {})
+        name: _Score(or_impossible(model.terms[name]), prior.dims[: len(prior.term.shape)], {})
         for name, prior in model.priors.items()
         if drawn.issuperset([name, *model.depends_on([model.terms[name]])])
     }
-    nodes = [score.node for score in (scores | priors).values()]
-    leading, values = fit.values(model.depends_on(nodes))
+    nodes = {name: score.node for name, score in (scores | priors).items()}
+    leading, values = fit.values(dict.fromkeys([*model.depends_on(nodes.values()), *new.needed]))
+    arrays, errors = {}, {}
+    for name in (name for name in scores if new.extended.keys() & model.depends_on([nodes[name]])):
+        arrays[name], errors[name] = new.score(name, nodes.pop(name), values, _count(leading))
     inputs = {model.variables[name].node: value for name, value in values.items()}
-    arrays = dict(zip(scores | priors, over_draws(nodes, inputs, _count(leading), np.random.SeedSequence(0))))
+    arrays |= zip(nodes, over_draws([*nodes.values()], inputs, _count(leading), np.random.SeedSequence(0)))
     groups = {}
     for group, own in (("log_likelihood", scores), ("log_prior", priors)):
         found = _group(model, {n: arrays[n] for n in own}, leading, {}, {n: own[n].dims for n in own})
         groups[group] = found.assign_coords({k: v for score in own.values() for k, v in score.coords.items()})
+    for name, error in errors.items():
+        groups["log_likelihood"][name].attrs["integration_error"] = error
     return _result(fit, idata, groups)
 
 
@@ -257,31 +258,11 @@ class _Score(NamedTuple):
 
 def _pointwise(model: Model, variable: Likelihood) -> _Score:
     """The log-density of each observation that is present."""
-    dist: Any = variable.dist
-    term, gaps = model.terms[variable.name], variable.missing is not None
-    if hasattr(dist, "term_by_step"):
-        term = model.bind([dist.term_by_step(as_tensor(variable.data), gaps).node])[0]
-    elif variable.weights is not None:
-        (term,) = model.bind([variable.unweighted])
-    if variable.weights is not None and not variable.repeats:
-        warnings.warn(
-            f"The weights of {variable.name!r} are not whole numbers, so each row is scored as one observation, with "
-            "its log-density times its weight. az.loo then leaves out whole rows.",
-            stacklevel=3,
-        )
-        term = ops.strong_multiply(
-            const(variable.weights[(..., *[None] * hasattr(dist, "term_by_step"))]), term
-        )
-    term = _or_impossible(term)
-    if not gaps and not variable.repeats:
+    term = or_impossible(model.bind([row_terms(variable)])[0])
+    if variable.missing is None and not variable.repeats:
         return _Score(term, variable.dims[: len(term.shape)], {})
     _, rows, coords = present_rows(model, variable)
     return _Score(movement.take(term, const(rows)), tuple(coords), coords)
-
-
-def _or_impossible(term: Node) -> Node:
-    """A log-density with -inf for NaN, as samplers read it."""
-    return ops.where(ops.equal(term, term), term, -np.inf)
 
 
 def _instances_of(model: Model, classes: UnionType) -> list[str]:

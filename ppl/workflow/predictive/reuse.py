@@ -87,7 +87,7 @@ def _choice(fit: Fit, names: list[str]) -> str:
     other = (
         f"To draw new values from the prior, pass redraw={names}; to set them, given="
         if fit.verb == "predict"
-        else "New elements have no draws, so their rows cannot be scored"
+        else "To have new values integrated out, give their elements labels that were not fitted"
     )
     return f"To hold the fitted values, pass reuse={names}. {other}."
 
@@ -119,7 +119,7 @@ class _Comparison:
             if name in self.model.observed:
                 value = value_of(self.model.observed[name])[None]
             else:
-                value, old = self._recorded(name)[0], _matched(self._positions(name))
+                value, old = self._recorded(name)[0], matched(self._positions(name))
                 value = np.where(old, value, np.roll(value, 1, 0))
             inputs[self.model.variables[name].node] = value
         return inputs
@@ -145,7 +145,7 @@ class _Comparison:
             prefix = hasattr(dist, "term_by_step") and _in_order(found)
             if len(found) < fitted[prior.dims[axis]] and not prefix:
                 return  # A part of an event, chosen by label, has no density to compare.
-        old = _matched(positions)
+        old = matched(positions)
         (now,) = log_densities(self.model, [name], self._inputs(used), None if old.all() else old)
         if (changed := _differs(self._recorded(name)[1], now) & old).any():
             where = f" for {changed.sum():,} of its {changed.size:,} elements" * (
@@ -195,7 +195,7 @@ class _Comparison:
         if likelihood.data is not None:
             data = value_of(likelihood.data)
             changed = changed | (_differs(values, data[None]) & ~np.isnan(data))
-        return bool(changed[_matched(positions)].any())
+        return bool(changed[matched(positions)].any())
 
 
 def _differs(then: Array, now: Array) -> Array:
@@ -203,7 +203,7 @@ def _differs(then: Array, now: Array) -> Array:
     return np.asarray((np.isfinite(then) & ~np.isclose(now, then, RELATIVE, ABSOLUTE)).any(0))
 
 
-def _matched(positions: list[Array]) -> Array:
+def matched(positions: list[Array]) -> Array:
     """Which elements were fitted, given the fitted positions along each axis."""
     old = np.ones([len(found) for found in positions], bool)
     for found in np.ix_(*positions):

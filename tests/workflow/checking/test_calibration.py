@@ -111,7 +111,7 @@ def test_ctrl_c_returns_the_runs_so_far():
 
 
 def test_what_cannot_be_calibrated_is_refused():
-    with pytest.raises(ValueError, match="calibrate cannot draw 'x'. Flat is improper"):
+    with pytest.raises(ValueError, match=r"calibrate cannot draw 'x'\. Flat is improper"):
         ppl.calibrate(ppl.model(lambda: ppl.prior("x", ppl.Flat()))())
     with pytest.raises(ValueError, match="alpha must be"):
         ppl.calibrate(location(), alpha=5)

@@ -109,6 +109,16 @@ def test_beside_scores_all_groups_leave_out_the_missing_rows(fit, scores_first, 
             assert np.array_equal(found[name]["y_observed"], np.flatnonzero(seen))
 
 
+def test_the_groups_of_simulate_join_those_of_a_fit():
+    model, by_arviz = line(X, GAPPY), ppl.sample(line(X, GAPPY), seed=1, draws=50)
+    late = groups(ppl.simulate(model, both(model, by_arviz), draws=30, seed=1))
+    (by_arviz.extend if OLD_ARVIZ else by_arviz.update)(ppl.simulate(model, draws=30, seed=1))
+    early = groups(both(model, by_arviz))
+    assert early.keys() == late.keys() and all(early[name].equals(late[name]) for name in early)
+    assert late["prior_predictive"]["y"].shape == (1, 30, 28) and late["prior"]["a"].shape == (1, 30)
+    assert "fit_observed_data" not in late
+
+
 def test_log_prior_and_log_likelihood_add_up_to_lp(fit):
     scored = groups(ppl.log_likelihood(line(X, Y), fit))
     prior = scored["log_prior"]
@@ -170,9 +180,7 @@ def complete(request):
     y = GAPPY if request.param == "missing" else Y
     idata = ppl.sample(line(X, y), TWO_BLOCKS if request.param == "two blocks" else None, seed=1, draws=300)
     x, y = (X_TEST, Y_TEST) if request.param == "held out" else (X, y)
-    prior = groups(ppl.simulate(line(x, y), draws=300, seed=1))
-    idata = inference_data(prior | groups(ppl.predict(line(x, y), idata, seed=1)), {})
-    return ppl.log_likelihood(line(x, y), idata), x[~np.isnan(y)], y[~np.isnan(y)]
+    return ppl.simulate(line(x, y), both(line(x, y), idata), draws=300, seed=1), x[~np.isnan(y)], y[~np.isnan(y)]
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")

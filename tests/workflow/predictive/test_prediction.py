@@ -174,8 +174,6 @@ def test_predict_refuses_what_it_cannot_line_up():
     ]:
         with pytest.raises(ValueError, match=message):
             ppl.predict(built, GROUPS)
-    with pytest.raises(ValueError, match="new labels"):
-        ppl.log_likelihood(groups(["p", "s"], ["s"], [1.0]), GROUPS)
 
 
 def test_a_new_latent_variable_is_drawn_unless_a_fitted_one_depends_on_it(fit):

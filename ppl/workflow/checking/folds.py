@@ -1,0 +1,263 @@
+"""Which rows each refit of `cross_validate` leaves out, and which of them are scored together."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.data import position
+from ppl.expressions.graph.node import Node, const
+from ppl.modeling.joint import Model
+from ppl.modeling.variables import Likelihood
+from ppl.native.memory import Array
+from ppl.runner.job import checked_count
+from ppl.workflow.predictive.dependence import picked
+from ppl.workflow.predictive.held_out import Rows
+from ppl.workflow.predictive.rows import is_series, row_terms, row_weights
+
+FOLDS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class _Table:
+    """The rows of one likelihood, flat. Those that are missing have a weight of 0.
+
+    Row i covers the stretch from `starts[i]` to `ends[i]` of a line whose unit cells go to the folds in turn. So a
+    row whose weight counts several observations can be shared among folds. Any other row covers one cell.
+    """
+
+    name: str
+    weights: Array
+    starts: Array
+    ends: Array
+    points: Array
+    """The score to which each row contributes: its own, or its group's."""
+
+
+class Folds:
+    """`cross_validate`'s arguments, checked. There are `count` folds, with their `labels`, and `points` scores."""
+
+    def __init__(self, model: Model, names: Sequence[str], folds: Any, groups: Any, time: Any) -> None:
+        self.model, self._likelihoods = model, [model.likelihoods[name] for name in names]
+        self._weights = {own.name: row_weights(own) for own in self._likelihoods}
+        labelled = folds is not None and (isinstance(folds, Mapping | str) or np.ndim(folds) > 0)
+        count = None if labelled or folds is None else checked_count(folds, "folds", 2)
+        if time is not None and (labelled or groups is not None):
+            raise ValueError("time= leaves out the future, so it cannot go with groups= or a list of folds.")
+        if groups is None and not labelled and time is None and any(map(is_series, self._likelihoods)):
+            time = self._steps()
+        self.ordered, self.groups, members = time is not None, None, None
+        if groups is not None:
+            members, self.groups = self._codes(groups, "groups")
+        ends = None
+        if labelled:
+            starts, labels = self._codes(folds, "folds")
+            _require_whole_groups(starts, members, self._weights)
+        elif time is not None:
+            times, distinct = self._codes(time, "time")
+            count = _at_most(count, FOLDS, len(distinct) - 1, "times after the first")
+            starts = {name: own * (count + 1) // len(distinct) - 1 for name, own in times.items()}
+        elif members is not None and self.groups is not None:
+            count = _at_most(count, len(self.groups), len(self.groups), "groups")
+            dealt = np.arange(count) if count == len(self.groups) else _shuffled(len(self.groups))
+            starts = {name: dealt[own] for name, own in members.items()}
+        else:
+            rows = sum(_copies(weights)[weights > 0].sum() for weights in self._weights.values())
+            count = _at_most(count, FOLDS, int(rows), "rows")
+            starts, ends = self._dealt(count)
+        if not labelled:
+            assert count is not None
+            labels = (
+                self.groups if self.groups is not None and count == len(self.groups) else np.arange(count)
+            )
+        self.labels, self.count = labels, len(labels)
+        if self.count < 2 - self.ordered:
+            raise ValueError(
+                "cross_validate needs at least two rows, groups or times, to fit some and score the others. "
+                "A vector from a multivariate distribution is one row."
+            )
+        self._tables, self.points = [], 0
+        for name, weights in self._weights.items():
+            points = self.points + np.arange(weights.size) if members is None else members[name]
+            start, end = starts[name].ravel(), (starts[name] + 1 if ends is None else ends[name]).ravel()
+            self._tables.append(_Table(name, weights.ravel(), start, end, points.ravel()))
+            self.points = self.points + weights.size if self.groups is None else len(self.groups)
+
+    def _steps(self) -> str | dict[str, Array]:
+        """The `time` of a model in which some likelihood is a series."""
+        if all(map(is_series, self._likelihoods)):
+            return {n: np.broadcast_to(np.arange(w.shape[-1]), w.shape) for n, w in self._weights.items()}
+        series = next(filter(is_series, self._likelihoods))
+        dim = series.dims[self._weights[series.name].ndim - 1]
+        for other in (other for other in self._likelihoods if dim not in other.dims):
+            raise ValueError(
+                f"{series.name!r} is a series, so its future is left out, but the rows of {other.name!r} have no "
+                f"times. Give them with time=, or score the series alone with var_names={[series.name]}."
+            )
+        return dim
+
+    def _codes(self, given: Any, argument: str) -> tuple[dict[str, Array], Array]:
+        """The place of each row's label among the sorted labels of the rows that are present, and those labels."""
+        import pandas as pd
+
+        if isinstance(given, Mapping) and given.keys() != self._weights.keys():
+            raise ValueError(
+                f"{argument} has the likelihoods {list(given)}, but {list(self._weights)} are scored. "
+                "To score only some, name them in var_names=."
+            )
+        columns = {
+            own.name: self._column(own, given[own.name] if isinstance(given, Mapping) else given, argument)
+            for own in self._likelihoods
+        }
+        present = {name: weights > 0 for name, weights in self._weights.items()}
+        flat, labels = pd.factorize(np.concatenate([x[present[n]] for n, x in columns.items()]), sort=True)
+        codes = {name: np.zeros(mask.shape, int) for name, mask in present.items()}
+        for own in self._likelihoods:
+            mask = present[own.name]
+            codes[own.name][mask], flat = np.split(flat, [mask.sum()])
+            for at in np.argwhere(codes[own.name] < 0)[:1]:
+                raise ValueError(f"{argument} has no label{position(tuple(at))} of {own.name!r}.")
+            if is_series(own):
+                _require_no_leak(own.name, codes[own.name], mask, argument)
+        if isinstance(given, str) and argument != "time" and given in self.model.dimensions.labels:
+            labels = self.model.dimensions.labels[given][labels]
+        return codes, np.asarray(labels)
+
+    def _column(self, likelihood: Likelihood, given: Any, argument: str) -> Array:
+        """A label for each row, from one for each place on its first axes, or from the name of a dimension."""
+        shape = self._weights[likelihood.name].shape
+        if isinstance(given, str):
+            if given not in (dims := likelihood.dims[: len(shape)]):
+                raise ValueError(
+                    f"{argument} is {given!r}, but the rows of {likelihood.name!r} lie along {dims}. Give one of "
+                    f"those, or a label for each row, as in {argument}=table[{given!r}]."
+                )
+            return np.indices(shape)[dims.index(given)]
+        column = np.asarray(given, object if isinstance(given, list) and _has_gaps(given) else None)
+        if column.shape != shape[: column.ndim] or (shape and not column.ndim and argument == "time"):
+            raise ValueError(
+                f"{argument} has shape {column.shape}, but the rows of {likelihood.name!r} have {shape}. Give a "
+                "label for each row, and for several likelihoods a dict from their names to the labels."
+            )
+        return np.broadcast_to(column.reshape(column.shape + (1,) * (len(shape) - column.ndim)), shape)
+
+    def _dealt(self, count: int) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Rows in a fixed shuffled order. Likelihoods with equally many rows, as of one table, are dealt alike."""
+        starts, ends, small = {}, {}, 0
+        for name, weights in self._weights.items():
+            copies, order = _copies(weights).ravel(), _shuffled(weights.size)
+            ends[name] = np.empty(weights.size, int)
+            ends[name][order] = copies[order].cumsum()
+            if copies.sum() < count:  # Else all such likelihoods would go to the first folds.
+                ends[name], small = ends[name] + small, small + copies.sum()
+            starts[name] = ends[name] - copies
+        return starts, ends
+
+    def _held(self, table: _Table, fold: int | None) -> Array:
+        """The weight of each row that a fold scores. For None, that all folds do."""
+        if fold is None:
+            return np.asarray(table.weights * (table.starts >= 0))
+        cells = [(at + self.count - 1 - fold) // self.count for at in (table.starts, table.ends)]
+        share = (cells[1] - cells[0]) / (table.ends - table.starts)
+        return np.asarray(table.weights * share * (table.starts >= 0))
+
+    def _trained(self, table: _Table, fold: int | None) -> Array:
+        if fold is None:
+            return table.weights
+        return (
+            table.weights * (table.starts < fold) if self.ordered else table.weights - self._held(table, fold)
+        )
+
+    def weights(self, fold: int | None) -> Array:
+        """How many times a fold counts each point's score: a row by its weight, and a group once."""
+        held = sum(np.bincount(t.points, self._held(t, fold), self.points) for t in self._tables)
+        return np.asarray(held if self.groups is None else held > 0, float)
+
+    def training(self, fold: int | None) -> Model:
+        """The model without the rows that a fold leaves out. Their terms are never computed."""
+        variables = dict(self.model.variables)
+        for table in self._tables if fold is not None else ():
+            likelihood, weights = self.model.likelihoods[table.name], self._trained(table, fold)
+            rows, term = np.flatnonzero(weights > 0), likelihood.term
+            kept = picked(row_terms(likelihood), rows) if rows.size else const(np.zeros(0))
+            events = const(rows // (weights.size // term.size))
+            deposit = movement.Deposit(movement.Indexed(), _weighted(kept, weights[rows]), (events,))
+            variables[table.name] = replace(likelihood, term=movement.accumulate(term.shape, [deposit]))
+        return Model(self.model.name, variables, self.model.dimensions)
+
+    def scored(self, fold: int | None) -> tuple[Array, list[Rows]]:
+        """The points that a fold scores, and their rows. A row's unit is the place of its point among those."""
+        points, found = np.flatnonzero(self.weights(fold)), []
+        for table in self._tables:
+            (term,) = self.model.bind([row_terms(self.model.likelihoods[table.name])])
+            if self.groups is not None:
+                term = _weighted(term, table.weights.reshape(term.shape))
+            if (rows := np.flatnonzero(self._held(table, fold))).size:
+                found.append(Rows(term, rows, np.searchsorted(points, table.points[rows])))
+        return points, found
+
+    def labelled(self, values: Array, points: Array) -> Any:
+        """Values of some points as a DataArray."""
+        import xarray as xr
+
+        if self.groups is not None:
+            return xr.DataArray(values, {"group": self.groups[points]}, "group")
+        first = self._likelihoods[0]
+        if len(self._tables) == 1 and self._weights[first.name].ndim == 1:
+            labels = self.model.dimensions.labels.get(first.dims[0])
+            return xr.DataArray(
+                values, {first.dims[0]: points if labels is None else labels[points]}, first.dims[0]
+            )
+        names = np.repeat(list(self._weights), [weights.size for weights in self._weights.values()])
+        places = np.concatenate([np.arange(weights.size) for weights in self._weights.values()])
+        return xr.DataArray(
+            values, {"likelihood": ("row", names[points]), "position": ("row", places[points])}, "row"
+        )
+
+
+def _has_gaps(labels: list[Any]) -> bool:
+    """NumPy would turn a NaN among text into the label "nan"."""
+    return any(isinstance(label, float) and label != label for label in labels)
+
+
+def _copies(weights: Array) -> Array:
+    """Among how many folds each row may be shared: its weight, if all weights are counts."""
+    return np.maximum(weights, 1).astype(int) if (weights % 1 == 0).all() else np.ones(weights.shape, int)
+
+
+def _shuffled(count: int) -> Array:
+    """A permutation that depends on its length alone. NumPy keeps the stream of RandomState fixed for ever."""
+    return np.random.RandomState(0).permutation(count)
+
+
+def _weighted(term: Node, weights: Array) -> Node:
+    return term if (weights == 1).all() else ops.multiply(term, const(weights))
+
+
+def _at_most(asked: int | None, default: int, available: int, noun: str) -> int:
+    if asked is not None and asked > available:
+        raise ValueError(f"folds is {asked:,}, but there are only {available:,} {noun}.")
+    return max(0, min(asked or default, available))
+
+
+def _require_no_leak(name: str, codes: Array, present: Array, argument: str) -> None:
+    """A step of a series is scored given the earlier ones, so no fitted step may follow one that is left out."""
+    latest = np.maximum.accumulate(np.where(present, codes, -1), -1)
+    if argument == "time" and (present & (codes < latest)).any():
+        raise ValueError(f"time must not decrease along the series {name!r}.")
+    if argument != "time" and (present & (codes != latest[..., -1:])).any():
+        raise ValueError(
+            f"{argument} changes along the series {name!r}, whose steps depend on earlier ones. Give each series "
+            f"one label, or leave {argument} out, so that the future is left out."
+        )
+
+
+def _require_whole_groups(
+    folds: Mapping[str, Array], groups: Mapping[str, Array] | None, weights: Mapping[str, Array]
+) -> None:
+    if groups is not None:
+        pairs = np.concatenate([np.stack([groups[n][w > 0], folds[n][w > 0]]) for n, w in weights.items()], 1)
+        if np.unique(pairs, axis=1).shape[1] > len(np.unique(pairs[0])):
+            raise ValueError("A group is scored jointly, so all its rows must have the same label in folds.")
