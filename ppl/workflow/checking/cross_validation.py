@@ -52,7 +52,7 @@ def cross_validate(
     seed: int | None = None,
     draws: int = 1000,
     warmup: int | None = None,
-    chains: int = 4,
+    chains: int = 2,
     cores: int | None = None,
     progress: bool = True,
     executor: futures.Executor | None = None,
@@ -71,7 +71,7 @@ def cross_validate(
             is the default if a likelihood is a series. Like `folds` and `groups`, it may also be the name of a
             dimension of the rows, or a dict from likelihoods to their labels.
         var_names: The likelihoods to leave out and score. By default all. The others are always fitted.
-        sampler: As for `sample`, and so are `draws`, `warmup` and `chains`.
+        sampler: As for `sample`, and so are `draws`, `warmup` and `chains`. Two chains give ample draws for a score.
         seed: Decides the draws, whatever the `cores` or the `executor`. It does not change the folds.
         cores: How many threads; by default, one for each core. With an executor, how many for each fit.
         progress: Whether to show how many fits are done.

@@ -5,14 +5,14 @@ taken to depend on every argument, so a dependence may be overstated but is neve
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.movement import Accumulate, Matrix, Placement, Read
-from ppl.expressions.graph.node import Input, Node, Shape, const, inputs_of, value_of, walk
+from ppl.expressions.graph.node import Input, Node, Shape, const, dependents, inputs_of, value_of, walk
 from ppl.expressions.graph.routines import AlongAxis
 from ppl.expressions.linalg.matrix_ops import Product, Triangular
 from ppl.native.memory import Array
@@ -43,30 +43,32 @@ def classes(shape: Shape, axes: Iterable[int]) -> Uses:
     return incidence(np.arange(size).reshape(shape), np.arange(count).reshape(kept), (size, count))
 
 
-def uses_of_inputs(seeds: Iterable[tuple[Node, Uses]]) -> dict[Node, Uses]:
-    """The uses of each Input, given those of some expressions."""
-    found: dict[Node, Uses] = {}
+def uses_of_inputs(seeds: Sequence[tuple[Node, Uses]], wanted: Collection[Node]) -> dict[Node, Uses]:
+    """The uses of some Inputs, given those of some expressions."""
+    order, found = walk(node for node, _ in seeds), dict[Node, Uses]()
+    active = dependents(order, wanted)
 
     def add(parts: Iterable[tuple[Node, Uses]]) -> None:
         for node, uses in parts:
-            if not node.constant and uses.nnz:
+            if node in active and uses.nnz:
                 found[node] = found[node] + uses if node in found else uses
 
     add(seeds)
-    for node in reversed(walk(found)):
+    for node in reversed(order):
         if node in found and not isinstance(node.op, Input):
-            add(_of_arguments(node, found.pop(node)))
+            add(_of_arguments(node, found.pop(node), active))
     return found
 
 
-def _of_arguments(node: Node, uses: Uses) -> Iterator[tuple[Node, Uses]]:
+def _of_arguments(node: Node, uses: Uses, active: set[Node]) -> Iterator[tuple[Node, Uses]]:
     op = node.op
     if isinstance(op, Accumulate) and all(k.constant for part in op.split(node.args) for k in part.key):
         for placement, values, key in op.split(node.args):
-            yield values, _links(placement, node.size, values.shape, key) @ uses
+            if values in active:
+                yield values, _links(placement, node.size, values.shape, key) @ uses
         return
     for index, arg in enumerate(node.args):
-        if arg.constant:
+        if arg not in active:
             continue
         if isinstance(op, ops.Elementwise):
             own = _where_it_counts(node, index, uses)
@@ -78,7 +80,9 @@ def _of_arguments(node: Node, uses: Uses) -> Iterator[tuple[Node, Uses]]:
         elif axes := _mixed_axes(node, index):
             yield arg, classes(arg.shape, axes[1:]) @ (classes(node.shape, axes[:1]).T @ uses)
         else:
-            yield from ((source, _by_all(uses, source.size)) for source in inputs_of([arg]))
+            yield from (
+                (source, _by_all(uses, source.size)) for source in inputs_of([arg]) if source in active
+            )
 
 
 def _by_all(uses: Uses, size: int) -> Uses:

@@ -14,7 +14,7 @@ import numpy as np
 from ppl.distributions.mixture import Mixture, ZeroInflated
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.gradient import add_all
-from ppl.expressions.graph.node import Node, const, is_number, placeholder, substitute
+from ppl.expressions.graph.node import Node, const, inputs_of, is_number, placeholder, substitute
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Prior
@@ -80,13 +80,16 @@ def _own_effects(
 ) -> tuple[dict[Prior, Uses], Array]:
     """For each prior, the units (columns) that integrate over each event (rows); and the units that have others."""
     width = UNITS + count
-    fixed = [
-        (model.terms[name], np.ones(model.terms[name].size)) for name in (*model.factors, *model.energies)
-    ]
-    seeds = [(n, incidence(np.flatnonzero(mask), FITTED, (n.size, width))) for n, mask in (*fitted, *fixed)]
+    marked = list(fitted)
+    scalars = _fitted_scalars(model, [node for node, _ in marked])
+    whole = [model.terms[name] for name in (*scalars, *model.factors, *model.energies)]
+    wanted = {prior.node for name, prior in model.priors.items() if name not in scalars}
+    marked += [(term, np.ones(term.size)) for term in whole if not wanted.isdisjoint(inputs_of([term]))]
+    seeds = [(node, incidence(np.flatnonzero(mask), FITTED, (node.size, width))) for node, mask in marked]
     seeds += [(r.term, incidence(r.positions, UNITS + r.units, (r.term.size, width))) for r in scored]
-    found, own, as_drawn = uses_of_inputs(seeds), {}, np.zeros(count, bool)
+    found, own, as_drawn = uses_of_inputs(seeds, wanted), {}, np.zeros(count, bool)
     for name, prior in reversed(model.priors.items()):
+        wanted.discard(prior.node)
         if (elements := found.get(prior.node)) is None:
             continue
         in_event = classes(prior.shape, range(-prior.dist.event_ndim, 0))
@@ -106,9 +109,17 @@ def _own_effects(
             own[prior] = passed[:, UNITS:].tocsc()
         held = np.flatnonzero(is_fitted | (new & ~free))
         passed = passed + incidence(held, np.where(is_fitted[held], FITTED, AS_DRAWN), passed.shape)
-        for node, uses in uses_of_inputs([(model.terms[name], passed)]).items():
+        for node, uses in uses_of_inputs([(model.terms[name], passed)], wanted).items():
             found[node] = found[node] + uses if node in found else uses
     return dict(reversed(own.items())), as_drawn
+
+
+def _fitted_scalars(model: Model, fitted: Iterable[Node]) -> list[str]:
+    """The scalar priors among the ancestors of what was fitted. Taking them as fitted spares tracing their uses."""
+    ancestors = set(model.depends_on(fitted))
+    for name in (name for name in reversed(model.priors) if name in ancestors):
+        ancestors.update(model.depends_on([model.terms[name]]))
+    return [name for name, prior in model.priors.items() if name in ancestors and not prior.shape]
 
 
 def _width(prior: Prior) -> int:
