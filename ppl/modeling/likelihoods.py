@@ -185,6 +185,13 @@ def _impute(draft: Draft, name: str) -> Node:
     return gaps.completed(Tensor(node), Tensor(observed.node)).node
 
 
+def reweighted(old: Likelihood, weights: Array) -> Likelihood:
+    """A likelihood with the same data and other weights."""
+    assert old.data is not None
+    found = Observations(value_of(old.data), old.missing, old.interval)
+    return replace(old, **_fields(old.dist, old.node, found, weights))
+
+
 def observing(variables: dict[str, Variable], name: str, values: Array) -> dict[str, Variable]:
     """A likelihood, and the prior of its gaps if it has one, with simulated values for data.
 

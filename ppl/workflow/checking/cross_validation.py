@@ -17,8 +17,9 @@ from ppl.modeling.joint import Model
 from ppl.native.memory import Array
 from ppl.runner import results
 from ppl.runner.job import checked_model
-from ppl.workflow.checking.folds import Folds
+from ppl.workflow.checking.folds import Folds, copies
 from ppl.workflow.checking.refits import Fitter, Refits, Task, warn_of_unhealthy
+from ppl.workflow.predictive.batches import require_room
 from ppl.workflow.predictive.held_out import Scorer, scorers
 from ppl.workflow.predictive.integration import log_mean_exp
 
@@ -173,14 +174,18 @@ def _estimates(plan: Folds, scores: Mapping[int | None, _Scores]) -> dict[str, A
     each, errors = elpd[points] / weights, np.sqrt(variances[points]) / weights
     with np.errstate(invalid="ignore"):
         se = np.sqrt(weights @ np.square(each - elpd.sum() / weights.sum()))
+    # A row whose weight is a count stands for that many scores, as in `log_likelihood`.
+    counts = copies(weights)
+    require_room(1, 32 * int(counts.sum()))
+    shares, labels = (weights / counts).repeat(counts), points.repeat(counts)
     return {
         "elpd": float(elpd.sum()),
         "se": float(se),
         "p": float(weights @ log_mean_exp(in_sample, 0) - elpd.sum()),
-        "n_data_points": len(points),
-        "elpd_i": plan.labelled(weights * each, points),
+        "n_data_points": len(labels),
+        "elpd_i": plan.labelled(shares * each.repeat(counts), labels),
         "mcse": float(np.sqrt(variance)),
-        "mcse_i": plan.labelled(weights * errors, points),
+        "mcse_i": plan.labelled(shares * errors.repeat(counts), labels),
     }
 
 
@@ -196,6 +201,6 @@ def _elpd_data(entries: dict[str, Any]) -> Any:
     from arviz_stats.utils import ELPDDataLOOKFold
 
     extra = {name: entries.pop(name) for name in ("mcse", "mcse_i", "unhealthy", "seed")}
-    result = ELPDDataLOOKFold(**entries, good_k=None)
+    result = ELPDDataLOOKFold(**entries | {"good_k": None})
     vars(result).update(extra)
     return result

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.data import position
-from ppl.expressions.graph.node import Node, const
+from ppl.expressions.graph.rowwise import weighted
+from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.modeling.joint import Model
+from ppl.modeling.likelihoods import reweighted
 from ppl.modeling.variables import Likelihood
 from ppl.native.memory import Array
 from ppl.runner.job import checked_count
-from ppl.workflow.predictive.dependence import picked
 from ppl.workflow.predictive.held_out import Rows
 from ppl.workflow.predictive.rows import is_series, row_terms, row_weights
 
@@ -64,7 +64,7 @@ class Folds:
             dealt = np.arange(count) if count == len(self.groups) else _shuffled(len(self.groups))
             starts = {name: dealt[own] for name, own in members.items()}
         else:
-            rows = sum(_copies(weights)[weights > 0].sum() for weights in self._weights.values())
+            rows = sum(copies(weights)[weights > 0].sum() for weights in self._weights.values())
             count = _at_most(count, FOLDS, int(rows), "rows")
             starts, ends = self._dealt(count)
         if not labelled:
@@ -134,7 +134,7 @@ class Folds:
                     f"{argument} is {given!r}, but the rows of {likelihood.name!r} lie along {dims}. Give one of "
                     f"those, or a label for each row, as in {argument}=table[{given!r}]."
                 )
-            return np.indices(shape)[dims.index(given)]
+            return np.asarray(np.indices(shape)[dims.index(given)])
         column = np.asarray(given, object if isinstance(given, list) and _has_gaps(given) else None)
         if column.shape != shape[: column.ndim] or (shape and not column.ndim and argument == "time"):
             raise ValueError(
@@ -147,21 +147,22 @@ class Folds:
         """Rows in a fixed shuffled order. Likelihoods with equally many rows, as of one table, are dealt alike."""
         starts, ends, small = {}, {}, 0
         for name, weights in self._weights.items():
-            copies, order = _copies(weights).ravel(), _shuffled(weights.size)
+            counts, order = copies(weights).ravel(), _shuffled(weights.size)
             ends[name] = np.empty(weights.size, int)
-            ends[name][order] = copies[order].cumsum()
-            if copies.sum() < count:  # Else all such likelihoods would go to the first folds.
-                ends[name], small = ends[name] + small, small + copies.sum()
-            starts[name] = ends[name] - copies
+            ends[name][order] = counts[order].cumsum()
+            if counts.sum() < count:  # Else all such likelihoods would go to the first folds.
+                ends[name], small = ends[name] + small, small + counts.sum()
+            starts[name] = ends[name] - counts
         return starts, ends
 
     def _held(self, table: _Table, fold: int | None) -> Array:
         """The weight of each row that a fold scores. For None, that all folds do."""
         if fold is None:
             return np.asarray(table.weights * (table.starts >= 0))
-        cells = [(at + self.count - 1 - fold) // self.count for at in (table.starts, table.ends)]
-        share = (cells[1] - cells[0]) / (table.ends - table.starts)
-        return np.asarray(table.weights * share * (table.starts >= 0))
+        before, after = ((at + self.count - 1 - fold) // self.count for at in (table.starts, table.ends))
+        return np.asarray(
+            table.weights / (table.ends - table.starts) * (after - before) * (table.starts >= 0)
+        )
 
     def _trained(self, table: _Table, fold: int | None) -> Array:
         if fold is None:
@@ -180,20 +181,21 @@ class Folds:
         variables = dict(self.model.variables)
         for table in self._tables if fold is not None else ():
             likelihood, weights = self.model.likelihoods[table.name], self._trained(table, fold)
-            rows, term = np.flatnonzero(weights > 0), likelihood.term
-            kept = picked(row_terms(likelihood), rows) if rows.size else const(np.zeros(0))
-            events = const(rows // (weights.size // term.size))
-            deposit = movement.Deposit(movement.Indexed(), _weighted(kept, weights[rows]), (events,))
-            variables[table.name] = replace(likelihood, term=movement.accumulate(term.shape, [deposit]))
+            weights = weights.reshape(self._weights[table.name].shape)
+            if is_series(likelihood):
+                steps = Tensor(weighted(row_terms(self.model, likelihood), weights))
+                variables[table.name] = replace(likelihood, term=steps.sum(-1).node)
+            else:
+                variables[table.name] = reweighted(likelihood, weights)
         return Model(self.model.name, variables, self.model.dimensions)
 
     def scored(self, fold: int | None) -> tuple[Array, list[Rows]]:
         """The points that a fold scores, and their rows. A row's unit is the place of its point among those."""
         points, found = np.flatnonzero(self.weights(fold)), []
         for table in self._tables:
-            (term,) = self.model.bind([row_terms(self.model.likelihoods[table.name])])
-            if self.groups is not None:
-                term = _weighted(term, table.weights.reshape(term.shape))
+            term = row_terms(self.model, self.model.likelihoods[table.name])
+            if self.groups is not None and self.model.likelihoods[table.name].weights is not None:
+                term = weighted(term, self._weights[table.name])
             if (rows := np.flatnonzero(self._held(table, fold))).size:
                 found.append(Rows(term, rows, np.searchsorted(points, table.points[rows])))
         return points, found
@@ -222,7 +224,7 @@ def _has_gaps(labels: list[Any]) -> bool:
     return any(isinstance(label, float) and label != label for label in labels)
 
 
-def _copies(weights: Array) -> Array:
+def copies(weights: Array) -> Array:
     """Among how many folds each row may be shared: its weight, if all weights are counts."""
     return np.maximum(weights, 1).astype(int) if (weights % 1 == 0).all() else np.ones(weights.shape, int)
 
@@ -230,10 +232,6 @@ def _copies(weights: Array) -> Array:
 def _shuffled(count: int) -> Array:
     """A permutation that depends on its length alone. NumPy keeps the stream of RandomState fixed for ever."""
     return np.random.RandomState(0).permutation(count)
-
-
-def _weighted(term: Node, weights: Array) -> Node:
-    return term if (weights == 1).all() else ops.multiply(term, const(weights))
 
 
 def _at_most(asked: int | None, default: int, available: int, noun: str) -> int:

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph import ops
 from ppl.expressions.graph.movement import Accumulate, Matrix, Placement, Read
-from ppl.expressions.graph.node import Input, Node, Shape, const, dependents, inputs_of, value_of, walk
+from ppl.expressions.graph.node import Input, Node, Shape, dependents, inputs_of, value_of, walk
 from ppl.expressions.graph.routines import AlongAxis
 from ppl.expressions.linalg.matrix_ops import Product, Triangular
 from ppl.native.memory import Array
@@ -117,22 +117,5 @@ def _links(placement: Placement, size: int, shape: Shape, key: tuple[Node, ...])
     if isinstance(placement, Matrix):
         rows, columns = np.nonzero(value_of(key[0]))
         return incidence(rows, columns + placement.offset, (count, size))
-    return incidence(np.arange(count), _positions(placement, size, shape, key), (count, size))
-
-
-def _positions(placement: Placement, size: int, shape: Shape, key: tuple[Node, ...]) -> Array:
-    return placement.read(np.arange(size)[None], shape, *(value_of(k)[None] for k in key)).ravel()
-
-
-def picked(term: Node, rows: Array) -> Node:
-    """Some flat positions of an expression. Lookups and design matrices are cut down to those rows too."""
-
-    def take(node: Node) -> Node:
-        if not isinstance(node.op, Read) or not all(key.constant for key in node.args[1:]):
-            return movement.take(node, const(rows))
-        source, key = node.args[0], node.args[1:]
-        if isinstance(node.op.placement, Matrix):
-            return movement.read(source, node.op.placement, rows.shape, const(value_of(key[0])[rows]))
-        return movement.take(source, const(_positions(node.op.placement, source.size, node.shape, key)[rows]))
-
-    return movement.broadcast(ops.pushed(term, take), rows.shape)
+    positions = placement.read(np.arange(size)[None], shape, *(value_of(k)[None] for k in key))
+    return incidence(np.arange(count), positions.ravel(), (count, size))

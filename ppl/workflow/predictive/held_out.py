@@ -20,9 +20,9 @@ from ppl.modeling.joint import Model
 from ppl.modeling.variables import Prior
 from ppl.native.memory import Array
 from ppl.workflow.predictive.batches import Batched
-from ppl.workflow.predictive.dependence import Uses, classes, incidence, only, picked, uses_of_inputs
+from ppl.workflow.predictive.dependence import Uses, classes, incidence, only, uses_of_inputs
 from ppl.workflow.predictive.integration import log_integrals, numbers_held
-from ppl.workflow.predictive.rows import or_impossible
+from ppl.workflow.predictive.rows import or_impossible, picked
 
 MOST_EFFECTS, SPARE_EFFECTS = 64, 10
 """A unit's effects are integrated if they are at most the first of these, and at most the second more than twice its

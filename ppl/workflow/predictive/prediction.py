@@ -11,6 +11,7 @@ import numpy as np
 from ppl.expressions.graph import movement
 from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.node import Node, const, evaluate
+from ppl.expressions.graph.rowwise import weighted
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Derived, Energy, Field, Likelihood, RandomVariable, Variable
 from ppl.native.memory import Array
@@ -23,14 +24,24 @@ from ppl.workflow.predictive.fitted import Fit
 from ppl.workflow.predictive.forward import Forward, computed
 from ppl.workflow.predictive.groups import by_chain, groups_of, in_agreement, joined, present_rows
 from ppl.workflow.predictive.new_groups import NewGroups
-from ppl.workflow.predictive.reuse import downstream, require_not_renamed, require_same_gaps, require_unchanged
-from ppl.workflow.predictive.rows import or_impossible, row_terms
+from ppl.workflow.predictive.reuse import (
+    downstream,
+    require_not_renamed,
+    require_same_gaps,
+    require_unchanged,
+)
+from ppl.workflow.predictive.rows import or_impossible, row_terms, row_weights
 
 COMPUTED = Derived | Energy
 
 
 def simulate(
-    model: Model, idata: Any = None, *, draws: int, given: Mapping[str, Any] | None = None, seed: int | None = None
+    model: Model,
+    idata: Any = None,
+    *,
+    draws: int,
+    given: Mapping[str, Any] | None = None,
+    seed: int | None = None,
 ) -> Any:
     """Independent draws of everything, ignoring the data, as the groups `prior` and `prior_predictive`.
 
@@ -258,7 +269,15 @@ class _Score(NamedTuple):
 
 def _pointwise(model: Model, variable: Likelihood) -> _Score:
     """The log-density of each observation that is present."""
-    term = or_impossible(model.bind([row_terms(variable)])[0])
+    term = row_terms(model, variable)
+    if variable.weights is not None and not variable.repeats:
+        warnings.warn(
+            f"The weights of {variable.name!r} are not whole numbers, so each row is scored as one observation, with "
+            "its log-density times its weight. az.loo then leaves out whole rows.",
+            stacklevel=3,
+        )
+        term = weighted(term, row_weights(variable))
+    term = or_impossible(term)
     if variable.missing is None and not variable.repeats:
         return _Score(term, variable.dims[: len(term.shape)], {})
     _, rows, coords = present_rows(model, variable)

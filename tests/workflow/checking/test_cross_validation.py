@@ -155,6 +155,58 @@ def test_several_likelihoods_lose_the_same_rows():
     assert_exact(one, [exact(covariance, Y, rows == i, (rows > 11) | (rows % 2 != i % 2)) for i in rows[:12]])
 
 
+def test_weights_count_as_repeated_rows():
+    weights, folds = np.arange(24) % 4, np.arange(24) % 3
+    rows = np.repeat(np.arange(24), weights)
+    covariance, copies = 4 + 4 * np.outer(X[rows], X[rows]) + np.eye(36), np.arange(36)
+    by_label = ppl.cross_validate(line(X, Y, weights=weights), folds=folds, **QUICK)
+    assert_exact(
+        by_label, [exact(covariance, Y[rows], copies == i, folds[rows] != folds[rows[i]]) for i in copies]
+    )
+    by_group = ppl.cross_validate(line(X, Y, weights=weights), groups=folds, **QUICK)
+    assert_exact(by_group, [exact(covariance, Y[rows], folds[rows] == g) for g in range(3)])
+
+    @ppl.model
+    def table():
+        ppl.likelihood("y", ppl.Bernoulli(ppl.prior("p", ppl.Beta(1, 1))), [0, 1], weights=[20, 10])
+
+    # Each fold has half of each row's copies.
+    assert_exact(
+        ppl.cross_validate(table(), folds=2, **QUICK), np.log(np.repeat([11 / 17, 6 / 17], [20, 10]))
+    )
+
+
+def test_intervals_and_imputed_predictors():
+    @ppl.model
+    def censored(lower, upper):
+        ppl.likelihood("y", ppl.Exponential(ppl.prior("rate", ppl.Gamma(3, 3))), ppl.between(lower, upper))
+
+    def survival(t, shape, rate):
+        return (rate / (rate + t)) ** shape
+
+    result = ppl.cross_validate(
+        censored([0.5, 2, 1, 0.2], [0.5, np.inf, np.inf, 0.2]), folds=list("aabb"), **QUICK
+    )
+    densities = [
+        4 / 4.2 * survival(0.5, 5, 4.2),
+        survival(2, 4, 4.2),
+        survival(1, 4, 5.5),
+        4 / 5.5 * survival(0.2, 5, 5.5),
+    ]
+    assert_exact(result, np.log(densities))
+
+    @ppl.model
+    def imputed(x):
+        whole = ppl.likelihood("x", ppl.Normal(0, 2), x, missing="impute")
+        ppl.likelihood("y", ppl.Normal(ppl.prior("a", ppl.Normal()) + whole, 0.5), Y)
+
+    rows = np.arange(24)
+    gaps = rows % 5 == 0
+    result = ppl.cross_validate(imputed(np.where(gaps, np.nan, X)), folds=rows % 2, var_names="y", **QUICK)
+    covariance, rest = 1 + np.diag(0.25 + 4 * gaps), Y - X * ~gaps
+    assert_exact(result, [exact(covariance, rest, rows == i, rows % 2 != i % 2) for i in rows])
+
+
 def test_unhealthy_fits_and_rough_scores_are_reported():
     with pytest.warns(ppl.SamplingWarning) as heard:
         result = ppl.cross_validate(line(X, Y + 30 * (X > 0)), groups=X > 0, **QUICK | {"draws": 40})

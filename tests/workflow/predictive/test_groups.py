@@ -14,7 +14,6 @@ import ppl
 from ppl.engine.sampler import Assigned
 from ppl.runner.inputs import input_groups
 from ppl.runner.layout import per_block
-from ppl.runner.results import inference_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl.SamplingWarning")
 OLD_ARVIZ = az.__version__.startswith("0.")
@@ -116,7 +115,6 @@ def test_the_groups_of_simulate_join_those_of_a_fit():
     early = groups(both(model, by_arviz))
     assert early.keys() == late.keys() and all(early[name].equals(late[name]) for name in early)
     assert late["prior_predictive"]["y"].shape == (1, 30, 28) and late["prior"]["a"].shape == (1, 30)
-    assert "fit_observed_data" not in late
 
 
 def test_log_prior_and_log_likelihood_add_up_to_lp(fit):
@@ -180,7 +178,11 @@ def complete(request):
     y = GAPPY if request.param == "missing" else Y
     idata = ppl.sample(line(X, y), TWO_BLOCKS if request.param == "two blocks" else None, seed=1, draws=300)
     x, y = (X_TEST, Y_TEST) if request.param == "held out" else (X, y)
-    return ppl.simulate(line(x, y), both(line(x, y), idata), draws=300, seed=1), x[~np.isnan(y)], y[~np.isnan(y)]
+    return (
+        ppl.simulate(line(x, y), both(line(x, y), idata), draws=300, seed=1),
+        x[~np.isnan(y)],
+        y[~np.isnan(y)],
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Estimated shape parameter")
