@@ -64,7 +64,8 @@ from ppl.distributions.multivariate.autoregressive import CAR
 from ppl.distributions.multivariate.contrasts import ICAR, ZeroSumNormal
 from ppl.distributions.multivariate.correlated import LKJCholesky, LKJCorr, MvNormal, MvStudentT
 from ppl.distributions.multivariate.independent import Independent
-from ppl.distributions.restricted import Censored, Ordered, Truncated, TruncatedNormal
+from ppl.distributions.ordered import Ordered
+from ppl.distributions.restricted import Censored, Truncated, TruncatedNormal
 from ppl.distributions.skewed import AsymmetricLaplace, ExGaussian, GenExtreme, Wald
 from ppl.distributions.timeseries.hidden_markov import HiddenMarkov
 from ppl.distributions.timeseries.recursive import Recursive

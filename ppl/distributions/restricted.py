@@ -1,4 +1,4 @@
-"""Wrappers that restrict another distribution: to an interval, by censoring, or to increasing values."""
+"""Wrappers that restrict another distribution: to an interval, or by censoring."""
 
 import math
 from collections.abc import Iterator
@@ -9,11 +9,10 @@ from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import Normal
 from ppl.distributions.discrete import NegativeBinomial, Poisson
 from ppl.distributions.inversion import is_searched
-from ppl.distributions.supports import Increasing, Integers, Interval, WithAtoms
+from ppl.distributions.supports import Integers, Interval, WithAtoms
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import Shape, const, is_number, value_of, walk
 from ppl.expressions.numpy_api import functions as fn
-from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.axes import Axes
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
@@ -72,7 +71,10 @@ class Truncated(Bounded):
     def __init__(self, dist: Distribution, lower: Operand = None, upper: Operand = None) -> None:
         inner = self.wrap(dist)
         if isinstance(inner, WithAtoms):
-            raise ValueError("Truncate a distribution first, and then censor it or give it a hurdle.")
+            raise ValueError(
+                "Truncate a distribution first, and then censor it or give it a hurdle, as in "
+                "ppl.Hurdle(psi, ppl.Truncated(ppl.Gamma(alpha, beta), upper=10))."
+            )
         self.bound(lower, upper)
         self.support = inner.narrowed(self.lower, self.upper)
 
@@ -221,65 +223,3 @@ def _where_needed(condition: Tensor, tail: Tensor, otherwise: Tensor) -> Tensor:
                 movement.accumulate(tail.shape, [movement.Deposit(movement.Indexed(), picked, (rows,))])
             )
     return fn.where(condition, tail, otherwise)
-
-
-class Ordered(Wrapper):
-    """The product of `dist`'s densities along the last axis, restricted to increasing values.
-
-    With identical components that is the law of their sorted draws, and it is normalised. Otherwise the
-    probability of their being in order is unknown: it is left out, and there are no forward draws.
-    """
-
-    def __init__(self, dist: Distribution) -> None:
-        inner = self.wrap(dist)
-        if inner.discrete or isinstance(inner, WithAtoms):
-            raise ValueError(f"Ordered needs a continuous distribution, not {dist!r}.")
-        self.support = Increasing(Interval(inner.lower, inner.upper, inner.closed))
-        self.event_shape = () if dist.shape[-1:] == (1,) else dist.shape[-1:]
-
-    @property
-    def batch_shape(self) -> Shape:
-        return self.dist.shape[:-1]
-
-    @property
-    def shape(self) -> Shape:
-        return self.dist.shape
-
-    def conditions(self) -> Iterator[Tensor]:
-        return (valid.all(-1) if valid.ndim else valid for valid in self.dist.conditions())
-
-    def _identical(self) -> bool:
-        values = [p.value for member in self.dist.family() for p in member.parameters.values()]
-        return not self.event_shape or all(_same_along_last_axis(value) for value in values)
-
-    def _length(self, shape: Shape) -> int:
-        if not shape:
-            raise ValueError("Ordered needs a vector. Give its length as shape=, or in the parameters.")
-        return shape[-1]
-
-    def log_density_anywhere(self, x: Tensor) -> Tensor:
-        self._length(x.shape)
-        return super().log_density_anywhere(x)
-
-    def log_density(self, x: Tensor) -> Tensor:
-        each = self.dist.log_density(x) + np.zeros(x.shape[-1])
-        orders = math.lgamma(x.shape[-1] + 1) if self.proper and self._identical() else 0.0
-        return reductions.sum(each, -1) + orders
-
-    def draw(self, rng: Random, shape: Shape) -> Tensor:
-        self._length(shape)
-        if not self._identical():
-            raise ValueError(
-                "Ordered has forward draws only if its components are identical: sorting draws of different "
-                "ones gives another law. Give them the same parameters, or draw from it with ppl.sample."
-            )
-        return reductions.sort(self.dist.draw(rng, shape))
-
-
-def _same_along_last_axis(value: Tensor) -> bool:
-    if value.shape[-1:] in ((), (1,)):
-        return True
-    if value.node.constant:
-        return bool((value_of(value.node) == value_of(value.node)[..., :1]).all())
-    first, *others = reductions.unstack(value)
-    return all(other.node is first.node for other in others)

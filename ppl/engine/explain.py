@@ -7,12 +7,12 @@ import numpy as np
 from ppl.distributions.supports import Interval, Support
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.bounds import bounds
-from ppl.expressions.graph.data import first
 from ppl.expressions.graph.movement import Accumulate, Read
 from ppl.expressions.graph.node import Input, Node, walk
 from ppl.expressions.numpy_api.tensor import as_tensor
 from ppl.lowering.replica import Replica
 from ppl.lowering.space import continuous
+from ppl.modeling.debugging import parameter_fault
 
 _TOTAL = (ops.add, ops.subtract, ops.negative, ops.multiply, ops.square, ops.exp, ops.expit)
 _MOVES = Input | Read | Accumulate
@@ -24,20 +24,10 @@ _REACHED = 5.0  # A drop in log-density, of about three standard deviations, bey
 
 def invalid_parameter(replica: Replica) -> str | None:
     """A parameter of a distribution that is out of its range at the replica's values, if there is one."""
-    model = replica.space.model
-    for name, variable in model.distributed.items():
-        for dist in variable.dist.family():
-            for parameter, (value, domain, *_) in dist.parameters.items():
-                if (valid := domain.contains(value).node).constant:
-                    continue
-                values, inside = replica.evaluate(replica.space.express([value.node, valid]))
-                if not inside.all():
-                    bad = domain.violations(values) if np.isfinite(values).all() else ~np.isfinite(values)
-                    fault = domain.fault(bad, values) if bad.any() else f"is {first(~bad, values)}"
-                    return (
-                        f"in {variable.noun} {name!r}, {type(dist).__name__}'s {parameter} must be {domain}, "
-                        f"but {fault}"
-                    )
+    space = replica.space
+    for name, variable in space.model.distributed.items():
+        if found := parameter_fault(variable.dist, lambda nodes: replica.evaluate(space.express(nodes))):
+            return f"in {variable.noun} {name!r}, {found}"
     return None
 
 

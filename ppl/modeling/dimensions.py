@@ -15,7 +15,7 @@ from ppl.native.memory import Array
 
 __all__ = ["Dimensions", "Dims", "Named", "as_shape", "canonical_labels", "category_names", "check_name"]
 
-Dims: TypeAlias = str | Sequence[str] | Mapping[str, Any] | None
+Dims: TypeAlias = str | Sequence[str | Mapping[str, Any]] | Mapping[str, Any] | None
 _UNNAMED = re.compile(r"._dim_\d+$")
 RESERVED = ("chain", "draw", "sample", "__sample__")
 
@@ -66,11 +66,14 @@ class Dimensions:
         """The names in a `dims` argument, taking note of the labels or lengths that come with them."""
         if isinstance(dims, set):
             raise TypeError(f"dims is the set {dims}, which has no order. Give a tuple, or a dict of labels.")
-        given = [dims] if isinstance(dims, str) else () if dims is None else dims
-        names = [check_name(name, "dimension") for name in given]
+        items = [dims] if isinstance(dims, str | Mapping) else () if dims is None else dims
+        given = [
+            pair for item in items for pair in (item.items() if isinstance(item, Mapping) else [(item, None)])
+        ]
+        names = [check_name(name, "dimension") for name, _ in given]
         if len(set(names)) < len(names):
             raise ValueError(f"Each axis needs a dimension of its own, but dims is {tuple(names)}.")
-        for name, labels in dims.items() if isinstance(dims, Mapping) else ():
+        for name, labels in given:
             if isinstance(labels, int | np.integer):
                 self.resize(name, as_shape(labels)[0])
             elif labels is not None:

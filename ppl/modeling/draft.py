@@ -50,10 +50,16 @@ class Draft:
         found = default if shape is None else as_shape(shape)
         if names and shape is None and all(name in self.dimensions.sizes for name in names):
             return tuple(self.dimensions.sizes[name] for name in names), names
+        if shape is None and len(names) >= len(found):
+            # A known dimension has its own length, and a new one that of the axis that it lines up with.
+            sizes, lined_up = self.dimensions.sizes, (None,) * (len(names) - len(found)) + found
+            mixed = [sizes.get(name, n) if n in (None, 1) else n for name, n in zip(names, lined_up)]
+            found = found if None in mixed else as_shape(mixed)
         if names and len(names) != len(found):
             raise ValueError(
                 f"dims names the axes {tuple(names)}, but the shape is {found}. "
-                "Name every axis, and give a new dimension its labels: dims={name: labels}."
+                "Name every axis, and give a new dimension its labels: dims={name: labels}, "
+                "or dims=(known, {name: labels})."
             )
         for name, size in zip(names, found):
             self.dimensions.resize(name, size)

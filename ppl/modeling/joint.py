@@ -15,11 +15,13 @@ from ppl.distributions.base import describe
 from ppl.expressions.graph import sums
 from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.gradient import gradient
-from ppl.expressions.graph.node import Node, inputs_of, substitute, walk
+from ppl.expressions.graph.node import Node, evaluate, inputs_of, substitute, walk
 from ppl.expressions.graph.unused import idle_where_unused
 from ppl.expressions.numpy_api.axes import axes_of, joined
 from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.modeling.debugging import Terms, term_fault
 from ppl.modeling.dimensions import Dimensions
+from ppl.modeling.picture import picture
 from ppl.modeling.variables import (
     Derived,
     Energy,
@@ -203,6 +205,39 @@ class Model:
             name: (part if np.isfinite(value) else part * np.nan)[()] for name, part in zip(names, gradients)
         }
 
+    def log_density_terms(self, values: Mapping[str, Any]) -> Terms:
+        """Each named term of `log_density`, as a dict, at a value for each latent variable.
+
+        Its `faults` explain the terms that are not finite, such as by the parameter that left its range.
+        """
+        self.require_data("log_density_terms")
+        point = {self.variables[name].node: x for name, x in self._point(values, "log_density_terms").items()}
+
+        def at_point(nodes: Sequence[Node]) -> list[Array]:
+            return evaluate(self.bind(nodes), point)
+
+        totals, faults = {}, {}
+        for name, term in zip(self.terms, evaluate([*self.terms.values()], point)):
+            variable = self.variables[name]
+            fractional = variable.node.dtype == "int" and np.any(point.get(variable.node, 0) % 1)
+            with np.errstate(all="ignore"):
+                totals[name] = float(term.sum())
+            if fractional or not np.isfinite(totals[name]):
+                totals[name], faults[name] = -np.inf, term_fault(variable, term, at_point)
+        return Terms(totals, faults)
+
+    def graph(self) -> Any:
+        """The variables and what each depends on, with plates, as a `graphviz.Digraph`. It needs the extra `graph`."""
+        return picture(self.variables, self.dimensions)
+
+    def _point(self, values: Mapping[str, Any], verb: str) -> dict[str, Array]:
+        if isinstance(values, Mapping):  # A mode or a draw holds derived quantities too.
+            values = {k: v for k, v in values.items() if k not in self.derived and k not in self.energies}
+        checked = self.given(values, verb)
+        if absent := [name for name in self.latents if name not in checked]:
+            raise ValueError(f"{verb} needs a value for {', '.join(map(repr, absent))}.")
+        return checked
+
     def _evaluate(
         self, values: Mapping[str, Any], verb: str, names: Sequence[str]
     ) -> tuple[float, list[Array]]:
@@ -216,11 +251,7 @@ class Model:
             return program.bind({self.variables[name].node: cell for name, cell in cells.items()}), cells
 
         context, cells = self.cached(verb, build)
-        if isinstance(values, Mapping):  # A mode or a draw holds derived quantities too.
-            values = {k: v for k, v in values.items() if k not in self.derived and k not in self.energies}
-        checked = self.given(values, verb)
-        if absent := [name for name in self.latents if name not in checked]:
-            raise ValueError(f"{verb} needs a value for {', '.join(map(repr, absent))}.")
+        checked = self._point(values, verb)
         with self._lock:
             for name, cell in cells.items():
                 cell[...] = checked[name]

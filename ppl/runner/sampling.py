@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from ppl.runner import job as arguments
 from ppl.runner import results, review
 from ppl.runner.inputs import input_groups
 from ppl.runner.job import Job, checked_count, checked_flag
+from ppl.runner.keywords import refuse_keywords
 from ppl.runner.layout import Layout, per_block
 from ppl.runner.precision import Precision, check_precision
 from ppl.runner.run import REWARMED, Position, Run
@@ -48,6 +49,7 @@ def sample(
     until: Precision | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     executor: futures.Executor | None = None,
+    **unknown: Never,
 ) -> Any:
     """Draw from a model's posterior, and return ArviZ InferenceData. Ctrl-C returns the draws so far.
 
@@ -68,7 +70,9 @@ def sample(
         until: A `Precision` to go on to.
         checkpoint: A folder to stream the run to. The same call again goes on where it stopped.
         executor: Runs the chains elsewhere: a process pool, a Dask cluster, MPI.
+        unknown: Any other keyword is an error, which gives our spelling of PyMC's and Stan's.
     """
+    refuse_keywords(unknown, sample.__kwdefaults__ or ())
     started = time.perf_counter()
     model = arguments.checked_model(model)
     draws, chains = checked_count(draws, "draws"), checked_count(chains, "chains")

@@ -193,6 +193,16 @@ ROWS = [
         hurdle(0.7, truncated(stats.nbinom(2, 0.25), 1, INF)),
     ),
     ("HurdleGamma(a, b, c)", (0.7, 3.0, 2.5), hurdle(0.7, stats.gamma(3, 0, 0.4))),
+    (
+        "Hurdle(a, Truncated(Gamma(b, c), 1.5, 4))",
+        (0.7, 3.0, 2.5),
+        hurdle(0.7, truncated(stats.gamma(3, 0, 0.4), 1.5, 4)),
+    ),
+    (
+        "Hurdle(a, Truncated(Poisson(b), upper=4))",
+        (0.7, 2.3),
+        hurdle(0.7, truncated(stats.poisson(2.3), 1, 4)),
+    ),
     ("HurdleLogNormal(a, b, c)", (0.7, 0.0, 0.6), hurdle(0.7, stats.lognorm(0.6))),
     (
         "Kumaraswamy(a, b)",

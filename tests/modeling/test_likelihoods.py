@@ -168,3 +168,30 @@ def test_categories(dist, data, codes):
 def test_bad_data_are_refused(dist, data, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         observed(dist, data, **options)
+
+
+@pytest.mark.parametrize("family", [ppl.Poisson, lambda mu: ppl.NegativeBinomial(mu, 2)])
+def test_rows_with_no_exposure_say_nothing(family):
+    offset, y, x = np.tile([-INF, 0, 1], 8), np.tile([0, 1, 3], 8), np.linspace(0, 1, 24)
+    whole, exposed = (
+        observed(lambda a, k=k: family(np.exp(a + offset[k] - a * x[k])), y[k])
+        for k in (x >= 0, offset > -INF)
+    )
+    assert whole.log_density({"a": 0.3}) == pytest.approx(exposed.log_density({"a": 0.3}))
+    assert whole.gradient({"a": 0.3}) == pytest.approx(exposed.gradient({"a": 0.3}))
+    for wrong in (lambda a: ppl.Normal(a + offset, np.exp(a + offset)), lambda a: family(np.exp(a - offset))):
+        with pytest.raises(ValueError, match="-inf at row 0"):
+            observed(wrong, y)
+
+
+@pytest.mark.parametrize(
+    ("mean", "dims"),
+    [(0, ("site", {"year": [2020, 2021]})), (0, {"site": None, "year": 2}), (np.zeros(2), ("site", "year"))],
+)
+def test_dims_mix_a_new_dimension_with_a_known_one(mean, dims):
+    @ppl.model
+    def mixed():
+        ppl.prior("a", ppl.Normal(), dims={"site": [*"abc"]})
+        ppl.likelihood("y", ppl.Normal(mean), None, dims=dims)
+
+    assert mixed().variables["y"].shape == (3, 2) and mixed().variables["y"].dims == ("site", "year")

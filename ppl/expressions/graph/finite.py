@@ -7,6 +7,7 @@ import numpy as np
 
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.data import first
+from ppl.expressions.graph.movement import Matrix, Read
 from ppl.expressions.graph.node import Const, Node
 
 # An infinity means something as a bound or as a branch. Anywhere else it is bad data.
@@ -26,19 +27,34 @@ def operands_of(node: Node) -> Sequence[Node]:
 
 
 def checked_nodes(roots: Iterable[Node], seen: set[Node]) -> Iterator[Node]:
-    """The nodes not yet in `seen`, which gains them. Raises on data that are not finite."""
-    pending = list(roots)
+    """The nodes not yet in `seen`, which gains them. Raises on data that are not finite.
+
+    A sum inside `exp` may hold log(0), as the offset of a row with no exposure does. Such sums are kept out of
+    `seen`, so that any other use of them is still refused.
+    """
+    pending, exponents, has_log_of_zero = [(root, False) for root in roots], set[Node](), False
     while pending:
-        if (node := pending.pop()) in seen:
+        node, in_exponent = pending.pop()
+        in_exponent = in_exponent and _keeps_sign(node)
+        if node in seen or (in_exponent and node in exponents):
             continue
-        seen.add(node)
+        (exponents if in_exponent else seen).add(node)
         yield node
         lenient = node in _operands or node.op in _TAKES_INFINITY
-        for arg in operands_of(node):
-            pending.append(arg)
+        for k, arg in enumerate(operands_of(node)):
+            added = in_exponent and (node.op is ops.add or k == 0)
+            pending.append((arg, added or node.op is ops.exp))
             if isinstance(arg.op, Const) and not np.isfinite(data := arg.op.value).all():
-                bad = np.isnan(data) if lenient else ~np.isfinite(data)
+                bad = np.isnan(data) if lenient else ~(data < np.inf) if added else ~np.isfinite(data)
+                has_log_of_zero |= added
                 if bad.any():
                     raise ValueError(
                         f"Its expression uses data with {first(bad, data)}. Drop or fill such rows."
                     )
+    seen.update(() if has_log_of_zero else exponents)
+
+
+def _keeps_sign(node: Node) -> bool:
+    """Whether -inf in its first argument gives -inf: a sum, a difference or an indexing."""
+    indexes = isinstance(node.op, Read) and not isinstance(node.op.placement, Matrix)
+    return indexes or node.op in (ops.add, ops.subtract)

@@ -147,7 +147,7 @@ def test_each_stage_of_smc_meets_its_target():
     assert np.allclose(attrs["effective_shares"][:-1], 0.8) and attrs["effective_shares"][-1] >= 0.8
 
 
-@pytest.mark.parametrize("dist", [ppl.Flat(), ppl.Ordered(ppl.Normal([0, 1], 2))], ids=repr)
+@pytest.mark.parametrize("dist", [ppl.Flat(), ppl.Ordered(ppl.Flat())], ids=repr)
 def test_no_evidence_without_a_normalised_prior(dist):
     model = ppl.model(
         lambda: ppl.likelihood("y", ppl.Normal(ppl.prior("x", dist, shape=2), 0.5), [-30, 30])

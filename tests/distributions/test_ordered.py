@@ -1,0 +1,63 @@
+"""`Ordered` with unlike components: its constant against closed forms, and its draws against plain rejection."""
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import ppl
+
+
+def race(rates):
+    """Independent exponential clocks ring in their order with this log-probability."""
+    return ppl.Exponential(rates), np.log(rates / np.cumsum(rates[::-1])[::-1]).sum()
+
+
+@pytest.mark.parametrize(
+    ("dist", "log_order"),
+    [
+        (ppl.Normal([0, 1], [1, 2]), stats.norm.logcdf(5**-0.5)),
+        (ppl.Normal([4, -4], 1), stats.norm.logcdf(-(32**0.5))),
+        (ppl.Cauchy([0, 1], [1, 2]), stats.cauchy(0, 3).logcdf(1)),
+        (ppl.Gamma([0.2, 0.1], 1), stats.beta(0.2, 0.1).logcdf(0.5)),
+        (ppl.Uniform([0, 0.5], [1, 2]), np.log(11 / 12)),
+        race(np.linspace(1, 2, 30)),
+    ],
+)
+def test_the_density_is_normalised(dist, log_order):
+    x = ppl.Ordered(dist).sample(0)
+    assert dist.logp(x).sum() - ppl.Ordered(dist).logp(x) == pytest.approx(log_order, abs=1e-4)
+
+
+def test_draws_are_those_that_rejection_gives():
+    dist = ppl.Normal([[1, 0, 0.5], [-1, 0, 1]], [1, 2, 0.5])
+    model = ppl.model(lambda: ppl.prior("x", ppl.Ordered(dist)))()
+    draws, free = (
+        ppl.simulate(model, draws=4000, seed=0).prior["x"].values[0],
+        dist.sample(1, (200_000, 2, 3)),
+    )
+    for row in range(2):
+        kept = free[(np.diff(free[:, row]) > 0).all(-1), row]
+        for statistic in (np.asarray, np.diff):
+            assert (stats.ks_2samp(statistic(draws[:, row]), statistic(kept)).pvalue > 1e-4).all()
+
+
+@ppl.model
+def apart():
+    ppl.prior("x", ppl.Ordered(ppl.Normal(ppl.prior("gap", ppl.Normal(0, 1)) * np.arange(2), 1)))
+
+
+@pytest.mark.parametrize("gap", [-2.0, 0.0, 1.0])
+def test_the_constant_follows_latent_parameters(gap):
+    point, law = {"gap": gap, "x": [0, 0.5]}, stats.norm(0, 2**0.5)
+    exact = stats.norm.logpdf([gap, 0, 0.5 - gap]).sum() - law.logcdf(gap)
+    assert apart().log_density(point) == pytest.approx(exact, abs=1e-6)
+    assert apart().gradient(point)["gap"] == pytest.approx(
+        0.5 - 2 * gap - law.pdf(gap) / law.cdf(gap), abs=1e-5
+    )
+
+
+@pytest.mark.slow
+def test_a_latent_parameter_keeps_its_prior():
+    assert ppl.calibrate(apart(), runs=40, draws=200, seed=0, cores=1, progress=False).passed
+    means = ppl.sample(apart(), seed=0, cores=1).posterior["gap"].values.reshape(40, -1).mean(1)
+    assert abs(means.mean()) < 4 * stats.sem(means)  # Without the constant, the mean would be 0.46.
