@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ppl.samplers.nuts import NUTS
     from ppl.samplers.random_walk import RandomWalk
     from ppl.samplers.slice import Slice
+    from ppl.samplers.spins.sampler import Spins
     from ppl.samplers.tempered.smc import SMC
     from ppl.samplers.tempered.tempering import Tempering
 
@@ -29,6 +30,7 @@ _MODULES = {
     "SMC": "tempered.smc",
     "SingleSite": "discrete.local",
     "Slice": "slice",
+    "Spins": "spins.sampler",
     "Swap": "discrete.swap",
     "SwendsenWang": "discrete.swendsen_wang",
     "Tempering": "tempered.tempering",
@@ -45,6 +47,7 @@ __all__ = [
     "RandomWalk",
     "SingleSite",
     "Slice",
+    "Spins",
     "Swap",
     "SwendsenWang",
     "Tempering",

@@ -202,7 +202,7 @@ def _most_needed(
 def _sweeps_needed(target: Target, state: ExchangeState, point: Array, most: int) -> float:
     """How long the auxiliary field takes to forget the current one at a position; infinite if it is not seen to."""
     pilot = _pilot_at(target, state, point)
-    current = state.auxiliary.sweep.replica.codes.copy()
+    current = pilot.current()
     noise = pilot.noise()
     noise = current.copy() if noise is None else noise
     longest = 32 * max(most / AUTOCORRELATION_TIMES, 8)

@@ -213,6 +213,11 @@ class WithAtoms(Interval):
         )
 
 
+def principal(angles: Array) -> Array:
+    """The same angles, as numbers from -pi to pi."""
+    return np.where(abs(angles) <= math.pi, angles, (angles + math.pi) % math.tau - math.pi)
+
+
 def wrapped(angle: Tensor) -> Tensor:
     """The same angle, from -pi to pi."""
     return fn.clip(angle - math.tau * fn.stop_gradient(fn.rint(angle / math.tau)), -math.pi, math.pi)

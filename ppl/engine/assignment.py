@@ -8,10 +8,11 @@ from ppl.engine.sampler import KINDS, NEEDS, PROVIDES, Assigned, Sampler, Sample
 from ppl.lowering.density import density_of
 from ppl.lowering.jumps import jumping
 from ppl.lowering.space import Space, kind_of, space_of
+from ppl.lowering.spins.form import spin_form
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites.summing.marginal import worth_summing
 
-DEFAULTS = {"continuous": "nuts", "finite": "gibbs", "integer": "slice", "field": "field"}
+DEFAULTS = {"continuous": "nuts", "finite": "gibbs", "integer": "slice", "field": "field", "spin": "spins"}
 MOST_SLICED = 8
 """Where the density jumps in some variables, up to this many other coordinates join them in the slice sampler's
 block, so that it can follow the correlations between the two."""
@@ -21,8 +22,12 @@ _NOUNS = {
     "integer": "an integer with many values",
     "composition": "a discrete vector whose elements depend on each other",
     "field": "a field",
+    "spin": "a continuous field",
 }
-_SINGLE_SITE = " For Metropolis updates of one site at a time, use 'single-site'."
+_ADVICE = {
+    "field": " For Metropolis updates of one site at a time, use 'single-site'.",
+    "spin": " Use 'spins', which has local moves, over-relaxation and clusters, or a sampler such as 'nuts'.",
+}
 
 
 def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) -> list[Assigned]:
@@ -31,7 +36,7 @@ def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) 
     A default can be two blocks on one variable, which then take turns.
     """
     names = dict.fromkeys(model.latents if among is None else among)
-    kinds = {name: kind_of(model.variables[name]) for name in names}
+    kinds = {name: closest_kind(model, name) for name in names}
     blocks: list[Assigned] = []
     if isinstance(spec, Mapping):
         for key, choice in spec.items():
@@ -40,7 +45,7 @@ def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) 
             blocks += _blocks(model, known, find_sampler(choice))
     elif spec is not None:
         sampler = find_sampler(spec)
-        handled = [name for name in names if kinds[name] in sampler.handles]
+        handled = [name for name in names if can_move(sampler, kinds[name])]
         blocks += _blocks(model, handled or list(names), sampler)
     rest = dict(kinds)
     for block, sampler in blocks:
@@ -48,8 +53,8 @@ def assign(model: Model, spec: SamplerSpec, among: Sequence[str] | None = None) 
         for name in block:
             if rest.pop(name, None) is None:
                 raise ValueError(f"sampler names {name!r} twice. A variable belongs to one block.")
-            if kinds[name] not in sampler.handles:
-                advice = _SINGLE_SITE if kinds[name] == "field" else ""
+            if not can_move(sampler, kinds[name]):
+                advice = _ADVICE.get(kinds[name], "")
                 raise ValueError(
                     f"{type(sampler).__name__} cannot move {name!r}, which is {_NOUNS[kinds[name]]}.{advice}"
                 )
@@ -76,6 +81,15 @@ def without_summed(model: Model, spec: SamplerSpec, blocks: Sequence[Assigned]) 
         Assigned(tuple(name for name in names if name not in summed), sampler) for names, sampler in blocks
     )
     return [block for block in left if block.names]
+
+
+def closest_kind(model: Model, name: str) -> str:
+    """As `kind_of`, but "spin" for a continuous field."""
+    return "spin" if name in model.continuous_fields else kind_of(model.variables[name])
+
+
+def can_move(sampler: Sampler, kind: str) -> bool:
+    return kind in sampler.handles or (kind == "spin" and "continuous" in sampler.handles)
 
 
 def space_for(model: Model, blocks: Sequence[Assigned]) -> Space:
@@ -106,6 +120,8 @@ def _defaults(space: Space, kinds: Mapping[str, str]) -> list[Assigned]:
                 "each given the earlier ones: a Multinomial is a sequence of Binomial shares. Or give it an init "
                 "and a sampler such as Metropolis(lambda k: ppl.Multinomial(n, (k + 1) / (k + 1).sum()))."
             )
+        if kind == "spin" and not _suits_local_moves(space, name):
+            kind = "continuous"
         in_normaliser = inside and not inside.isdisjoint(space.moved_by([name]))
         groups.setdefault(("exchange", "") if in_normaliser else (DEFAULTS[kind], kind), []).append(name)
     blocks, mixtures = [], []
@@ -115,6 +131,16 @@ def _defaults(space: Space, kinds: Mapping[str, str]) -> list[Assigned]:
         blocks += _blocks(space.model, [name for name in names if name not in rough], builtin(choice))
         blocks += _blocks(space.model, rough, builtin("slice")) if rough else []
     return blocks + [Assigned((name,), builtin("independence")) for name in mixtures]
+
+
+def _suits_local_moves(space: Space, name: str) -> bool:
+    """False if a term in all sites would be evaluated anew for each site, and a gradient can move them all at once."""
+    density = density_of(space)
+    return (
+        spin_form(density, name).remainder.is_local
+        or not density.differentiable([name])
+        or name in jumping(space)
+    )
 
 
 def _has_modes(space: Space, name: str) -> bool:

@@ -1,8 +1,8 @@
 """Dispersed starts for fields (Gelman and Rubin, 1992).
 
 Chains that all start as noise can all stay in a metastable phase, and agree on it. So chains take turns to start
-annealed and as noise. A hidden field is first fitted to its data, with the variables that link it to them, since
-those would be lost if they were fitted to noise. Only the start is chosen here, never the answer.
+annealed and as noise. A hidden discrete field is first fitted to its data, with the variables that link it to them,
+since those would be lost if they were fitted to noise. Only the start is chosen here, never the answer.
 """
 
 import functools
@@ -42,6 +42,7 @@ and fitted again, as in split-and-merge EM (Ueda et al., 2000)."""
 MOST_SPLIT = 6  # With more labels, that takes too long.
 MELTING = np.array([(1.0, UNCOUPLED)] * 2)
 SETTLING = np.ones((32, 2))
+TRIED_SITES = 8
 
 
 def disperse(
@@ -50,9 +51,10 @@ def disperse(
     """Give a replica the start of chain number `turn`. `random_start` sets it to noise, but for what is `given`."""
     replica = random_start()
     model = replica.space.model
-    fields = [name for name in replica.space.levels if name not in given]
-    children = [model.terms[name] for name in model.distributed] if fields else []
-    hidden = not set(fields).isdisjoint(model.depends_on(children))
+    fields = [name for name in model.latent_fields if name not in given]
+    discrete = {name for name in fields if name in model.discrete_fields}
+    children = [model.terms[name] for name in model.distributed] if discrete else []
+    hidden = not discrete.isdisjoint(model.depends_on(children))
     starts = ("data", "noise", "annealed", "data") if hidden else ("annealed", "noise")
     start = starts[turn % len(starts)]
 
@@ -72,9 +74,45 @@ def disperse(
         in_threads(move, 1)  # The caller's thread must stay free to hear Ctrl-C.
 
 
+def set_best_constant(
+    replica: Replica,
+    names: Sequence[str],
+    log_density: Callable[[], float],
+    rng: np.random.Generator | None = None,
+) -> float:
+    """Give all sites of each field its best single value, and return the log-density there.
+
+    A continuous field tries the values that some of its sites have. `rng` breaks ties between discrete values.
+    """
+    choices = {name: _constants(replica, name, rng) for name in names}
+    for name, values in choices.items():
+        replica[name][...] = values[0]
+    highest = log_density()
+    for name, (best, *others) in choices.items():
+        for value in others:
+            replica[name][...] = value
+            if (found := log_density()) > highest:
+                best, highest = value, found
+        replica[name][...] = best
+    return highest
+
+
+def _constants(replica: Replica, name: str, rng: np.random.Generator | None) -> Array:
+    if name in replica.space.levels:
+        count = len(replica.space.levels[name])
+        return np.arange(count) if rng is None else rng.permutation(count)
+    graph = replica.space.model.fields[name].graph
+    sites = replica[name].reshape(graph.n, *replica[name].shape[len(graph.shape) :])
+    return sites[:: -(-graph.n // TRIED_SITES)].copy()
+
+
 def _free_priors(space: Space, given: Collection[str]) -> list[str]:
     """Those that a default sampler can move without changing a given value, or a field's normalising constant."""
-    held = {*given, *(name for group in space.model.normalisers for name in group.latents)}
+    held = {
+        *given,
+        *space.model.fields,
+        *(name for group in space.model.normalisers for name in group.latents),
+    }
     movable = [name for name, prior in space.model.priors.items() if kind_of(prior) != "composition"]
     return [name for name in movable if held.isdisjoint(space.moved_by([name]))]
 
@@ -101,6 +139,8 @@ class _Mover:
     ) -> None:
         space, (self._rng, self._stream) = source.space, generators(seed)
         self._fields, self._priors = fields, assign(space.model, None, priors)
+        continuous = [name for name in fields if name not in space.levels]
+        self._continuous = [block for name in continuous for block in assign(space.model, None, [name])]
         density = space.model.cached(("heated", space), functools.partial(_heated, space))
         self.replica = Replica(density, [name for names, _ in self._priors for name in names], control)
         self.replica.copy_from(source)
@@ -110,7 +150,12 @@ class _Mover:
         """Move the fields, unless they are `held`, and any other blocks along a schedule."""
 
         def started(sampler: str) -> Sweep:
-            blocks = [Assigned((name,), builtin(sampler)) for name in self._fields if not held]
+            discrete = [name for name in self._fields if name in self.replica.space.levels]
+            blocks = (
+                []
+                if held
+                else [*(Assigned((name,), builtin(sampler)) for name in discrete), *self._continuous]
+            )
             return Sweep(self.replica, [*blocks, *others]).start(self._rng)
 
         try:
@@ -141,8 +186,8 @@ class _Mover:
 
     def _splits(self, name: str) -> list[Array]:
         """The field with its rarest label removed and another split at random. Labels keep their order."""
-        field, labels = self.replica[name], len(self.replica.space.levels[name])
-        if labels > MOST_SPLIT:
+        field, labels = self.replica[name], len(self.replica.space.levels.get(name, ()))
+        if not 0 < labels <= MOST_SPLIT:
             return []
         rarest = np.bincount(field.ravel(), minlength=labels).argmin()
         rest = np.minimum(field - (field > rarest), labels - 2)
@@ -153,9 +198,6 @@ class _Mover:
         """Cooling can end in a glass, so one value on all sites is taken instead where that is better."""
         self.run(ANNEALING)
         for name in self._fields:
-            field, best, highest = self.replica[name], self.replica[name].copy(), self._log_density()
-            for code in self._rng.permutation(len(self.replica.space.levels[name])):
-                field[...] = code
-                if (found := self._log_density()) > highest:
-                    best, highest = code, found
-            field[...] = best
+            cooled, reached = self.replica[name].copy(), self._log_density()
+            if not set_best_constant(self.replica, [name], self._log_density, self._rng) > reached:
+                self.replica[name][...] = cooled

@@ -76,7 +76,7 @@ def find_start(
             if name in given:
                 _set_given(replica, name, given[name])
             elif name in redraw:
-                np.copyto(replica[name], _random(replica, name, rng, attempt), "unsafe", redraw[name])
+                np.copyto(replica[name], random_raw(replica, name, rng, attempt), "unsafe", redraw[name])
         if np.isfinite(log_density()):
             return
         faults = _faults(replica)
@@ -90,7 +90,8 @@ def find_start(
     )
 
 
-def _random(replica: Replica, name: str, rng: np.random.Generator, attempt: int) -> Array:
+def random_raw(replica: Replica, name: str, rng: np.random.Generator, attempt: int = 0) -> Array:
+    """A raw value to start from. Later attempts try other ranges."""
     space, raw = replica.space, replica.space.raw[name]
     kind, radius = kind_of(space.model.variables[name]), RADII[attempt % len(RADII)]
     assert isinstance(raw.op, Input)
@@ -98,11 +99,16 @@ def _random(replica: Replica, name: str, rng: np.random.Generator, attempt: int)
     if kind == "field":
         # A hard constraint is more often met by one value on all sites than by noise.
         return rng.integers(0, int(high) + 1, () if attempt % 8 == 7 else raw.shape, np.uint8)
+    field = space.model.continuous_fields.get(name)
+    if field and field.has_directions and name not in space.untransformed:
+        # As for discrete fields, some attempts have one value on all sites.
+        free = rng.normal(size=raw.shape[-1:] if attempt % 8 == 7 else raw.shape)
+        return np.asarray(free / np.linalg.norm(free, axis=-1, keepdims=True))
     if kind == "continuous":
         transformed = space_of(space.model)
         narrow = attempt < 2 and not transformed.is_rewritten(name)
         start, end = (_box(space.model, space.model.priors[name]) if narrow else None) or (-radius, radius)
-        free: Array = rng.uniform(start, end, transformed.raw[name].shape)
+        free = rng.uniform(start, end, transformed.raw[name].shape)
         if name not in space.untransformed:
             return free
         support = space.model.priors[name].dist.support
@@ -143,8 +149,8 @@ def _box(model: Model, prior: Prior) -> tuple[Array, Array] | None:
 
 def _set_given(replica: Replica, name: str, value: Array) -> None:
     space = replica.space
-    if name in space.model.fields:
-        replica[name][...] = space.model.fields[name].support.encode(value)
+    if name in space.levels:
+        replica[name][...] = space.model.discrete_fields[name].support.encode(value)
         return
     support = space.model.priors[name].dist.support
     if (bad := support.violations(value)).any():

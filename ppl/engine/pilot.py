@@ -12,8 +12,8 @@ import numpy as np
 
 from ppl.diagnostics import ess
 from ppl.engine.chain import Chain
-from ppl.engine.dispersal import disperse
-from ppl.engine.target import Target
+from ppl.engine.dispersal import disperse, set_best_constant
+from ppl.engine.initialize import random_raw
 from ppl.native.memory import Array
 from ppl.native.pool import Pool
 
@@ -32,34 +32,36 @@ class Equilibrium(NamedTuple):
     """Of each statistic. It is infinite for one that is constant but for rounding, which tells nothing."""
 
 
+def _names(chain: Chain) -> list[str]:
+    return [name for target in chain.sweep.targets for name in target.names]
+
+
+def _memory(chain: Chain) -> list[Array]:
+    return [chain.replica[name].reshape(-1).view(np.uint8) for name in _names(chain)]
+
+
+def get_fields(chain: Chain) -> Array:
+    """A copy of the raw values that a chain moves, as bytes."""
+    return np.concatenate(_memory(chain))
+
+
+def set_fields(chain: Chain, state: Array) -> None:
+    """Undo `get_fields`."""
+    start = 0
+    for own in _memory(chain):
+        own[:] = state[start : (start := start + own.size)]
+
+
 def set_noise(chain: Chain, rng: np.random.Generator) -> None:
-    for target in chain.sweep.targets:
-        target.position[:] = rng.integers(_count_values(target), size=target.dim, dtype=np.uint8)
-
-
-def set_uniform(chain: Chain, log_density: Callable[[], float]) -> float:
-    """Give all sites of each field its best single value, and return the log-density there."""
-    chain.replica.codes[:] = 0
-    highest = log_density()
-    for target in chain.sweep.targets:
-        best = 0
-        for code in range(1, _count_values(target)):
-            target.position[:] = code
-            if (found := log_density()) > highest:
-                best, highest = code, found
-        target.position[:] = best
-    return highest
-
-
-def _count_values(target: Target) -> int:
-    return int(target.parts[0].bounds[1]) + 1
+    for name in _names(chain):
+        chain.replica[name][...] = random_raw(chain.replica, name, rng)
 
 
 class Pilot:
     """Runs of chains whose blocks are fields, and whose parameters the caller has set alike. Each has a thread.
 
     `trace(k, count)` runs chain k from altered values, and returns a row of statistics for each sweep.
-    `log_density()` is that of the first chain. A start is a copy of a replica's codes.
+    `log_density()` is that of the first chain. A start comes from `get_fields`.
     """
 
     def __init__(
@@ -70,29 +72,33 @@ class Pilot:
         rng: np.random.Generator,
     ) -> None:
         self._chains, self._trace, self._log_density, self._rng = chains, trace, log_density, rng
-        self._chain, self._codes = chains[0], chains[0].replica.codes
+        self._chain = chains[0]
 
     def log_density(self, start: Array) -> float:
-        self._codes[:] = start
+        set_fields(self._chain, start)
         return self._log_density()
 
+    def current(self) -> Array:
+        """The first chain's values, as a start."""
+        return get_fields(self._chain)
+
     def noise(self) -> Array | None:
-        """Independent, uniform values, unless a hard constraint forbids them."""
+        """Independent, random values, unless a hard constraint forbids them."""
         set_noise(self._chain, self._rng)
-        return self._codes.copy() if self._log_density() > -np.inf else None
+        return get_fields(self._chain) if self._log_density() > -np.inf else None
 
     def ordered(self, start: Array) -> Array:
         """One value on all sites of each field. If a few sweeps from `start` reach a higher density, the
         ordered phase is of another kind, and annealing looks for it.
         """
-        self._codes[:] = start
+        set_fields(self._chain, start)
         self._trace(0, 8)
-        replica, typical, reached = self._chain.replica, self._codes.copy(), self._log_density()
-        if set_uniform(self._chain, self._log_density) < reached:
-            self._codes[:] = typical
+        replica, typical, reached = self._chain.replica, get_fields(self._chain), self._log_density()
+        if set_best_constant(replica, _names(self._chain), self._log_density) < reached:
+            set_fields(self._chain, typical)
             seed = np.random.SeedSequence(int(self._rng.integers(2**63)))
-            disperse(lambda: replica, replica.space.model.priors, 0, seed)
-        return self._codes.copy()
+            disperse(lambda: replica, {*replica.space.raw} - {*_names(self._chain)}, 0, seed)
+        return get_fields(self._chain)
 
     def runs(self, states: Sequence[Array], longest: float) -> Iterator[Array]:
         """The runs so far, with axes (run, sweep, statistic), at lengths that double up to `longest`.
@@ -103,9 +109,9 @@ class Pilot:
 
         def extend(k: int) -> None:
             for state, own in zip(states[k :: len(chains)], rows[k :: len(chains)]):
-                chains[k].replica.codes[:] = state
+                set_fields(chains[k], state)
                 own.append(self._trace(k, max(length, SHORTEST_RUN)))
-                state[:] = chains[k].replica.codes
+                state[:] = get_fields(chains[k])
 
         with closing(Pool(len(chains))) as pool:
             while length < longest:
@@ -135,13 +141,15 @@ class Pilot:
 
     def _is_trapped(self, start: Array, end: Array) -> bool:
         """Whether a run has only relabelled the values, and hard constraints forbid every single-site change tried."""
+        if not self._chain.replica.space.levels.keys() >= {*_names(self._chain)}:
+            return False
         renamed = np.zeros(256, np.uint8)
         renamed[start] = end
         if (renamed[start] != end).any():
             return False
         for target in self._chain.sweep.targets * 64:
-            self._codes[:] = end
-            site, count = self._rng.integers(target.dim), _count_values(target)
+            set_fields(self._chain, end)
+            site, count = self._rng.integers(target.dim), int(target.parts[0].bounds[1]) + 1
             target.position[site] = (int(target.position[site]) + self._rng.integers(1, count)) % count
             if self._log_density() > -np.inf:
                 return False

@@ -17,8 +17,9 @@ State: TypeAlias = Any
 Kernel: TypeAlias = Callable[[Any, Any, Any], int]
 SamplerSpec: TypeAlias = "str | Sampler | Mapping[Any, str | Sampler] | None"
 
-KINDS = frozenset({"continuous", "finite", "integer", "composition", "field"})
-"""A discrete prior is "finite" with few values, "integer" with more, and a "composition" if it is a vector event."""
+KINDS = frozenset({"continuous", "finite", "integer", "composition", "field", "spin"})
+"""A discrete prior is "finite" with few values, "integer" with more, and a "composition" if it is a vector event.
+A "field" is discrete. A continuous field is of both the kinds "continuous" and "spin", and either will do."""
 NEEDS = frozenset({"log_density", "gradient", "log_likelihood", "user_scale", "normaliser"})
 PROVIDES = frozenset({"log_density", "log_density_change", "valid_position"})
 

@@ -9,9 +9,10 @@ from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import Input, Node, const, dependents, substitute, walk
 from ppl.expressions.numpy_api.tensor import Tensor, as_node
 from ppl.expressions.random import Random
+from ppl.lowering.angles import Angles
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites import rewrite
-from ppl.modeling.variables import Field, Prior, Variable
+from ppl.modeling.variables import ContinuousField, DiscreteField, Prior, Variable
 from ppl.native.memory import Array
 
 MAX_FINITE = 2048
@@ -49,13 +50,14 @@ class Space:
 
     def __init__(self, model: Model, untransformed: frozenset[str]) -> None:
         self.model, self.untransformed = model, untransformed
-        self._rewritten = rewrite(model, untransformed)
+        self._rewritten = rewrite(model, {*untransformed, *model.fields})
         self.working = self._rewritten.model
         self.raw: dict[str, Node] = {}
         self.levels: dict[str, Array] = {}
         """The variables that are held as byte codes, each with the value that each code stands for."""
         self._known: dict[Node, Node] = {}
         self._jacobians: dict[str, Node] = {}
+        self._angles = Angles()
         for name in model.latents:
             variable = self.working.variables[name]
             self._known[variable.node] = self._declare(variable)
@@ -69,7 +71,7 @@ class Space:
 
     def _declare(self, variable: Variable) -> Node:
         name = variable.name
-        if isinstance(variable, Field):
+        if isinstance(variable, DiscreteField):
             codes = Input(name, (0, len(variable.support) - 1), codes=True, raw=True)
             self.raw[name] = Node(codes, (), variable.shape, "int")
             self.levels[name] = variable.values
@@ -84,6 +86,8 @@ class Space:
         value, self._jacobians[name] = self.express(
             [t.node for t in support.constrain(Tensor(self.raw[name]))]
         )
+        if isinstance(variable, ContinuousField) and variable.has_angles:
+            self._angles.add(value, self.raw[name])
         for plain, stable in support.stable_forms(Tensor(variable.node), Tensor(self.raw[name])).items():
             node = movement.uniform_value(plain.node) or plain.node  # One element is held as a scalar.
             full = movement.broadcast(self.express([as_node(stable)])[0], plain.shape)
@@ -92,7 +96,7 @@ class Space:
 
     def express(self, nodes: Sequence[Node]) -> list[Node]:
         """Expressions in the user's variables or the working ones, as expressions in the raw ones and the data."""
-        return substitute(self._rewritten.back(nodes), self._known)
+        return substitute(self._rewritten.back(nodes), self._known, self._angles)
 
     def recorded(self, name: str) -> Node:
         """A latent variable, an energy or a derived quantity."""
@@ -133,7 +137,7 @@ class Space:
         return [name for name, value in self.values.items() if value in moved]
 
 
-def _decoded(codes: Node, field: Field) -> Node:
+def _decoded(codes: Node, field: DiscreteField) -> Node:
     values = np.array(field.support.values)
     steps = np.diff(values)
     if field.node.dtype == "int" and (steps == steps[0]).all():

@@ -81,9 +81,9 @@ class Path:
             if name in space.levels:
                 log_states = variable.node.size * math.log(len(space.levels[name]))
                 self._log_ratio[name] = [const(log_states)]
-            elif not isinstance(variable, Prior):
+            elif name not in model.priors:
                 self._log_ratio[name] = own
-            elif self._is_own_reference(variable, fit_all):
+            elif self._is_own_reference(model.priors[name], fit_all):
                 self._reference += own
             else:
                 self._reference.append(student := self._fit(name))

@@ -1,5 +1,6 @@
 """Declaring a model: variables, graphs, named dimensions, and the `Model` that results."""
 
+from ppl.distributions.directions import Circle, Sphere
 from ppl.modeling.correlations import correlation, structure_factor
 from ppl.modeling.declarations import derived, factor, prior
 from ppl.modeling.draft import model
@@ -10,9 +11,11 @@ from ppl.modeling.likelihoods import likelihood
 from ppl.modeling.observations import between
 
 __all__ = [
+    "Circle",
     "Graph",
     "Lattice",
     "Model",
+    "Sphere",
     "between",
     "correlation",
     "derived",

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ppl.distributions.base import Distribution
+from ppl.distributions.supports import Circle, Support, principal
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.node import (
@@ -19,12 +21,14 @@ from ppl.expressions.graph.node import (
     placeholder,
     walk,
 )
+from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.axes import axes_of, joined
+from ppl.expressions.numpy_api.shaping import stack
 from ppl.expressions.numpy_api.tensor import Operand, Tensor
 from ppl.modeling.dimensions import Dims, Named
-from ppl.modeling.draft import declaring
+from ppl.modeling.draft import Draft, declaring
 from ppl.modeling.graphs import Graph, Lattice
-from ppl.modeling.variables import EdgeEnds, Energy, Levels
+from ppl.modeling.variables import ContinuousField, DiscreteField, EdgeEnds, Energy, Levels, Variable
 from ppl.modeling.variables import Field as FieldVariable
 from ppl.native.memory import Array
 
@@ -34,8 +38,9 @@ MAX_FIELD_VALUES = 256
 class Field(Named):
     """One value on each site of a graph."""
 
-    __slots__ = ("graph",)
+    __slots__ = ("_has_angles", "graph")
     graph: Lattice | Graph
+    _has_angles: bool
 
     def pairs(self, offsets: Iterable[Any] | None = None) -> tuple[Tensor, Tensor]:
         """The values at the two ends of every edge, in the order of `graph.edges`.
@@ -51,48 +56,98 @@ class Field(Named):
                 )
             graph = graph.with_bonds(offsets)
         ends = (Node(EdgeEnds(graph, side), (), (graph.n_edges,), "int") for side in (0, 1))
-        u, v = (Tensor(movement.take(self.node, sites)) for sites in ends)
+        u, v = map(self._at, ends)
         return u, v
 
+    def _at(self, sites: Node) -> Tensor:
+        event = self.shape[len(self.graph.shape) :]
+        if not event:
+            return Tensor(movement.take(self.node, sites))
+        columns = Tensor(self.node).reshape(self.graph.n, -1).T
+        return stack([Tensor(movement.take(column.node, sites)) for column in columns], -1).reshape(
+            -1, *event
+        )
+
     def components(self) -> Tensor:
-        """The values as numbers whose products make sense."""
-        return Tensor(self.node)
+        """The values as numbers that can be added and multiplied: angles become (cos, sin), along a last axis."""
+        x = Tensor(self.node)
+        return stack([fn.cos(x), fn.sin(x)], -1) if self._has_angles else x
 
 
 def field(
     name: str, graph: Lattice | Graph | int, *, values: Any = (-1, 1), observed: Any = None, dims: Dims = None
 ) -> Field:
-    """One of `values` on each site. Its law is uniform until an `energy` says otherwise."""
+    """A value on each site of a `graph`, or of that many sites with no edges. An `energy` gives the field its law.
+
+    `values` lists 2 to 256 numbers, which are equally likely but for the energies. Or it is a continuous
+    distribution, the measure on each site: `ppl.Circle()` for angles, `ppl.Sphere(3)` for unit vectors along a
+    last axis, `ppl.Normal(0, 1)` or any other. `observed` gives the field's data, and `dims` names its axes.
+    """
     with declaring("field", name) as draft:
         if isinstance(graph, int | np.integer):
             graph = Graph(int(graph), np.zeros((0, 2), int))
         if not isinstance(graph, Lattice | Graph):
             raise TypeError(f"Expected a ppl.Lattice, a ppl.Graph or a number of sites, not {graph!r}.")
-        levels = as_array(values, "values").astype(float)
-        distinct = levels.ndim == 1 and np.isfinite(levels).all() and len(set(levels)) == len(levels)
-        if not distinct or not 2 <= len(levels) <= MAX_FIELD_VALUES:
-            raise ValueError(
-                f"values must be 2 to {MAX_FIELD_VALUES} different finite numbers, not {values!r}."
-            )
-        dtype: DType = "int" if (levels == np.floor(levels)).all() and abs(levels).max() < 2**31 else "float"
-        shape, names = draft.shape(dims, graph.shape, ())
-        node = placeholder(name, shape, dtype, (float(levels.min()), float(levels.max())))
-        data = None if observed is None else const(field_values(observed, levels, shape), dtype)
-        joined(draft.aligned(names, graph, "The graph"), axes_of(observed), "The observed field")
-        variable = draft.add(
-            name, FieldVariable, node, names, graph=graph, support=Levels(tuple(levels.tolist())), data=data
-        )
-    result = Field(node, variable.dims, draft.dimensions)
-    result.graph = graph
+        if isinstance(values, type) and issubclass(values, Distribution):
+            raise TypeError(f"values is the class {values.__name__}. Call it: ppl.{values.__name__}(...).")
+        declare = _continuous if isinstance(values, Distribution) else _discrete
+        variable = declare(draft, name, graph, values, observed, dims)
+        sites, axes = len(graph.shape), axes_of(observed)
+        labels = draft.aligned(list(variable.dims[:sites]), graph, "The graph")
+        joined(labels, axes[:sites] if len(axes) == len(variable.shape) else axes, "The observed field")
+    result = Field(variable.node, variable.dims, draft.dimensions)
+    result.graph, result._has_angles = graph, isinstance(variable, ContinuousField) and variable.has_angles
     return result
 
 
-def field_values(data: Any, levels: Array, shape: Shape) -> Array:
+def _discrete(
+    draft: Draft, name: str, graph: Lattice | Graph, values: Any, observed: Any, dims: Dims
+) -> Variable:
+    levels = as_array(values, "values").astype(float)
+    distinct = levels.ndim == 1 and np.isfinite(levels).all() and len(set(levels)) == len(levels)
+    if not distinct or not 2 <= len(levels) <= MAX_FIELD_VALUES:
+        raise ValueError(
+            f"values must be 2 to {MAX_FIELD_VALUES} different finite numbers, or a continuous distribution, "
+            f"not {values!r}."
+        )
+    dtype: DType = "int" if (levels == np.floor(levels)).all() and abs(levels).max() < 2**31 else "float"
+    shape, names = draft.shape(dims, graph.shape, ())
+    node = placeholder(name, shape, dtype, (float(levels.min()), float(levels.max())))
+    support = Levels(tuple(levels.tolist()))
+    data = None if observed is None else const(_observations(observed, support, shape), dtype)
+    return draft.add(name, DiscreteField, node, names, graph=graph, support=support, data=data)
+
+
+def _continuous(
+    draft: Draft, name: str, graph: Lattice | Graph, dist: Distribution, observed: Any, dims: Dims
+) -> Variable:
+    if dist.support.discrete:
+        raise ValueError(
+            f"{type(dist).__name__} is discrete. List the values, as in values=(0, 1), and put their weights in "
+            "an energy."
+        )
+    if len(dist.event_shape) < dist.event_ndim:
+        raise ValueError(f"{type(dist).__name__} does not say how many components a site has.")
+    shape, names = graph.shape + dist.event_shape, draft.dimensions.declare(dims)
+    if len(names) == len(graph.shape):  # The axes of a site's components need no names.
+        names += [f"{name}_dim_{axis}" for axis in range(len(names), len(shape))]
+    names = draft.shape(names, shape, ())[1]
+    node = draft.random(name, dist, shape, "The field's")
+    dist.require_aligned(draft.dimensions.axes(names))
+    data = None if observed is None else const(_observations(observed, dist.support, shape), "float")
+    term = dist.term(Tensor(node)).node
+    return draft.add(name, ContinuousField, node, names, graph=graph, dist=dist, term=term, data=data)
+
+
+def _observations(data: Any, support: Levels | Support, shape: Shape) -> Array:
     values = as_array(data, "observed field")
     if values.shape != shape:
         raise ValueError(f"The graph has shape {shape}, but the observed field has {values.shape}.")
-    if (bad := ~np.isin(values, levels)).any():
-        raise ValueError(f"The observed field has {first(bad, values)}, which is not in {levels.tolist()}.")
+    if not (bad := ~np.isfinite(values)).any():
+        values = principal(values) if isinstance(support, Circle) else values
+        bad = support.violations(values)
+    if bad.any():
+        raise ValueError(f"The observed field has {first(bad, values)}, which is not {support}.")
     return values
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from ppl.compiler.program import Context, Program
 from ppl.compiler.rolling import rolled_terms
 from ppl.distributions.base import describe
+from ppl.distributions.supports import principal
 from ppl.expressions.graph import sums
 from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.gradient import gradient
@@ -23,7 +24,9 @@ from ppl.modeling.debugging import Terms, term_fault
 from ppl.modeling.dimensions import Dimensions
 from ppl.modeling.picture import picture
 from ppl.modeling.variables import (
+    ContinuousField,
     Derived,
+    DiscreteField,
     Energy,
     Factor,
     Field,
@@ -56,7 +59,9 @@ class Model:
         self.variables: Mapping[str, Variable] = MappingProxyType(dict(variables))
         self.definitions = dict(definitions or {})
         """After a rewrite: each variable that it replaced, as an expression in those that are left."""
-        self.priors, self.likelihoods = self._of_class(Prior), self._of_class(Likelihood)
+        self.likelihoods = self._of_class(Likelihood)
+        self.discrete_fields = self._of_class(DiscreteField)
+        self.continuous_fields = self._of_class(ContinuousField)
         self.fields, self.energies = self._of_class(Field), self._of_class(Energy)
         self.factors, self.derived = self._of_class(Factor), self._of_class(Derived)
         self.distributed = {n: v for n, v in variables.items() if isinstance(v, Prior | Likelihood)}
@@ -64,6 +69,8 @@ class Model:
         observable = [v for v in variables.values() if isinstance(v, Likelihood | Field)]
         self.observed = {v.name: v.data for v in observable if v.data is not None}
         """The data of the likelihoods and the observed fields."""
+        self.priors = {n: v for n, v in self._of_class(Prior).items() if n not in self.observed}
+        """The latent variables that have a distribution. A continuous field is one: its energies weight that."""
         self.latents = tuple(
             n for n, v in variables.items() if isinstance(v, Prior | Field) and n not in self.observed
         )
@@ -134,9 +141,11 @@ class Model:
         for name, energy in self.energies.items():
             if not energy.term.constant:
                 group = {name, *self.depends_on([energy.term])}
+                measures = [field.term for own, field in self.continuous_fields.items() if own in group]
+                group.update(self.depends_on(measures))
                 joined = [g for g in groups if not self.fields.keys().isdisjoint(g & group)]
                 groups = [g for g in groups if g not in joined] + [group.union(*joined)]
-        classes = self.fields, self.energies, self.priors
+        classes = self.fields, self.energies, [name for name in self.priors if name not in self.fields]
         return tuple(Normaliser(*(tuple(n for n in names if n in g) for names in classes)) for g in groups)
 
     def require_data(self, verb: str) -> None:
@@ -181,12 +190,14 @@ class Model:
             if array.shape not in ((), variable.shape):
                 raise ValueError(f"{where} gives {name!r} shape {array.shape}, but it has {variable.shape}.")
             joined(self.dimensions.axes(variable.dims), axes_of(value), f"The value of {name!r} in {where}")
-            levels = variable.support if isinstance(variable, Field) else None
+            levels = variable.support if isinstance(variable, DiscreteField) else None
             if (bad := levels.violations(array) if levels else ~np.isfinite(array)).any():
                 rule = levels or "finite"
                 raise ValueError(
                     f"{where} gives {name!r} the value {first(bad, array)}, which is not {rule}."
                 )
+            if isinstance(variable, ContinuousField) and variable.has_angles:
+                array = principal(array)
             checked[name] = np.broadcast_to(array, variable.shape)
         return checked
 
@@ -290,6 +301,8 @@ def _label(variable: Variable, dimensions: Dimensions) -> str:
 
 def _law(variable: Variable) -> str:
     match variable:
+        case ContinuousField():
+            return f"~ {variable.dist!r} on {variable.graph!r}" + ", observed" * (variable.data is not None)
         case Prior():
             return f"~ {variable.dist!r}" + ", non-centred" * variable.noncentered
         case Likelihood(missing=missing):
@@ -298,7 +311,7 @@ def _law(variable: Variable) -> str:
                 variable.weights is not None
             )
             return f"~ {variable.dist!r}{note}"
-        case Field(support=support):
+        case DiscreteField(support=support):
             values = ", ".join(f"{value:g}" for value in support.values[:8]) + ", ..." * (len(support) > 8)
             return f"in {{{values}}} on {variable.graph!r}" + ", observed" * (variable.data is not None)
         case Energy():

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ppl.distributions import Flat
 from ppl.expressions.graph.node import const, substitute
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Prior, Variable
+from ppl.modeling.variables import ContinuousField, Energy, Prior, Variable
 
 
 def fields_alone(
@@ -20,6 +20,7 @@ def fields_alone(
     variables |= {n: Prior(n, model.variables[n].node, (), Flat(), const(0.0)) for n in parameters}
     variables |= {name: replace(model.fields[name], data=None) for name in fields}
     data = {model.variables[name].node: x for name, x in model.observed.items() if name not in variables}
-    for energy in (model.energies[name] for name in energies):
-        variables[energy.name] = replace(energy, term=substitute([energy.term], data)[0])
+    for name in (*fields, *energies):
+        if isinstance(own := variables.get(name, model.variables[name]), Energy | ContinuousField):
+            variables[name] = replace(own, term=substitute([own.term], data)[0])
     return Model(model.name, variables, model.dimensions)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from ppl.distributions.base import Distribution
+from ppl.distributions.directions import UnitVectors
+from ppl.distributions.supports import Circle, Support
 from ppl.expressions.graph.node import Node, Op, Shape
 from ppl.modeling.graphs import Graph, Lattice
 from ppl.native.memory import Array
@@ -92,13 +94,43 @@ class Levels:
         return codes
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Field(Variable):
-    """A value from the `support` on each site of a `graph`."""
+    """A value on each site of a `graph`. Its subclass says what the values are, and a `Space` how they are held."""
 
     graph: Lattice | Graph
-    support: Levels
     data: Node | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ContinuousField(Field, Prior):
+    """Its `dist` is the measure on each site. Unless it is observed, it is also one of the model's priors."""
+
+    @property
+    def noun(self) -> str:
+        return "field"
+
+    @property
+    def support(self) -> Support:
+        return self.dist.support
+
+    @property
+    def has_angles(self) -> bool:
+        return isinstance(self.support, Circle)
+
+    @property
+    def has_directions(self) -> bool:
+        """Whether its values are angles or unit vectors."""
+        return isinstance(self.support, Circle | UnitVectors)
+
+
+@dataclass(frozen=True, eq=False)
+class DiscreteField(Field):
+    support: Levels
+
+    @property
+    def noun(self) -> str:
+        return "field"
 
     @property
     def dtype(self) -> np.dtype[Any]:

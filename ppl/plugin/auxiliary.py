@@ -3,6 +3,7 @@
 import numpy as np
 
 from ppl.compiler.program import Program
+from ppl.engine.registry import builtin
 from ppl.engine.sampler import Assigned, Sampler
 from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
@@ -19,7 +20,7 @@ from ppl.plugin.wrapping import Copies
 
 
 class Auxiliary(Record):
-    """For a sampler that needs "normaliser"."""
+    """For a sampler that needs "normaliser". `sampler` moves the copies of discrete fields, and "spins" the rest."""
 
     sweep: Sweep
     """`advance` it to move the copies."""
@@ -44,19 +45,25 @@ class Auxiliary(Record):
             _require_observations(model, group)
         self.names = [name for group in groups for name in group.fields]
         density, parameters = model.cached(("auxiliary", space, groups), lambda: _lower(space, groups))
-        sweep = Sweep(density, [Assigned((name,), sampler) for name in self.names], replica.control)
+        samplers = {
+            name: sampler if name in model.discrete_fields else builtin("spins") for name in self.names
+        }
+        sweep = Sweep(density, [Assigned((name,), own) for name, own in samplers.items()], replica.control)
 
-        def codes(name: str) -> Array:
-            field = model.fields[name]
-            return replica[name] if field.data is None else field.support.encode(value_of(field.data))
+        def raw(name: str) -> Array:
+            if (data := model.fields[name].data) is None:
+                return replica[name]
+            if name in model.discrete_fields:
+                return model.discrete_fields[name].support.encode(value_of(data))
+            return sweep.replica.evaluate([density.space.unconstrain(name, data)])[0].copy()
 
         self._read, self.log_density = replica.bind(parameters), sweep.replica.bind(density.total())
         super().__init__(
             sweep=sweep,
             density=self.log_density,
-            parameters=sweep.replica.reals,
+            parameters=sweep.replica.position([name for name in density.space.raw if name not in samplers]),
             read_parameters=self._read,
-            fields=Copies((sweep.replica[name], codes(name)) for name in self.names),
+            fields=Copies((sweep.replica[name], raw(name)) for name in self.names),
         )
         self.follow()
         sweep.start(rng)

@@ -30,8 +30,8 @@ def failures_matter(density: Density, posterior: Mapping[str, Array]) -> bool:
     raws = {}
     for name, raw in space.raw.items():
         values = posterior[name][picked]
-        if name in model.fields:
-            raws[raw] = model.fields[name].support.encode(values)
+        if name in space.levels:
+            raws[raw] = model.discrete_fields[name].support.encode(values)
         else:
             value = placeholder("<draw>", values.shape[1:])
             given = {**raws, value: values.astype(float)}

@@ -72,7 +72,7 @@ def _densities(model: Model, draws: Mapping[str, Array]) -> Any:
 
     The log-density is NaN if it needs a variable that is not here.
     """
-    small = [n for n in model.latents if n in model.priors or model.fields[n].node.size <= MOST_SITES]
+    small = [n for n in model.latents if n not in model.fields or model.fields[n].node.size <= MOST_SITES]
     values = {name: _spaced(draws[name]) for name in small if name in draws and draws[name].size}
     names = [*values, *(n for n, own in model.likelihoods.items() if values.keys() & row_effects(model, own))]
     values |= {name: value_of(data)[None] for name, data in model.observed.items()}
@@ -105,8 +105,9 @@ def log_densities(
     for variable in (model.variables[name] for name in names):
         dist: Any = getattr(variable, "dist", None)
         x = Tensor(variable.node)
-        if dist is None:
-            term = sum(map(Tensor, _energy_terms(model, variable.name)), as_tensor(0.0))
+        if variable.name in model.fields:
+            measure = as_tensor(0.0) if dist is None else dist.term(x).sum()
+            term = sum(map(Tensor, _energy_terms(model, variable.name)), measure)
         elif hasattr(dist, "term_by_step"):
             term = dist.term_by_step(x)
         elif present is not None and hasattr(dist, "term_with_gaps"):
@@ -126,7 +127,7 @@ def _energy_terms(model: Model, field: str) -> list[Node]:
 def parents(model: Model, name: str) -> list[str]:
     """The other random variables in a variable's law. For a field, those in the energies of its group."""
     own = model.distributed.get(name)
-    nodes = _energy_terms(model, name) if own is None else [own.term, *own.dist.parameter_nodes()]
+    nodes = _energy_terms(model, name) + ([] if own is None else [own.term, *own.dist.parameter_nodes()])
     return [other for other in model.depends_on(nodes) if other != name]
 
 

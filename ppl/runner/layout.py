@@ -13,7 +13,7 @@ from ppl.expressions.graph.node import Shape
 from ppl.lowering.density import Density
 from ppl.modeling.dimensions import check_name
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Field
+from ppl.modeling.variables import ContinuousField, DiscreteField, Variable
 from ppl.native.memory import Array
 from ppl.runner.job import Job
 
@@ -75,12 +75,20 @@ class Track(NamedTuple):
 
 
 class Average(NamedTuple):
-    """A variable of which a running sum is kept: for a field, a count of each of its `values` at each site."""
+    """A variable of which a running sum is kept: for a discrete field, a count of each of its `values` at each site."""
 
     name: str
     shape: Shape
     dims: tuple[str, ...]
     values: Array | None
+
+
+def _average(variable: Variable) -> Average:
+    """Angles are averaged as unit vectors, since the arithmetic mean of angles depends on the branch cut."""
+    name, shape, dims = variable.name, variable.shape, variable.dims
+    if isinstance(variable, ContinuousField) and variable.has_angles:
+        return Average(name, (*shape, 2), (*dims, f"{name}_component"), None)
+    return Average(name, shape, dims, variable.values if isinstance(variable, DiscreteField) else None)
 
 
 class Layout:
@@ -116,10 +124,7 @@ class Layout:
             if declared := sampler.companions(model):
                 self._add_companions(block, declared)
 
-        self.averages = [
-            Average(v.name, v.shape, v.dims, v.values if isinstance(v, Field) else None)
-            for v in (model.variables[name] for name in job.average)
-        ]
+        self.averages = [_average(model.variables[name]) for name in job.average]
         self.judged = (*_judged(model, job.summed), *([MARGINAL_LP] if lp and job.summed else lp))
         kept = self.programs.get(f"values{base}", ())
         self.watch_program = kept if set(self.judged) <= set(kept) else self.judged

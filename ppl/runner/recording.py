@@ -101,9 +101,17 @@ class Recorder:
         if name in levels:
             self.sums.append(counts := aligned((len(levels[name]), variable.node.size)))
             return [plan.count(self.chain.replica[name]).at(counts)]
-        sums, scratch = aligned(variable.node.size), aligned(variable.node.size)
+        field = self.layout.job.model.continuous_fields.get(name)
+        if field and field.has_angles:
+            program, size = (
+                self.chain.replica.bind(_unit_vectors(self.layout.density, name)),
+                2 * field.node.size,
+            )
+        else:
+            program, size = self._program((name,)), variable.node.size
+        sums, scratch = aligned(size), aligned(size)
         self.sums.append(sums)
-        return [plan.evaluate(self._program((name,))).at(scratch), plan.add(scratch).at(sums)]
+        return [plan.evaluate(program).at(scratch), plan.add(scratch).at(sums)]
 
     def _arrays(self) -> list[Array]:
         restoring = [*self.restorer.streams, self.restorer.buffer] if self.restorer else []
@@ -213,6 +221,14 @@ def _bound_program(job: Job, chain: Chain, restored: dict[Node, Array], names: t
     cached = cell is not None
     program = density.cached(("recording", names, cached), lambda: _program(job, density, names, cached))
     return chain.replica.bind(program, restored if cell is None else {**restored, _CACHED: cell})
+
+
+def _unit_vectors(density: Density, name: str) -> Program:
+    """Writes the cosine and the sine of each angle of a field."""
+    space = density.space
+    angles = movement.reshape(space.model.variables[name].node, (space.model.variables[name].node.size, 1))
+    vectors = movement.ravel(movement.concatenate([ops.cos(angles), ops.sin(angles)], 1))
+    return density.cached(("unit vectors", name), lambda: Program(vector=space.express([vectors])[0]))
 
 
 def _program(job: Job, density: Density, names: Sequence[str], cached: bool) -> Program:

@@ -33,7 +33,7 @@ def chain_bytes(job: Job, saved: bool) -> int:
     total, copies = 8192, _COPIES + _COPIES_TO_SAVE * saved
     for names, sampler in job.assigned:
         for name in names:
-            is_field = name in job.model.fields
+            is_field = name in job.model.discrete_fields
             each = copies * (1 if is_field else 8) + sampler.bytes_per_element(is_field)
             total += job.model.variables[name].node.size * each
     return total

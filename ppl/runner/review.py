@@ -9,10 +9,12 @@ import numpy as np
 
 from ppl.diagnostics import health
 from ppl.diagnostics.mixing import columns
+from ppl.distributions.supports import Circle, principal
 from ppl.engine.explain import invalid_parameter_nearby
 from ppl.engine.initialize import current_log_density
 from ppl.lowering.space import continuous
 from ppl.modeling.joint import Model
+from ppl.modeling.variables import ContinuousField
 from ppl.native.memory import Array
 from ppl.runner.failures import failures_matter
 from ppl.runner.layout import STATS, coprime_step
@@ -24,6 +26,7 @@ from ppl.runner.run import Run
 SPACED_SITES, DISCORDANT_SITES, GLANCED_DRAWS = 16, 2, 24
 """A kept field is judged at some evenly spaced sites, and at those where a few of its draws disagree most."""
 _SAME = "/same as the first site"  # No variable's name has a slash.
+_PRODUCT = "/product with the first site"
 
 
 def draw_until(run: Run, draws: int, until: Precision) -> tuple[int, str]:
@@ -80,6 +83,10 @@ def warnings_of(run: Run, groups: Groups) -> list[str]:
         # A move that relabels the values makes each site look well mixed, even if the pattern never changes.
         # Whether two sites are equal does not depend on the labels.
         judged |= {name: sites, name + _SAME: sites == sites[..., :1]}
+    for name in (name for name in model.continuous_fields if name in stored):
+        elements[name], judged[name], judged[name + _PRODUCT] = _spins(
+            model.continuous_fields[name], stored[name]
+        )
     label = functools.partial(_label, model, elements)
     messages += health.check_health(
         judged,
@@ -97,7 +104,7 @@ def _frozen_fields(run: Run, stored: Mapping[str, Array]) -> Iterator[str]:
     model, means = run.job.model, means_of(run)
     site = functools.partial(_label, model, {})
     for name in model.fields:
-        if name in means:
+        if name in means and name in model.discrete_fields:
             yield from health.check_frequencies(name, means[name], run.averaged[0], site)
         elif name in stored:
             yield from health.check_frozen_field(name, stored[name])
@@ -108,6 +115,9 @@ def _label(model: Model, elements: Mapping[str, Sequence[int]], name: str, colum
     if name.endswith(_SAME):
         own, first = (_label(model, elements, name.removesuffix(_SAME), k) for k in (column, 0))
         return f"({own} == {first})"
+    if name.endswith(_PRODUCT):
+        own, first = (_label(model, elements, name.removesuffix(_PRODUCT), k) for k in (column, 0))
+        return f"the product of the spins at {own} and {first}"
     if name not in model.variables:
         return name
     variable = model.variables[name]
@@ -149,6 +159,9 @@ def _kept(run: Run, groups: Groups) -> dict[str, Array]:
     """The kept draws to judge by. A field's are too many, and its log-density stands in for them."""
     model, stats = run.job.model, groups.get(STATS, {})
     kept = {name: x for name, x in groups.get("posterior", {}).items() if name not in model.fields}
+    for name in kept.keys() & model.priors.keys():
+        if isinstance(model.priors[name].dist.support, Circle):
+            kept[name] = _centred(kept[name])
     if "lp" in stats and not any(name in model.priors or name in model.energies for name in kept):
         kept["the log-density"] = stats["lp"]
     for _, (group, axis, _) in run.layout.companions.values():
@@ -170,6 +183,29 @@ def _sites(draws: Array) -> tuple[list[int], Array]:
         sites += np.argsort(-ratios)[:DISCORDANT_SITES].tolist()
     sites = list(dict.fromkeys(sites))
     return sites, flat[..., sites]
+
+
+def _spins(field: ContinuousField, draws: Array) -> tuple[list[int], Array, Array]:
+    """Some elements of a kept continuous field, their draws, and the product of each one's spin with the first's.
+
+    A rotation of all spins makes each look well mixed, even if the pattern never changes, but leaves the products.
+    """
+    spins = draws.reshape(*draws.shape[:2], field.graph.n, field.node.size // field.graph.n)
+    sites, width = np.arange(0, field.graph.n, coprime_step(field.graph.n, SPACED_SITES)), spins.shape[-1]
+    spins, components = spins[:, :, sites], np.arange(len(sites)) % width
+    values = spins[:, :, np.arange(len(sites)), components]
+    if field.has_angles:
+        values, products = _centred(values), np.cos(values - values[..., :1])
+    else:
+        products = (spins * spins[:, :, :1]).sum(-1)
+    if field.has_directions:
+        products[..., 0] = 1  # It differs from that only by rounding.
+    return (sites * width + components).tolist(), values, products
+
+
+def _centred(angles: Array) -> Array:
+    """Draws (chain, draw, ...) as angles from their mean direction, which do not depend on the branch cut."""
+    return principal(angles - np.arctan2(np.sin(angles).sum((0, 1)), np.cos(angles).sum((0, 1))))
 
 
 def _unkept(run: Run) -> dict[str, Array]:

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ppl.engine.assignment import can_move, closest_kind
 from ppl.engine.sampler import Sampler, State
 from ppl.engine.target import Target
 from ppl.expressions.numpy_api.tensor import Tensor
-from ppl.lowering.space import kind_of
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Prior
 from ppl.native.memory import Array
@@ -36,7 +36,7 @@ class Case:
     @property
     def demands(self) -> frozenset[str]:
         """What a sampler must have in its `handles` and `needs`."""
-        kinds = {kind_of(self.model.variables[name]) for name in self.own}
+        kinds = {closest_kind(self.model, name) for name in self.own}
         inside = {name for group in self.model.normalisers for name in group.latents}
         return frozenset(kinds if inside.isdisjoint(self.own) else {*kinds, "normaliser"})
 
@@ -83,7 +83,7 @@ def authors_case(model: Model, sampler: Sampler) -> Case:
     """
     if not isinstance(model, Model):
         raise TypeError(f"models= takes models, not {model!r}. Call the @ppl.model function with its data.")
-    own = [name for name in model.latents if kind_of(model.variables[name]) in sampler.handles]
+    own = [name for name in model.latents if can_move(sampler, closest_kind(model, name))]
     if not own:
         raise ValueError(f"{type(sampler).__name__} handles no variable of the model {model.name!r}.")
     others: dict[str, Sampler | None] = {name: None for name in model.latents if name not in own}

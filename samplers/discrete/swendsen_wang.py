@@ -13,6 +13,7 @@ from ppl.samplers.discrete.acceptance import BOND, HEAT_BATH, accepts, byte_buff
 from ppl.samplers.discrete.clusters import choose_reflection, embed_edge, require_clusters
 from ppl.samplers.discrete.moves import Move, MoveSampler, MoveState, Structure
 from ppl.samplers.discrete.neighbours import edge_runs, is_flat, oriented, row
+from ppl.samplers.discrete.union_find import gather, union
 
 RARELY = 16
 """Where warm-up finds that clusters add little, a sweep may run only once in this many."""
@@ -93,22 +94,6 @@ def _summary(targets: Sequence[Target], states: Sequence[State]) -> dict[str, Ar
 
 
 @inline
-def _find(parents: Array, site: int) -> int:
-    root: int = parents[parents[parents[site]]]  # Nearly always far enough, so the loop is well predicted.
-    while parents[root] != root:
-        parents[root] = parents[parents[root]]
-        root = parents[root]
-    return root
-
-
-@inline
-def _union(parents: Array, u: int, v: int) -> None:
-    """Merge two sites' clusters. A parent never comes after its child."""
-    first, second = _find(parents, u), _find(parents, v)
-    parents[max(first, second)] = parents[u] = parents[v] = min(first, second)
-
-
-@inline
 def _grow(clusters: _Clusters, x: Array, layer: int, asymmetric: bool, rng: Stream) -> None:
     """Bond the edges of one layer, and add their fields to those of the sites."""
     runs, fields, spins, q = clusters.runs, clusters.fields, clusters.spins, clusters.spins.reflection.size
@@ -129,7 +114,7 @@ def _grow(clusters: _Clusters, x: Array, layer: int, asymmetric: bool, rng: Stre
         else:
             while bonded:
                 bit = np.int64(trailing_zeros(bonded))
-                _union(parents, u + bit, v + bit)
+                union(parents, u + bit, v + bit)
                 bonded &= bonded - np.uint64(1)
         for k in range(length if asymmetric else 0):
             weight, a, b = weights[(edge + k) * varied], x[u + k], x[v + k]
@@ -162,14 +147,6 @@ def _bond_equal_values(spins: _Embedding) -> None:
                 spins.bonds[side, a, b] = cost if a == b else 0.0
 
 
-@inline
-def _gather(parents: Array, amounts: Array) -> None:
-    """Add up each cluster's amounts at its root."""
-    for i in range(parents.size - 1, 0, -1):
-        if parents[i] != i:
-            amounts[parents[i]] += amounts[i]
-
-
 @jit
 def _learn_size(clusters: _Clusters, labels: Array, state: _SwendsenWang) -> None:
     """Average the size of the moved cluster that holds a site: roughly, how many local sweeps this one saves.
@@ -179,7 +156,7 @@ def _learn_size(clusters: _Clusters, labels: Array, state: _SwendsenWang) -> Non
     sizes, squares, largest = clusters.fields, 0.0, 0
     for i in range(sizes.size):
         sizes[i] = 1.0
-    _gather(clusters.parents, sizes)
+    gather(clusters.parents, sizes)
     for i in range(sizes.size):
         if clusters.parents[i] == i:
             squares += 2 * sizes[i] ** 2 * (labels[i] != 0)
@@ -210,7 +187,7 @@ def sweep_clusters(state: _SwendsenWang, target: Target, rng: Stream) -> int:
         _grow(clusters, x, layer, in_field and asymmetric, rng)
     labels = random_bytes(clusters.labels, rng)
     if in_field:
-        _gather(parents, fields)
+        gather(parents, fields)
     for i in range(n if in_field or recolour else 0):
         if parents[i] == i:
             labels[i] = (

@@ -75,10 +75,10 @@ def chosen_samplers(spec: SamplerSpec) -> dict[Any, Sampler]:
 
 def declaration(model: Model, name: str) -> list[Any]:
     """A variable's kind, shape and dimensions, a field's values, and whether a prior is non-centred."""
-    kinds = {"prior": model.priors, "likelihood": model.likelihoods, "field": model.fields}
+    kinds = {"field": model.fields, "prior": model.priors, "likelihood": model.likelihoods}
     others = {"energy": model.energies, "factor": model.factors, "derived": model.derived}
     kind = next(kind for kind, names in (kinds | others).items() if name in names)  # type: ignore[operator]
-    values = model.fields[name].support.values if kind == "field" else ()
+    values = model.discrete_fields[name].support.values if name in model.discrete_fields else ()
     variable = model.variables[name]
     return [kind, variable.shape, variable.dims, values, kind == "prior" and model.priors[name].noncentered]
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ppl.engine.sampler import SamplerSpec
 from ppl.modeling.joint import Model
+from ppl.modeling.variables import DiscreteField
 from ppl.native.memory import Array
 from ppl.runner.layout import STATS, Average, Layout
 from ppl.runner.recording import Recorder
@@ -130,7 +131,7 @@ def restore_chains(stored: Checkpoint, recorders: Sequence[Recorder], form: str)
 
 def stored_values(stored: Checkpoint, model: Model) -> list[dict[str, Array]]:
     """Each chain's last value of each latent variable."""
-    fields = model.latent_fields
+    fields = [field.name for field in _discrete_fields(model)]
     return [_priors(model, reals) | dict(zip(fields, rest)) for reals, *rest in stored.state["values"]]
 
 
@@ -147,9 +148,13 @@ def stored_sums(stored: Checkpoint) -> list[list[Array]]:
 
 
 def _packed(model: Model, values: Mapping[str, Array]) -> list[Array]:
-    """All priors in one array, since a file of thousands is slow to write, and then each field."""
+    """All priors in one array, since a file of thousands is slow to write, and then each discrete field."""
     reals = np.concatenate([np.empty(0), *(np.ravel(values[name]) for name in model.priors)])
-    return [reals, *(values[name] for name in model.latent_fields)]
+    return [reals, *(values[field.name] for field in _discrete_fields(model))]
+
+
+def _discrete_fields(model: Model) -> list[DiscreteField]:
+    return [field for field in model.discrete_fields.values() if field.data is None]
 
 
 def _priors(model: Model, reals: Array) -> dict[str, Array]:
@@ -159,6 +164,6 @@ def _priors(model: Model, reals: Array) -> dict[str, Array]:
 
 def _with_noise(model: Model, reals: Array, seed: int) -> dict[str, Array]:
     """These priors, and noise for the fields: it need not be stored, and shows more than an ordered state does."""
-    rng, fields = np.random.RandomState(seed), model.latent_fields.values()
+    rng, fields = np.random.RandomState(seed), _discrete_fields(model)
     noise = {f.name: f.values[rng.randint(len(f.support), size=f.shape, dtype=np.uint8)] for f in fields}
     return _priors(model, reals) | noise

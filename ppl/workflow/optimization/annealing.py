@@ -98,7 +98,8 @@ def _first_annealer(
 
     if sampler is not None:
         return annealer(sampler)
-    fields, smooth = model.latent_fields, continuous(model)
+    fields = [name for name in model.latent_fields if name in model.discrete_fields]
+    smooth = tuple(name for name in continuous(model) if name not in model.fields)
     few = 0 < sum(model.variables[name].node.size for name in smooth) <= MOST_SLICED
     spec: dict[Any, Sampler] = {smooth: builtin("slice")} if few else {}
     try:  # Single sites are the cheapest move, and cluster moves gain nothing in a glass.

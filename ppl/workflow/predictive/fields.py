@@ -10,12 +10,16 @@ from ppl.compiler.program import Program, invoke
 from ppl.engine import plan
 from ppl.engine.assignment import assign
 from ppl.engine.chain import Chain
+from ppl.engine.dispersal import set_best_constant
 from ppl.engine.initialize import find_start
 from ppl.engine.kernel import OK
-from ppl.engine.pilot import Pilot, set_noise, set_uniform, spread_out
+from ppl.engine.pilot import Pilot, get_fields, set_fields, set_noise, spread_out
+from ppl.engine.registry import builtin
 from ppl.engine.sweep import Sweep, advance
 from ppl.expressions.graph import movement, ops, sums
+from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.node import const
+from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.lowering.density import density_of
 from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.lowering.space import space_of
@@ -32,6 +36,7 @@ CHAINS = 4
 PILOTS = 5
 LONGEST_RUN = 2**14
 WATCHED_SITES = 64
+TUNING_SWEEPS = 100  # For the steps of continuous spins.
 
 
 def draw_fields(
@@ -53,7 +58,7 @@ def draw_fields(
     time, annealed = max(times), [start for start in ordered if np.ptp(start)]
     witnesses = [_FieldChain(law, child(seed, CHAINS + k)) for k in range(CHAINS if varying else 0)]
     results = {v.name: np.empty((count, *v.shape), v.dtype) for v in variables}
-    levels = {v.name: v.values for v in variables}
+    space = law.density.space
 
     def run(k: int) -> None:
         chain = chains[k]
@@ -65,7 +70,10 @@ def draw_fields(
             else:  # The pilot has left it in equilibrium.
                 chain.run(math.ceil(3 * time), changed=draw == k)
             for name in names:
-                levels[name].take(chain.replica[name], out=results[name][draw], mode="clip")
+                if name in space.levels:
+                    space.levels[name].take(chain.replica[name], out=results[name][draw], mode="clip")
+                else:
+                    results[name][draw] = chain.replica.evaluate([space.values[name]])[0]
 
     pool = Pool()
     try:
@@ -80,21 +88,28 @@ class _Law:
 
     def __init__(self, model: Model, parameters: Mapping[str, Array]) -> None:
         space, self.names, self.parameters = space_of(model, parameters), list(model.fields), parameters
-        self.density, self.assigned = density_of(space), assign(model, None, self.names)
+        self.density, self.assigned = (
+            density_of(space),
+            assign(model, dict.fromkeys(model.continuous_fields, builtin("spins")), self.names),
+        )
         statistics = [sums.total(self.density.weighted_terms)]
         for name, field in model.fields.items():
-            codes, middle = (
-                movement.reshape(space.raw[name], (field.node.size,)),
-                (len(field.support) - 1) / 2,
-            )
+            raw, count = space.raw[name], field.graph.n
+            middle = (len(space.levels[name]) - 1) / 2 if name in space.levels else 0
             # A weighted sum of some sites tells apart patterns that have the same energy and total.
-            sites = np.unique(np.linspace(0, codes.size - 1, WATCHED_SITES).astype(int))
+            sites = np.unique(np.linspace(0, count - 1, WATCHED_SITES).astype(int))
             weights = np.random.default_rng(0).normal(size=len(sites))
-            watched = ops.multiply(movement.take(codes, const(sites, "int")), const(weights))
-            for summed, centre in ((space.raw[name], codes.size * middle), (watched, weights.sum() * middle)):
-                # A flip of all sites hides from a sum how slowly the rest changes, but not from its square.
-                total = movement.sum_over(summed)
-                statistics += [total, ops.square(ops.subtract(total, centre))]
+            columns = [raw] if raw.size == count else [part.node for part in Tensor(raw).reshape(count, -1).T]
+            watched = [
+                ops.multiply(movement.take(own, const(sites, "int")), const(weights)) for own in columns
+            ]
+            for summed, centre in ((columns, count * middle), (watched, weights.sum() * middle)):
+                # Flipping or turning all sites hides from a sum how slowly the rest changes, but not from its square.
+                totals = [movement.sum_over(column) for column in summed]
+                statistics += [
+                    totals[0],
+                    add_all([ops.square(ops.subtract(total, centre)) for total in totals]),
+                ]
         statistics = with_counts(space, statistics)
         self.width = len(statistics)
         self.program = Program(
@@ -122,6 +137,8 @@ class _FieldChain(Chain):
         self.set_parameters(0)
         self.find_start(0)
         self.sweep.start(self.rng)
+        if law.density.space.model.continuous_fields:
+            self.run(TUNING_SWEEPS, tune=True)
 
     def log_density(self) -> float:
         return self.statistics(0, self._row_address)
@@ -132,7 +149,7 @@ class _FieldChain(Chain):
 
     def find_start(self, draw: int) -> Array:
         find_start(self.replica, self.law.at(draw), self.rng, self.log_density)
-        return self.replica.codes.copy()
+        return get_fields(self)
 
     def trace(self, count: int) -> Array:
         rows = np.zeros((count, self.law.width))
@@ -152,7 +169,7 @@ def _measure(chains: Sequence[_FieldChain], draw: int) -> tuple[float, Array]:
     if (found := pilot.equilibrate(states, LONGEST_RUN)) is None:
         raise first.law.refusal(draw)
     for chain, state in zip(chains, states):
-        chain.replica.codes[:] = state
+        set_fields(chain, state)
     return found.time, ordered
 
 
@@ -164,18 +181,21 @@ def _burn_in(chain: _FieldChain, witness: _FieldChain, draw: int, annealed: Sequ
     """
     chain.set_parameters(draw)
     witness.set_parameters(draw)
-    codes, previous = chain.replica.codes, chain.replica.codes.copy()
+    previous = get_fields(chain)
     set_noise(chain, chain.rng)
     if chain.log_density() == -np.inf:
-        codes[:] = previous
+        set_fields(chain, previous)
         if chain.log_density() == -np.inf:
             chain.find_start(draw)
-    highest, best = set_uniform(witness, witness.log_density), witness.replica.codes.copy()
+    highest, best = (
+        set_best_constant(witness.replica, chain.law.names, witness.log_density),
+        get_fields(witness),
+    )
     for start in annealed:
-        witness.replica.codes[:] = start
+        set_fields(witness, start)
         if (found := witness.log_density()) > highest:
             highest, best = found, start
-    witness.replica.codes[:] = best if highest > -np.inf else witness.find_start(draw)
+    set_fields(witness, best if highest > -np.inf else witness.find_start(draw))
     programs = chain.statistics.address, witness.statistics.address
     sweeps = _meet(chain, witness, programs, chain.row, witness.row, LONGEST_RUN)
     raise_failure()

@@ -64,9 +64,11 @@ class Forward:
 
     def _plan(self, variable: Variable) -> set[str]:
         """Write the variable's expressions, and return the variables that they use."""
-        if isinstance(variable, Field):
-            group = self._group(variable.name)
+        group = self._group(variable.name) if isinstance(variable, Field) else None
+        if group and (group.energies or not isinstance(variable, Prior)):
+            measures = self.model.continuous_fields
             nodes = [self.model.energies[name].term for name in group.energies]
+            nodes += [measures[name].term for name in group.fields if name in measures]
             unknown = set(group.fields) - self.known
             return set(self.model.depends_on(nodes)) - unknown - set(self.at_data)
         try:

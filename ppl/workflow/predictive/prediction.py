@@ -13,7 +13,7 @@ from ppl.expressions.graph.data import as_array, first
 from ppl.expressions.graph.node import Node, const, evaluate
 from ppl.expressions.graph.rowwise import weighted
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Derived, Energy, Field, Likelihood, RandomVariable, Variable
+from ppl.modeling.variables import Derived, DiscreteField, Energy, Likelihood, RandomVariable, Variable
 from ppl.native.memory import Array
 from ppl.runner import results
 from ppl.runner.inputs import data_groups
@@ -157,7 +157,7 @@ def _require_reusable(fit: Fit, reuse: Iterable[str]) -> None:
 
 
 def _require_in_support(variable: Variable, value: Array) -> None:
-    support = variable.support if isinstance(variable, Field) else variable.dist.support  # type: ignore[attr-defined]
+    support = variable.support if isinstance(variable, DiscreteField) else variable.dist.support  # type: ignore[attr-defined]
     if (bad := support.violations(value) | ~np.isfinite(value)).any():
         raise ValueError(
             f"given gives {variable.name!r} the value {first(bad, value)}, but it must be {support}."
@@ -241,7 +241,7 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
     priors = {
         name: _Score(or_impossible(model.terms[name]), prior.dims[: len(prior.term.shape)], {})
         for name, prior in model.priors.items()
-        if drawn.issuperset([name, *model.depends_on([model.terms[name]])])
+        if name not in model.fields and drawn.issuperset([name, *model.depends_on([model.terms[name]])])
     }
     nodes = {name: score.node for name, score in (scores | priors).items()}
     leading, values = fit.values(dict.fromkeys([*model.depends_on(nodes.values()), *new.needed]))

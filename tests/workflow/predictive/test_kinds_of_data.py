@@ -48,7 +48,10 @@ def test_weights_give_the_groups_of_the_repeated_data():
 def test_each_copy_is_drawn_from_its_own_row(dist):
     data = dist.sample(0)
     model = ppl.model(lambda: ppl.likelihood("y", dist, data, weights=[2, 3]))()
-    copies, rows = ppl.simulate(model, draws=2000, seed=0).prior_predictive["y"].values[0], dist.sample(1, (2000, 2))
+    copies, rows = (
+        ppl.simulate(model, draws=2000, seed=0).prior_predictive["y"].values[0],
+        dist.sample(1, (2000, 2)),
+    )
     assert np.all(stats.ttest_ind(copies, rows[:, [0, 0, 1, 1, 1]]).pvalue > 1e-4)
 
 
@@ -87,7 +90,9 @@ def test_a_missing_predictor():
     model = mediated(X, Y)
     idata = fit(model)
     gap = idata.posterior["x_missing"].sel(x_gap=1).values
-    assert_mean(gap, (0.5 * 3 / 4 + 3) / (3 / 4 + 1))  # Before y, it is Normal with mean 1/2 and variance 4/3.
+    assert_mean(
+        gap, (0.5 * 3 / 4 + 3) / (3 / 4 + 1)
+    )  # Before y, it is Normal with mean 1/2 and variance 4/3.
     result = ppl.log_likelihood(model, ppl.predict(model, idata, seed=0))
     assert np.array_equal(result.predictions["x"][..., 1], gap)
     assert result.log_likelihood["x"].shape == (4, 1000, 2)
@@ -135,7 +140,9 @@ def test_other_categories_are_refused():
         ppl.likelihood("y", ppl.OrderedLogistic(effect[frame.kind.cat.codes], [0]), frame.rating)
 
     def frame(kinds, order):
-        return pd.DataFrame({"kind": pd.Categorical(kinds), "rating": pd.Categorical(["lo"] * 3, order, True)})
+        return pd.DataFrame(
+            {"kind": pd.Categorical(kinds), "rating": pd.Categorical(["lo"] * 3, order, True)}
+        )
 
     old, subset = frame([*"aba"], ["lo", "hi"]), frame([*"bbb"], ["lo", "hi"])
     mode = ppl.optimize(ratings(old))
