@@ -94,7 +94,7 @@ class Gaps(Distribution):
     def term(self, x: Tensor) -> Tensor:
         whole = self.dist.term(self.completed(x, self._observed()))
         if self.joint:
-            return (whole - self.dist.term_with_gaps(self._observed())).sum()
+            return as_tensor((whole - self.dist.term_with_gaps(self._observed())).sum())
         return Tensor(at_rows(whole.node, self.rows))
 
     log_density = term

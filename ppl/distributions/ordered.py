@@ -98,7 +98,7 @@ class Ordered(Wrapper):
                 f"{MOST_UNLIKE} components. Give them the same parameters, or add up positive steps with np.cumsum."
             )
         count, rank = self.shape[-1], len(self.shape)
-        # Normal scores out to 30, closest in the middle. Offsets by the golden ratio make similar components interleave.
+        # Normal scores out to 30, closest in the middle. Golden-ratio offsets make similar components interleave.
         places = np.arange(QUANTILES).reshape(-1, *[1] * rank) + np.arange(count) * GOLDEN_RATIO % 1
         t = 2 * places / QUANTILES - 1
         scores = as_tensor(np.broadcast_to(12 * t + 18 * t**3, (QUANTILES, *self.shape)))

@@ -60,7 +60,7 @@ def identity(job: Job, spec: SamplerSpec) -> dict[str, Any]:
 
 
 def _weights_and_ends(model: Model) -> dict[str, Array]:
-    found = {}
+    found = dict[str, Array]()
     for name, own in model.likelihoods.items():
         arrays = dict(zip(("weights", "lower ends", "upper ends"), (own.weights, *(own.interval or ()))))
         found |= {f"{name} ({what})": array for what, array in arrays.items() if array is not None}

@@ -46,6 +46,8 @@ class Fit:
         require_same_categories(model, self.posterior)
         self.stale = other_gaps(model, self.data, self.fitted)
         """The imputed values that were fitted to other data."""
+        self.unmatched: set[str] = set()
+        """Those of them whose elements all count as new, whatever their labels."""
         self._alignments: dict[str, Alignment] = {}
         if not self.fitted and not chosen:
             raise ValueError(
@@ -84,7 +86,8 @@ class Fit:
             raise ValueError(
                 f"{name!r} was fitted with the dimensions {dims}, but now has {variable.dims}.{self._or_redraw(name)}"
             )
-        return [self._positions(variable, dim, stored) for dim in variable.dims]
+        found = [self._positions(variable, dim, stored) for dim in variable.dims]
+        return [np.full_like(found[0], -1), *found[1:]] if name in self.unmatched else found
 
     def alignment(self, name: str) -> Alignment:
         if name not in self._alignments:

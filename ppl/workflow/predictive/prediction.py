@@ -223,7 +223,7 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
         )
     fit, (reuse,) = Fit(model, idata, "log_likelihood"), _chosen(model, reuse=reuse)
     _require_reusable(fit, reuse)
-    require_same_gaps(fit, reuse)
+    fit.unmatched.update(name for name in fit.stale if name not in reuse)
     scores = {name: _pointwise(model, variable) for name, variable in model.likelihoods.items()}
     new = NewGroups(fit, model.depends_on(score.node for score in scores.values()))
     whole = [name for name in fit.fitted if fit.is_whole(name)]

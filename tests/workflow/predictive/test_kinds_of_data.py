@@ -100,6 +100,9 @@ def test_a_missing_predictor():
     set_x = ppl.predict(model, idata, given={"x": 10.0}, seed=0)
     assert_mean(set_x.posterior_predictive["y"].values[..., 1], 10)
 
+    held_out = ppl.log_likelihood(mediated([2.0, NAN], [0, 1.0]), idata).log_likelihood["y"][..., 1]
+    assert np.allclose(held_out, stats.norm(idata.posterior["mu"], 2**0.5).logpdf(1), atol=1e-3)
+
     other = mediated([2.0, NAN], None)
     with pytest.raises(ValueError, match=r"gaps of other data.*redraw=\['x_missing'\]"):
         ppl.predict(other, idata)
