@@ -7,10 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 
-def print_recovery(idata: Any, truth: Mapping[str, float]) -> None:
+def print_recovery(idata: Any, truth: Mapping[str, float], group: str = "posterior") -> None:
     print(f"{'':<12}{'true':>8}{'mean':>8}{'95% interval':>20}")
     for name, value in truth.items():
-        draws = idata.posterior[name].values
+        draws = idata[group][name].values
         low, high = np.quantile(draws, [0.025, 0.975])
         print(f"{name:<12}{value:8.2f}{draws.mean():8.2f}{low:11.2f} to{high:6.2f}")
 
