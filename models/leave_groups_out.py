@@ -41,7 +41,7 @@ def main() -> None:
         print(f"Funding gains {gains.sum():.1f} ± {gains.std() * len(gains) ** 0.5:.1f} nats\n")
         by_clinic = np.bincount(clinic, gains) if groups is None else gains
         axes.plot(funding, by_clinic, marker, label=f"{left_out} left out: {gains.sum():.1f} in all")
-    axes.set(xlabel="clinic's funding", ylabel="gain in the clinic's log score from using funding")
+    axes.set(xlabel="clinic's funding", ylabel="gain in log score from using funding")
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     save(figure, "leave_groups_out")
 

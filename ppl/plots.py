@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from ppl.diagnostics.estimates import estimate_mean
 from ppl.diagnostics.mixing import MIN_DRAWS
 from ppl.diagnostics.results import Quantity, dataset, draws_of
-from ppl.diagnostics.uniformity import GRID, band, counts_below, least_tail
+from ppl.diagnostics.uniformity import GRID, TESTS, band, counts_below, least_tail, moment_p_values
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -114,10 +114,10 @@ def calibration(
 ) -> Any:
     """The ranks of `ppl.calibrate`: their empirical CDF less the uniform one. Returns the axes, one for each name.
 
-    Each element is a curve, which is red if it leaves the band, and so fails the test. Of a large variable the 40
-    worst are drawn. An arch means that the draws are too high, and a bowl too low. A curve that rises and then falls
-    below zero means that they are too narrow, and the reverse too wide. By default all `names` are shown, or the 12
-    worst if there are more.
+    Each element is a curve, which is red if it fails: by leaving the band, or by its mean or spread. Of a large
+    variable the 40 worst are drawn. An arch means that the draws are too high, and a bowl too low. A curve above zero
+    and then below means that they are too narrow, and the reverse too wide. By default all `names` are shown, or the
+    12 worst if there are more.
     """
     if not hasattr(result, "ranks"):
         raise TypeError(f"calibration takes what ppl.calibrate returns, not {type(result).__name__}.")
@@ -134,11 +134,13 @@ def calibration(
     for ax, name in zip(panels, chosen):
         ranks = result.ranks[name].values
         runs, counts = len(ranks), counts_below(ranks)
-        low, high = band(runs, result.alpha / (len(known) * len(counts)))
+        level, moments = result.alpha / (len(known) * len(counts) * TESTS), moment_p_values(ranks)
+        low, high = band(runs, level)
         ax.fill_between(GRID, low / runs - GRID, high / runs - GRID, color="0.87", linewidth=0)
-        for curve in counts[np.argsort(least_tail(counts, runs))[:_MAX_CURVES][::-1]]:
-            outside = ((curve < low) | (curve > high)).any()
-            colour, faint = "C3" if outside else "C0", len(counts) > 1 and not outside
+        failed = ((counts < low) | (counts > high)).any(1) | (moments < level)
+        shown = np.lexsort([np.minimum(least_tail(counts, runs), moments), ~failed])[:_MAX_CURVES][::-1]
+        for curve, fails in zip(counts[shown], failed[shown]):
+            colour, faint = "C3" if fails else "C0", len(counts) > 1 and not fails
             ax.plot(GRID, curve / runs - GRID, color=colour, linewidth=1, alpha=0.5 if faint else 1)
         ax.set(xlim=(0, 1), xlabel="rank of the true value", ylabel="ECDF less uniform")
         ax.set_title(f"{name} (p = {known[name]:.2g})", fontsize="medium", parse_math=False)

@@ -1,7 +1,8 @@
-"""Whether independent values are uniform on (0, 1), by simultaneous bands for their empirical CDF.
+"""Whether independent values are uniform on (0, 1), by three exact tests that share the level equally.
 
-The test is that of Säilynoja, Bürkner and Vehtari (2022), arXiv:2103.10522. At each point of a grid, the number of
-values below it is binomial. The statistic is the least tail probability of those counts.
+One is by simultaneous bands for the empirical CDF (Säilynoja, Bürkner and Vehtari, 2022, arXiv:2103.10522). At each
+point of a grid, the number of values below it is binomial, and the statistic is the least tail probability of those
+counts. That sees any shape. The mean and the mean square of the normal scores see a shift or a wrong spread sooner.
 """
 
 import bisect
@@ -12,6 +13,24 @@ import numpy as np
 from ppl.native.memory import Array
 
 GRID = np.linspace(0, 1, 41)
+TESTS = 3
+
+
+def worst_element(values: Array) -> tuple[int, float]:
+    """Of values (run, ...), the flat index of the least uniform element, and its p-value by Bonferroni's rule."""
+    tails, moments = least_tail(counts_below(values), len(values)), moment_p_values(values)
+    by_band = p_value(tails.min(), len(values))
+    worst = tails.argmin() if by_band < moments.min() else moments.argmin()
+    return int(worst), min(1.0, TESTS * len(tails) * min(by_band, float(moments.min())))
+
+
+def moment_p_values(values: Array) -> Array:
+    """For each element, the lesser p-value of the sum of its normal scores and of the sum of their squares."""
+    from scipy.special import chdtr, chdtrc, ndtr, ndtri
+
+    runs, scores = len(values), ndtri(values.reshape(len(values), -1))
+    shift, squares = abs(scores.sum(0)) / runs**0.5, np.square(scores).sum(0)
+    return np.asarray(2 * np.min([ndtr(-shift), chdtr(runs, squares), chdtrc(runs, squares)], 0))
 
 
 def counts_below(values: Array) -> Array:

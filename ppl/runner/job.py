@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ppl.engine.assignment import space_for
+from ppl.engine.assignment import assign, space_for, without_summed
 from ppl.engine.chain import Chain
 from ppl.engine.initialize import start_chain
-from ppl.engine.sampler import Assigned
+from ppl.engine.sampler import Assigned, SamplerSpec
 from ppl.lowering.density import Density, density_of
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites.summing.marginal import Marginal, summed_out
@@ -78,6 +78,33 @@ class Job:
             chain.warm_up(SETTLING)
         values = chain.replica.user_values() | dict(given)
         return {name: value for name, value in values.items() if name not in self.summed}
+
+
+def checked_job(
+    model: Model,
+    sampler: SamplerSpec,
+    chains: Any,
+    seed: Any,
+    warmup: Any,
+    keep: Any,
+    init: Any = None,
+    thin: Any = 1,
+    average: Any = None,
+    save_warmup: Any = False,
+) -> Job:
+    """The job for these arguments of `sample`. Every verb that fits a model makes its jobs here."""
+    chains = checked_count(chains, "chains")
+    return Job(
+        model,
+        without_summed(model, sampler, assign(model, sampler)),
+        chains,
+        checked_seed(seed),
+        checked_inits(model, init, chains),
+        None if warmup is None else checked_count(warmup, "warmup", 0),
+        checked_count(thin, "thin"),
+        *checked_selection(model, keep, average),
+        checked_flag(save_warmup, "save_warmup"),
+    )
 
 
 def require_model(model: Any, verb: str) -> Model:

@@ -13,7 +13,6 @@ from typing import Any, Never
 import numpy as np
 
 from ppl.diagnostics import SamplingWarning
-from ppl.engine.assignment import assign, without_summed
 from ppl.engine.sampler import SamplerSpec
 from ppl.engine.sweep import reports
 from ppl.expressions.graph.node import value_of
@@ -75,21 +74,11 @@ def sample(
     refuse_keywords(unknown, sample.__kwdefaults__ or ())
     started = time.perf_counter()
     model = arguments.checked_model(model)
-    draws, chains = checked_count(draws, "draws"), checked_count(chains, "chains")
+    draws = checked_count(draws, "draws")
     cores = None if cores is None else checked_count(cores, "cores")
     progress = checked_flag(progress, "progress")
     arguments.check_executor(executor)
-    job = Job(
-        model,
-        without_summed(model, sampler, assign(model, sampler)),
-        chains,
-        arguments.checked_seed(seed),
-        arguments.checked_inits(model, init, chains),
-        None if warmup is None else checked_count(warmup, "warmup", 0),
-        checked_count(thin, "thin"),
-        *arguments.checked_selection(model, keep, average),
-        checked_flag(save_warmup, "save_warmup"),
-    )
+    job = arguments.checked_job(model, sampler, chains, seed, warmup, keep, init, thin, average, save_warmup)
     checked_count(draws * job.thin, "draws * thin")
     if until is not None:
         check_precision(until, job)

@@ -36,7 +36,15 @@ ESTIMATES = {
     "linear_fit": 3,
     "change_point": 1,
 }
-RECOVERED = {"change_point": 3, "gaussian_process": 1, "survival": 3, "varying_slopes": 4, "volatility": 3}
+RECOVERED = {
+    "mediation": 3,
+    "poststratification": 1,
+    "change_point": 3,
+    "gaussian_process": 1,
+    "survival": 3,
+    "varying_slopes": 4,
+    "volatility": 3,
+}
 
 
 @pytest.mark.parametrize(("name", "count"), ESTIMATES.items())
@@ -57,6 +65,12 @@ def test_simulated_parameters_are_recovered(run, name, count):
     true, mean, low, high = table(r"# +# +# to +#", run(name))[:, :count]
     assert len(true) == count
     assert (abs(mean - true) < high - low).all()  # A 95% interval is four standard deviations wide.
+
+
+@pytest.mark.slow
+def test_leaving_groups_out_shows_what_leaving_rows_out_does_not(run):
+    (by_row, by_clinic), (row_error, clinic_error) = table(r"gains # ± #", run("leave_groups_out"))
+    assert abs(by_row) < 3 * row_error and by_clinic > 4 * clinic_error
 
 
 def test_annealing_finds_the_ground_state(run):

@@ -101,6 +101,20 @@ class Elliptical(Mapped, Extensible):
         squared_length, log_determinant = linalg.covariance_terms(matrix, residuals)
         return self.guarded(self.radial_log_density(squared_length, present.sum(-1)) - 0.5 * log_determinant)
 
+    def term_given(self, x: Tensor, known: Tensor) -> Tensor:
+        """For one vector, the log-density of each element of x alone, given the elements of `known` that are not NaN.
+
+        It has no meaning at those elements themselves.
+        """
+        present, matrix, residuals = self._present(known)
+        factor, covariance, count = linalg.factor_of(matrix), self._covariance(), present.sum(-1)
+        z = linalg.solve_lower(factor, residuals)
+        loadings = linalg.solve_triangular(factor, fn.where(present[:, None], covariance, 0.0), lower=True)
+        variance = linalg.diagonal(covariance) - fn.square(loadings).sum(0)
+        squared_length, misfit = fn.square(z).sum(-1), fn.square(x - self.mu - z @ loadings) / variance
+        joint = self.radial_log_density(squared_length + misfit, count + 1)
+        return self.guarded(joint - self.radial_log_density(squared_length, count) - 0.5 * fn.log(variance))
+
     def imputed(self, rng: Random, x: Tensor) -> Tensor:
         """A free draw, moved by regression on its misfit where x is present."""
         present, matrix, residuals = self._present(x)

@@ -133,7 +133,7 @@ def calibrate(
 def _run(fitter: Fitter, model: Model, truth: Mapping[str, Array]) -> tuple[dict[str, Array], list[str]]:
     """The ranks of one simulated data set, and the faults of its fit."""
     model = _with_data(model, truth)
-    posterior, faults = fitter.fit(model, model.latents)
+    posterior, faults = fitter.fit(model)
     chosen = _thinned(posterior, fitter)
     values = {name: np.concatenate([truth[name][None], x[chosen]]) for name, x in posterior.items()}
     if totals := _totals(model):
@@ -184,10 +184,10 @@ def _judged(
     dims = {name: model.variables[name].dims if name in model.variables else () for name in ranks}
     p_values, worst, runs = {}, {}, len(next(iter(ranks.values())))
     for name, own in ranks.items():
-        statistics = uniformity.least_tail(uniformity.counts_below(own), runs)
-        p_values[name] = min(1.0, uniformity.p_value(statistics.min(), runs) * len(statistics) * len(ranks))
+        element, p_value = uniformity.worst_element(own)
+        p_values[name] = min(1.0, p_value * len(ranks))
         labels: list[Any] = [model.dimensions.labels.get(dim) for dim in dims[name]]
-        worst[name] = indexed(name, own.shape[1:], int(statistics.argmin()), labels)
+        worst[name] = indexed(name, own.shape[1:], element, labels)
     axis = "run" + "_" * ("run" in model.variables or "run" in model.dimensions.sizes)
     dataset = results.dataset(model, ranks, {axis: np.arange(runs)}, dims=dims)
     return Calibration(dataset, p_values, worst, unhealthy, alpha, seed)

@@ -123,7 +123,7 @@ def _refit(fitter: Fitter, plan: Folds, fold: int | None) -> _Scores:
     training, (points, scored) = plan.training(fold), plan.scored(fold)
     fitted = [(training.terms[name], np.ones(training.terms[name].size)) for name in training.likelihoods]
     own_scorers = scorers(plan.model, scored, fitted, fitter.cores)
-    posterior, faults = fitter.fit(training, training.latents)
+    posterior, faults = fitter.fit(training)
     values = {name: x.reshape(-1, *x.shape[2:]) for name, x in posterior.items()}
     total, rng, batches = fitter.chains * fitter.draws, fitter.generator(), np.empty((BATCHES, len(points)))
     for scorer in own_scorers:

@@ -1,14 +1,16 @@
 """Which rows each refit of `cross_validate` leaves out, and which of them are scored together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ppl.expressions.graph import ops
 from ppl.expressions.graph.data import position
+from ppl.expressions.graph.node import Node, const, value_of
 from ppl.expressions.graph.rowwise import weighted
-from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.expressions.numpy_api.tensor import Tensor, as_node, as_tensor
 from ppl.modeling.joint import Model
 from ppl.modeling.likelihoods import reweighted
 from ppl.modeling.variables import Likelihood
@@ -41,7 +43,10 @@ class Folds:
 
     def __init__(self, model: Model, names: Sequence[str], folds: Any, groups: Any, time: Any) -> None:
         self.model, self._likelihoods = model, [model.likelihoods[name] for name in names]
-        self._weights = {own.name: row_weights(own) for own in self._likelihoods}
+        self._weights = {
+            own.name: 1.0 * ~np.isnan(_data(own)) if _is_vector(own) else row_weights(own)
+            for own in self._likelihoods
+        }
         labelled = folds is not None and (isinstance(folds, Mapping | str) or np.ndim(folds) > 0)
         count = None if labelled or folds is None else checked_count(folds, "folds", 2)
         if time is not None and (labelled or groups is not None):
@@ -75,8 +80,7 @@ class Folds:
         self.labels, self.count = labels, len(labels)
         if self.count < 2 - self.ordered:
             raise ValueError(
-                "cross_validate needs at least two rows, groups or times, to fit some and score the others. "
-                "A vector from a multivariate distribution is one row."
+                "cross_validate needs at least two rows, groups or times, to fit some and score the others."
             )
         self._tables, self.points = [], 0
         for name, weights in self._weights.items():
@@ -185,6 +189,8 @@ class Folds:
             if is_series(likelihood):
                 steps = Tensor(weighted(row_terms(self.model, likelihood), weights))
                 variables[table.name] = replace(likelihood, term=steps.sum(-1).node)
+            elif _is_vector(likelihood):
+                variables[table.name] = replace(likelihood, term=_marginal(likelihood, weights > 0))
             else:
                 variables[table.name] = reweighted(likelihood, weights)
         return Model(self.model.name, variables, self.model.dimensions)
@@ -193,12 +199,30 @@ class Folds:
         """The points that a fold scores, and their rows. A row's unit is the place of its point among those."""
         points, found = np.flatnonzero(self.weights(fold)), []
         for table in self._tables:
+            if _is_vector(self.model.likelihoods[table.name]):
+                for own in range(self.count) if fold is None else [fold]:
+                    found += self._conditionals(table, own, points)
+                continue
             term = row_terms(self.model, self.model.likelihoods[table.name])
             if self.groups is not None and self.model.likelihoods[table.name].weights is not None:
                 term = weighted(term, self._weights[table.name])
             if (rows := np.flatnonzero(self._held(table, fold))).size:
                 found.append(Rows(term, rows, np.searchsorted(points, table.points[rows])))
         return points, found
+
+    def _conditionals(self, table: _Table, fold: int, points: Array) -> Iterator[Rows]:
+        """The elements of a vector that a fold leaves out, given those that it keeps: one by one, or by group."""
+        likelihood: Any = self.model.likelihoods[table.name]
+        kept, rows = self._trained(table, fold) > 0, np.flatnonzero(self._held(table, fold))
+        units = np.searchsorted(points, table.points[rows])
+        if self.groups is None:
+            term = likelihood.dist.term_given(as_tensor(likelihood.data), _with_gaps(likelihood, kept)).node
+            yield Rows(self.model.bind([term])[0], rows, units)
+            return
+        for unit in np.unique(units):
+            joint = _marginal(likelihood, kept | ((table.points == points[unit]) & (table.weights > 0)))
+            term = ops.subtract(joint, _marginal(likelihood, kept))
+            yield Rows(self.model.bind([term])[0], np.array([0]), np.array([unit]))
 
     def labelled(self, values: Array, points: Array) -> Any:
         """Values of some points as a DataArray."""
@@ -219,6 +243,28 @@ class Folds:
         )
 
 
+def _is_vector(likelihood: Likelihood) -> bool:
+    """Whether it is one vector of dependent elements, as from a Gaussian process. Each element is then a row."""
+    return (
+        len(likelihood.shape) == 1 and hasattr(likelihood.dist, "term_given") and likelihood.weights is None
+    )
+
+
+def _data(likelihood: Likelihood) -> Array:
+    assert likelihood.data is not None
+    return value_of(likelihood.data)
+
+
+def _with_gaps(likelihood: Likelihood, kept: Array) -> Tensor:
+    return Tensor(const(np.where(kept, _data(likelihood), np.nan)))
+
+
+def _marginal(likelihood: Likelihood, kept: Array) -> Node:
+    """The log-density of some elements of a vector."""
+    dist: Any = likelihood.dist
+    return as_node(dist.term_with_gaps(_with_gaps(likelihood, kept)))
+
+
 def _has_gaps(labels: list[Any]) -> bool:
     """NumPy would turn a NaN among text into the label "nan"."""
     return any(isinstance(label, float) and label != label for label in labels)
@@ -236,7 +282,7 @@ def _shuffled(count: int) -> Array:
 
 def _at_most(asked: int | None, default: int, available: int, noun: str) -> int:
     if asked is not None and asked > available:
-        raise ValueError(f"folds is {asked:,}, but there are only {available:,} {noun}.")
+        raise ValueError(f"folds is {asked:,}, but the number of {noun} is only {available:,}.")
     return max(0, min(asked or default, available))
 
 

@@ -6,7 +6,7 @@ Each fit is a `Job`, as in `sample`. Machine code holds no data, so the fits sha
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -14,7 +14,6 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from ppl.diagnostics import SamplingWarning
-from ppl.engine.assignment import assign
 from ppl.engine.sampler import SamplerSpec
 from ppl.expressions.graph.node import calls_python
 from ppl.modeling.joint import Model
@@ -22,7 +21,13 @@ from ppl.native.blas import one_blas_thread
 from ppl.native.failure import Control
 from ppl.native.memory import Array
 from ppl.native.pool import TICK, Pool, available_cores
-from ppl.runner.job import Job, check_executor, checked_count, checked_flag, checked_seed, checked_selection
+from ppl.runner.job import (
+    check_executor,
+    checked_count,
+    checked_flag,
+    checked_job,
+    checked_seed,
+)
 from ppl.runner.progress import Progress
 from ppl.runner.sampling import run_job
 
@@ -41,10 +46,9 @@ class Fitter:
     cores: int = 1
     control: Control | None = None
 
-    def fit(self, model: Model, keep: Iterable[str]) -> tuple[dict[str, Array], list[str]]:
-        """The draws (chain, draw, ...) of some variables, and what `sample` would warn of."""
-        blocks, selection = assign(model, self.sampler), checked_selection(model, keep, None)
-        job = Job(model, blocks, self.chains, self.seed, [{}], self.warmup, 1, *selection, False)
+    def fit(self, model: Model) -> tuple[dict[str, Array], list[str]]:
+        """The draws (chain, draw, ...) of the latent variables, and what `sample` would warn of."""
+        job = checked_job(model, self.sampler, self.chains, self.seed, self.warmup, model.latents)
         groups, faults = run_job(job, self.draws, self.cores, self.stop_if_asked)
         return groups["posterior"], faults
 

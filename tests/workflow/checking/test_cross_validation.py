@@ -15,6 +15,7 @@ from scipy import stats
 
 import ppl
 from ppl.compiler.machine import machine_code
+from ppl.workflow.checking.refits import Fitter
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl.SamplingWarning")
 QUICK = {"draws": 500, "chains": 2, "cores": 1, "seed": 1}
@@ -155,6 +156,40 @@ def test_several_likelihoods_lose_the_same_rows():
     assert_exact(one, [exact(covariance, Y, rows == i, (rows > 11) | (rows % 2 != i % 2)) for i in rows[:12]])
 
 
+def test_the_elements_of_one_vector_are_rows():
+    kernel, rows = np.exp(-np.square(X[:, None] - X)) + 0.5 * np.eye(24), np.arange(24)
+    seen, folds = rows != 5, rows % 2
+
+    @ppl.model
+    def process():
+        law = ppl.MvNormal(ppl.prior("mu", ppl.Normal()), kernel)
+        ppl.likelihood("y", law, np.where(seen, Y, np.nan), missing="omit")
+
+    by_row = ppl.cross_validate(process(), folds=folds, **QUICK)
+    assert_exact(by_row, [exact(kernel + 1, Y, rows == i, seen & (folds != folds[i])) for i in rows[seen]])
+    by_group = ppl.cross_validate(process(), groups=rows % 4, folds=folds, **QUICK)
+    assert_exact(
+        by_group, [exact(kernel + 1, Y, seen & (rows % 4 == g), seen & (folds != g % 2)) for g in range(4)]
+    )
+
+
+def test_labels_that_are_summed_out():
+    @ppl.model
+    def labelled():
+        shift = 2 * ppl.prior("z", ppl.Bernoulli(0.3), shape=24)
+        ppl.likelihood("y", ppl.Normal(ppl.prior("mu", ppl.Normal()) + shift, 1), Y)
+
+    mu, folds = np.linspace(-4, 4, 401)[:, None], np.arange(24) % 2
+    each = 0.7 * stats.norm(mu).pdf(Y) + 0.3 * stats.norm(mu + 2).pdf(Y)
+    posteriors = np.stack([stats.norm.pdf(mu[:, 0]) * each[:, folds != k].prod(1) for k in folds], 1)
+    result = ppl.cross_validate(labelled(), folds=folds, **QUICK)
+    assert_exact(result, np.log(np.average(each, 0, posteriors)))
+    # A refit is the very run that `sample` would make.
+    draws = Fitter(None, 50, None, 2, 7).fit(labelled())[0]
+    direct = ppl.sample(labelled(), draws=50, chains=2, seed=7)["posterior"]
+    assert all(np.array_equal(draws[name], direct[name]) for name in ("z", "mu"))
+
+
 def test_weights_count_as_repeated_rows():
     weights, folds = np.arange(24) % 4, np.arange(24) % 3
     rows = np.repeat(np.arange(24), weights)
@@ -234,7 +269,7 @@ def test_ctrl_c_stops_the_fits():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"folds": 25}, "only 24 rows"),
+        ({"folds": 25}, "rows is only 24"),
         ({"folds": 1}, "at least 2"),
         ({"groups": [1, 2]}, r"groups has shape \(2,\)"),
         ({"groups": "county"}, "the rows of 'y' lie along"),
