@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ppl.samplers.random_walk import RandomWalk
     from ppl.samplers.slice import Slice
     from ppl.samplers.spins.sampler import Spins
+    from ppl.samplers.tempered.multicanonical import Multicanonical
     from ppl.samplers.tempered.smc import SMC
     from ppl.samplers.tempered.tempering import Tempering
 
@@ -25,6 +26,7 @@ _MODULES = {
     "Gibbs": "discrete.local",
     "Independence": "independence",
     "Metropolis": "metropolis",
+    "Multicanonical": "tempered.multicanonical",
     "NUTS": "nuts",
     "RandomWalk": "random_walk",
     "SMC": "tempered.smc",
@@ -44,6 +46,7 @@ __all__ = [
     "Gibbs",
     "Independence",
     "Metropolis",
+    "Multicanonical",
     "RandomWalk",
     "SingleSite",
     "Slice",

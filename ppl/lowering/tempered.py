@@ -18,7 +18,7 @@ from ppl.distributions import StudentT
 from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.node import Node, const, placeholder, value_of
-from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.expressions.numpy_api.tensor import Tensor, as_node
 from ppl.expressions.random import Random
 from ppl.lowering.density import Density, draw_program
 from ppl.lowering.space import Space, kind_of
@@ -26,6 +26,8 @@ from ppl.modeling.joint import Model
 from ppl.modeling.variables import Prior
 
 BETA = placeholder("/beta")
+SEGMENTS = 128
+GRID, LINES = placeholder("/grid", (2,)), placeholder("/lines", (2, SEGMENTS + 2))
 WIDE, WIDE_IN_LOGS = 30.0, 3.0
 """A fitted reference starts this wide, so that it reaches distant modes: as a number, or on a log scale."""
 
@@ -129,6 +131,22 @@ class Path:
         return self.density(
             lambda ratio: ops.add(ops.multiply(BETA, ratio), ops.multiply(excess, rest)), {BETA: 1.0}
         )
+
+    @functools.cached_property
+    def piecewise(self) -> Density:
+        """A weight that is piecewise linear in the energy E, which is minus the log-ratio.
+
+        GRID has the first of `SEGMENTS + 1` knots, and their spacing. Where k of the knots lie at or below E, the
+        weight is `LINES[0, k] - LINES[1, k] * E`.
+        """
+
+        def weight(log_ratio: Node) -> Node:
+            energy, grid, lines = -Tensor(log_ratio), Tensor(GRID), Tensor(LINES)
+            k = np.clip((energy - grid[0]) / grid[1] + 1, 0, SEGMENTS + 1).astype(int)
+            return as_node(lines[0][k] - lines[1][k] * energy)
+
+        lines = np.outer([0, self.own_beta], np.ones(SEGMENTS + 2))
+        return self.density(weight, {BETA: self.own_beta, GRID: np.array([0.0, 1.0]), LINES: lines})
 
     def log_ratio_program(self) -> Program:
         def build() -> Program:

@@ -21,14 +21,26 @@ from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
 from ppl.lowering.density import Density
 from ppl.lowering.replica import Replica
-from ppl.lowering.tempered import BETA, Path, energy_path_of, path_of, varied_energy
+from ppl.lowering.tempered import BETA, GRID, LINES, SEGMENTS, Path, energy_path_of, path_of, varied_energy
 from ppl.modeling.joint import Model
 from ppl.native.failure import Control
-from ppl.native.memory import Array
+from ppl.native.jit import inline
+from ppl.native.memory import Array, address, pointer
 from ppl.native.random import Stream, below, new_stream
 from ppl.native.record import Handle, Record
 
-__all__ = ["Companions", "Model", "Path", "PathSampler", "Replica", "Rung", "next_step", "varied_energy"]
+__all__ = [
+    "SEGMENTS",
+    "Companions",
+    "Model",
+    "Path",
+    "PathSampler",
+    "Replica",
+    "Rung",
+    "next_step",
+    "swap_points",
+    "varied_energy",
+]
 
 
 class PathSampler(Sampler):
@@ -99,6 +111,11 @@ class Rung(Record):
             rung.replica.arrays[node][...] = beta if node is BETA else self.replica.arrays[node]
         return rung
 
+    def piecewise(self) -> tuple["Rung", Array, Array]:
+        """A rung with the same blocks under `Path.piecewise`, not yet started, and its grid and lines to write into."""
+        rung = Rung(self.path, self.assigned, self.replica.control, self.path.piecewise)
+        return rung, rung.replica.arrays[GRID], rung.replica.arrays[LINES]
+
     def start(self, source: Replica, rng: np.random.Generator) -> None:
         """Take another replica's values, and make the samplers' first states."""
         self.replica.copy_from(source)
@@ -140,6 +157,14 @@ class Rung(Record):
             return next_step(Rung(self.path, self.assigned).draw(stream, 200), 0.5, 1.0)
 
         return self.path.tempered.cached("first step", measure)
+
+
+@inline
+def swap_points(one: Rung, other: Rung) -> None:
+    """In a kernel, exchange the values of two rungs. A point is a whole number of words."""
+    first, second = pointer(address(one.point), np.int64), pointer(address(other.point), np.int64)
+    for k in range(one.point.size // 8):
+        first[k], second[k] = second[k], first[k]
 
 
 def next_step(log_ratios: Array, share: float, most: float) -> float:

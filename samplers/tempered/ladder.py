@@ -13,6 +13,8 @@ from ppl.plugin.tempering import Rung
 FEWEST_RUNGS, MOST_RUNGS = 8, 256
 LADDER_BYTES = 2**29
 """Warm-up gives a chain no more rungs than fit in this, but allows it FEWEST_RUNGS."""
+FEWEST_TRIPS = 20
+UNSEEN, COOLING, WARMING = range(3)  # A point's direction on its round trip, by the end that it touched last.
 SITE_BYTES, PARAMETER_BYTES = 32, 2048  # About what one rung takes for each.
 
 

@@ -11,18 +11,25 @@ import numpy as np
 
 from ppl import plugin
 from ppl.diagnostics import SamplingWarning
-from ppl.plugin import OK, Array, Copies, Kernel, Record, SamplerSpec, Stream, Target, inline, jit
-from ppl.plugin.lowlevel import address, copy_bytes, invoke
-from ppl.plugin.tempering import Companions, Model, PathSampler, Replica, varied_energy
+from ppl.plugin import OK, Array, Copies, Kernel, Record, SamplerSpec, Stream, Target, jit
+from ppl.plugin.lowlevel import invoke
+from ppl.plugin.tempering import Companions, Model, PathSampler, Replica, swap_points, varied_energy
 from ppl.samplers.settings import require_betas, require_count
-from ppl.samplers.tempered.ladder import FEWEST_RUNGS, PARAMETER_BYTES, SITE_BYTES, Ladder
+from ppl.samplers.tempered.batches import LogSums, log_add, next_iteration, standard_error
+from ppl.samplers.tempered.ladder import (
+    COOLING,
+    FEWEST_RUNGS,
+    FEWEST_TRIPS,
+    PARAMETER_BYTES,
+    SITE_BYTES,
+    UNSEEN,
+    WARMING,
+    Ladder,
+)
 
 MOST_GIVEN_RUNGS = 4096
-BATCHES = 8
 FEWEST_SWAPS = 10
 """Neighbours in a scan that swapped less often do not overlap, and the ratio of their Z is unknown."""
-FEWEST_TRIPS = 20
-UNSEEN, COOLING, WARMING = range(3)  # A point's direction on its round trip, by the end that it touched last.
 
 
 class RoundStatistics(Record):
@@ -40,9 +47,8 @@ class RoundStatistics(Record):
     rejections: Array
     moments: Array
     """The running mean of the home rung's reals, and their sum of squares about it."""
-    bridges: Array
-    """For each batch of steps and pair of neighbours: the logs of the two sums of the bridge estimate."""
-    batch_length: int = 1
+    bridges: LogSums
+    """For each pair of neighbours, the two sums of the bridge estimate."""
 
 
 class TemperingState(Record):
@@ -51,7 +57,6 @@ class TemperingState(Record):
     round: RoundStatistics
     to_chain: Copies
     from_chain: Copies
-    spare: Array
     home: int = -1
     """The index of the rung that has the model's own density."""
     parity: int = 0
@@ -127,7 +132,6 @@ class Tempering(PathSampler):
             round=_new_round(ladder),
             to_chain=Copies(pairs),
             from_chain=Copies((inner, outer) for outer, inner in pairs),
-            spare=home.point.copy(),
             home=ladder.rungs.index(home) if scan else -1,
         )
 
@@ -204,7 +208,7 @@ def _new_round(ladder: Ladder) -> RoundStatistics:
         directions=np.full(count, UNSEEN),
         rejections=np.zeros(count - 1),
         moments=np.zeros((2, home.replica.reals.size * bool(home.path.fitted))),
-        bridges=np.full((BATCHES, 2 * (count - 1)), -np.inf),
+        bridges=LogSums(2 * (count - 1)),
     )
 
 
@@ -232,44 +236,29 @@ def _log_z(rounds: Sequence[RoundStatistics], origin: int, usable: Array) -> tup
 
     Each ratio of neighbours is a geometric bridge (Meng and Wong, 1996), and is NaN if that pair is not `usable`.
     """
-    sums = np.concatenate([own.bridges[: -(-own.steps // own.batch_length)] for own in rounds])
+    sums = np.concatenate([own.bridges.used for own in rounds])
     totals = np.logaddexp.reduce(sums)
     totals[~(np.isfinite(totals) & np.repeat(usable, 2) & (len(sums) > 1))] = math.nan
     rows = np.vstack([totals, np.exp(sums - totals)])  # The estimate, and then each batch's influence on it.
     steps, summed = rows[:, ::2] - rows[:, 1::2], np.zeros((len(rows), len(usable) + 1))
     summed[:, origin + 1 :] = steps[:, origin:].cumsum(1)
     summed[:, :origin] = -steps[:, :origin][:, ::-1].cumsum(1)[:, ::-1]
-    errors = np.sqrt(np.square(summed[1:]).sum(0) * len(sums) / max(len(sums) - 1, 1))
-    return summed[0], np.nan_to_num(errors, nan=math.inf)
-
-
-@inline
-def _log_add(a: float, b: float) -> float:
-    return a if b == -math.inf else max(a, b) + math.log1p(math.exp(-abs(a - b)))
+    return summed[0], standard_error(summed[1:])
 
 
 @jit
 def _add_to_bridges(seen: RoundStatistics) -> None:
-    bridges, log_ratios, betas = seen.bridges, seen.log_ratios, seen.betas
-    if seen.steps == BATCHES * seen.batch_length:  # All batches are full: merge them in pairs.
-        seen.batch_length *= 2
-        for batch in range(BATCHES):
-            for k in range(bridges.shape[1]):
-                merged = 2 * batch < BATCHES
-                bridges[batch, k] = (
-                    _log_add(bridges[2 * batch, k], bridges[2 * batch + 1, k]) if merged else -math.inf
-                )
-    sums = bridges[seen.steps // seen.batch_length]
+    sums, log_ratios, betas = seen.bridges.logs[next_iteration(seen.bridges)], seen.log_ratios, seen.betas
     for k in range(len(betas) - 1):
         half = (betas[k + 1] - betas[k]) / 2
-        sums[2 * k] = _log_add(sums[2 * k], half * log_ratios[k])
-        sums[2 * k + 1] = _log_add(sums[2 * k + 1], -half * log_ratios[k + 1])
+        sums[2 * k] = log_add(sums[2 * k], half * log_ratios[k])
+        sums[2 * k + 1] = log_add(sums[2 * k + 1], -half * log_ratios[k + 1])
 
 
 @jit
 def _swap_neighbours(state: TemperingState, rng: Stream) -> None:
     """Even and odd pairs take turns, so that a point keeps its direction until a swap is rejected."""
-    rungs, seen, spare, total = state.ladder.rungs, state.round, address(state.spare), 0.0
+    rungs, seen, total = state.ladder.rungs, state.round, 0.0
     betas, log_ratios, directions, last = seen.betas, seen.log_ratios, seen.directions, len(rungs) - 1
     for k in range(last):
         possible = log_ratios[k] > -math.inf
@@ -278,10 +267,7 @@ def _swap_neighbours(state: TemperingState, rng: Stream) -> None:
         total += probability
         seen.rejections[k] += (1 - probability) * possible
         if k % 2 == state.parity and plugin.metropolis(change, rng)[0]:
-            hotter, colder = address(rungs[k].point), address(rungs[k + 1].point)
-            copy_bytes(spare, hotter, state.spare.size)
-            copy_bytes(hotter, colder, state.spare.size)
-            copy_bytes(colder, spare, state.spare.size)
+            swap_points(rungs[k], rungs[k + 1])
             seen.moved[k] = seen.moved[k + 1] = True
             directions[k], directions[k + 1] = directions[k + 1], directions[k]
     seen.trips += directions[0] == WARMING
