@@ -30,8 +30,10 @@ class Pooled:
 
     def __init__(self, energies: Array, betas: Array, log_bias: Array | None = None) -> None:
         self.chains, self.betas = len(energies), betas
-        self.energies = energies.reshape(-1, len(betas)) - energies.mean()
-        means = self.energies.mean(0)
+        energies = energies.reshape(-1, len(betas))
+        allowed = np.isfinite(energies)  # At beta = 0, draws may break a hard constraint.
+        self.energies = np.where(allowed, energies - energies[allowed].mean(), 1e100)
+        means = (self.energies * allowed).sum(0) / np.maximum(allowed.sum(0), 1)
         # Thermodynamic integration is close enough for Newton's method to start from.
         self.free_energies = np.append(0, np.cumsum(np.diff(betas) * (means[1:] + means[:-1]) / 2))
         self._solve()
@@ -107,6 +109,7 @@ class Pooled:
         one draw, so the correlation that swaps make between them is allowed for.
         """
         used = np.flatnonzero(weights.sum(0) > NEGLIGIBLE)
+        values = np.where(weights[:, :, None] > 0, values, 0)
         mean = sum(weights[:, state] @ values[:, state] for state in used)
         direct, gradient, variance = 0.0, 0.0, 0.0
         for state in used:

@@ -51,8 +51,6 @@ class Reweighting:
                 f"Reweighting needs the energy {name!r} at every draw, but keep thinned it further."
             )
         self.data, self._energy = data, energies[name].sel(draw=data["draw"].values)
-        if not np.isfinite(self._energy).all():
-            raise ValueError(f"Reweighting needs finite energies, but some draws of {name!r} are not.")
         self._leading = ("chain", "draw", "beta") if group == "tempered" else ("chain", "draw")
         self._states = data["beta"].values if group == "tempered" else np.array([own_betas[name]], float)
         self._log_bias = None

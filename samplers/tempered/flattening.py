@@ -15,6 +15,8 @@ from ppl.samplers.tempered.batches import LogSums, log_add
 STATIONS, SWEEPS_AT_A_STATION, STATIONS_AT_AN_END = 16, 64, 4
 MOST_LEVELS, BINS = 16384, 256
 """Evenly spaced energies get a bin each, up to this many. Any others get this number of bins over their range."""
+NEARLY_ZERO = 1e-200
+"""Stands for beta = 0, at which an infinite energy would no longer be ruled out."""
 WIDEST_GAP = 4
 """Knots this far apart count as neighbours if none between was visited, as where a spectrum lacks some levels."""
 
@@ -28,7 +30,7 @@ def survey(rung: Rung, stream: Array, low: float, high: float) -> Array:
     log_ratios = np.zeros((2, STATIONS, SWEEPS_AT_A_STATION))
 
     def stay(beta: float, row: Array) -> None:
-        loading = plan.load(rung.beta).at(np.array([beta]))
+        loading = plan.load(rung.beta).at(np.array([beta or NEARLY_ZERO]))
         chain.warm_up(len(row), Plan([loading], [plan.value(rung.log_ratio).along(row)]))
 
     for rows, ordered, beyond in (

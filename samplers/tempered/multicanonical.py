@@ -21,6 +21,7 @@ from ppl.plugin.tempering import Companions, Model, PathSampler, Replica, Rung, 
 from ppl.samplers.settings import require_betas, require_count
 from ppl.samplers.tempered.batches import next_iteration, standard_error
 from ppl.samplers.tempered.flattening import (
+    NEARLY_ZERO,
     Histogram,
     Weights,
     count,
@@ -142,7 +143,7 @@ class Multicanonical(PathSampler):
         # At best the energy diffuses by its canonical spread in a sweep.
         trip = 2 * ((found.ends[1] - found.ends[0]) / found.spread) ** 2
         for state in states:
-            state.weights.place(found.knots, np.array([high, *found.slopes, low]))
+            state.weights.place(found.knots, np.array([high, *found.slopes, low or NEARLY_ZERO]))
             state.weights.evidence = np.ones(len(found.slopes))
             state.histogram, state.discrete, state.ends[:] = Histogram(found.bins), found.discrete, found.ends
             state.sweeps = self._limited(state, trip / TRIP_ITERATIONS)
@@ -210,13 +211,23 @@ class Multicanonical(PathSampler):
         if paths := [report["path"] for report in inner if "path" in report]:
             found["path"] = "; ".join(paths)
         least, most = self._range(states[0].beta)
-        return found | _density_of_states(states, trips, least <= 0 <= most)
+        return found | _density_of_states(
+            states, trips, _log_states(states[0].home) if least <= 0 <= most else None
+        )
+
+
+def _log_states(home: Rung) -> float | None:
+    """Log Z at beta = 0, unless it is unknown or counts states whose energy is infinite, which no walker visits."""
+    if home.path.log_z_at_zero is None:
+        return None
+    log_ratios = Rung(home.path, home.assigned).draw(new_stream(np.random.SeedSequence(0)), 2000)
+    return home.path.log_z_at_zero if np.isfinite(log_ratios).all() else None
 
 
 def _density_of_states(
-    states: Sequence[MulticanonicalState], trips: int, reaches_zero: bool
+    states: Sequence[MulticanonicalState], trips: int, zero: float | None
 ) -> dict[str, Any]:
-    """Its group of the result, and log Z if the number of all states fixes its constant. If not, Z is set to 1."""
+    """Its group of the result, and log Z if its value at beta = 0 is known. If not, the model's Z is set to 1."""
     import xarray
 
     path, histograms = states[0].home.path, [state.histogram for state in states]
@@ -226,7 +237,6 @@ def _density_of_states(
     logs = np.array([np.logaddexp.reduce(part) for part in parts])
     visits, offsets = (np.sum([own[key] for own in histograms], 0) for key in ("visits", "offsets"))
     seen = 1 + np.flatnonzero(visits[1:-1])
-    zero = path.log_z_at_zero if reaches_zero else None
     norm = logs[:, -1] if zero is None else np.logaddexp.reduce(logs[:, :-1], 1) - zero
     sums = np.column_stack([logs[:, seen], logs[:, -1], norm])
     totals = np.logaddexp.reduce(sums)

@@ -1,20 +1,27 @@
 """`anneal`: simulated annealing with restarts, keeping the best state seen."""
 
 import contextlib
+import functools
 import math
+import numbers
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ppl.compiler.program import invoke
+from ppl.diagnostics import SamplingWarning
 from ppl.engine import plan
 from ppl.engine.assignment import assign, space_for
-from ppl.engine.chain import Chain
+from ppl.engine.chain import Chain, warm_up
 from ppl.engine.initialize import find_start
 from ppl.engine.registry import builtin
 from ppl.engine.sampler import Assigned, Sampler, SamplerSpec
+from ppl.engine.sweep import reports
 from ppl.expressions.graph.data import as_array
+from ppl.expressions.graph.node import value_of
 from ppl.lowering.space import continuous
 from ppl.lowering.tempered import Path, path_of
 from ppl.modeling.joint import Model
@@ -25,10 +32,14 @@ from ppl.native.random import child, generators
 from ppl.native.record import Handle, Record
 from ppl.plugin.tempering import Rung
 from ppl.runner.job import checked_count, checked_model, checked_seed
-from ppl.workflow.optimization.modes import Mode, Point, best_of, scorer
+from ppl.workflow.optimization.modes import Mode, Point, best_of, recorded, scorer
+from ppl.workflow.optimization.quadratic import from_dimod
 
 SWEEPS, RESTARTS = 1000, 8
-PROBES = 128
+PROBES, PILOT_SWEEPS = 128, 24
+HOT, COLD = 3.4, 36.0
+"""The ends of the default schedule, over the typical change of the log-density at a local maximum."""
+LONGEST_TRACE = 1000
 MOST_SLICED = 32
 """Up to this many continuous coordinates get the slice sampler. It can cross regions of low density that NUTS cannot,
 but it costs evaluations for each coordinate."""
@@ -37,7 +48,7 @@ STAGE = 100
 
 
 def anneal(
-    model: Model,
+    model: Model | Any,
     sampler: SamplerSpec = None,
     *,
     schedule: Any = None,
@@ -45,14 +56,27 @@ def anneal(
     restarts: int | None = None,
     cores: int | None = None,
     init: Mapping[str, Any] | None = None,
+    stop_at: float | None = None,
     seed: int | None = None,
 ) -> Mode:
     """Search for the maximum of `model.log_density` by sampling ever higher powers of the density.
 
-    `schedule` gives those powers: one for each sweep, or some that are spread over `sweeps` and joined
-    geometrically, such as (hot, cold). By default it follows the scale of the model's own energy.
+    Args:
+        model: A model, or a `dimod.BinaryQuadraticModel`. That becomes a field "x", in the order of its
+            `variables`, with an energy "H".
+        sampler: What makes a sweep, as in `sample`.
+        schedule: The powers: one for each sweep, or some that are spread over `sweeps` and joined geometrically,
+            such as (hot, cold). By default they follow the changes of the log-density around its local maxima.
+        sweeps: How many in each restart.
+        restarts: How many times to start afresh.
+        cores: How many threads. It never changes the result.
+        init: Starting values by name.
+        stop_at: Stop as soon as the model's energy is this low, and make no further restarts.
+        seed: Decides the result.
     """
-    checked_model(model, "anneal").require_constant_normaliser("anneal")
+    model = checked_model(from_dimod(model), "anneal")
+    model.require_constant_normaliser("anneal")
+    _check_goal(model, stop_at)
     for name, count in (("sweeps", sweeps), ("restarts", restarts), ("cores", cores)):
         if count is not None:
             checked_count(count, name)
@@ -66,13 +90,41 @@ def anneal(
     # depends on the job alone, and never on the cores.
     chains = min(restarts, max(4, restarts * len(powers) // 20_000))
 
-    def run(k: int) -> list[Mode]:
-        own = _Annealer(first.path, first.assigned, given, child(root, k), control) if k else first
-        return [own.restart(powers) for _ in range(k, restarts, chains) if not control.stop]
+    idle, found, successes = {0: first}, dict[int, Mode](), [restarts - 1]
 
+    def run(start: int, end: int, k: int) -> None:
+        """Chain k's share of some restarts. All before the first success are made, whichever thread is ahead."""
+        for index in range(start + k, end, chains):
+            if control.stop or index > min(successes):
+                return
+            own = idle.pop(k, None) or _Annealer(first.path, first.assigned, given, child(root, k), control)
+            found[index] = own.restart(powers, stop_at)
+            if own.chain.pause:
+                successes.append(index)
+            elif index + chains < restarts:
+                idle[k] = own
+
+    wave = restarts if stop_at is None else chains
     with contextlib.closing(Pool(cores)) as pool:
-        found = pool.map(run, chains, [control])
-    return best_of([found[k % chains][k // chains] for k in range(restarts)])
+        for start in range(0, restarts, wave):
+            if start <= min(successes):
+                pool.map(functools.partial(run, start, start + wave), chains, [control])
+    path = first.description()
+    return best_of([replace(found[index], path=path) for index in range(min(successes) + 1)])
+
+
+def _check_goal(model: Model, stop_at: Any) -> None:
+    if stop_at is None:
+        return
+    if isinstance(stop_at, bool) or not isinstance(stop_at, numbers.Real) or not math.isfinite(stop_at):
+        raise ValueError(f"stop_at must be a finite number, the energy that is low enough, not {stop_at!r}.")
+    if len(model.energies) != 1:
+        raise ValueError(
+            f"stop_at is a value of the model's one ppl.energy, but it has {list(model.energies) or 'none'}."
+        )
+    ((name, energy),) = model.energies.items()
+    if not (energy.beta.constant and value_of(energy.beta) > 0):
+        raise ValueError(f"stop_at needs annealing to lower {name!r}, so its beta must be a positive number.")
 
 
 def _given_schedule(schedule: Any, sweeps: int | None) -> Array:
@@ -119,15 +171,24 @@ class _Best(Record):
     """Evaluates the log-density at `point`. It is not called if the sampler gives the `change` at this `beta`."""
     change: Array
     beta: Array
+    promising: float = math.inf
+    """From this log-density on, a new best point's `energy` is compared with the `goal`."""
+    energy: Array
+    goal: float = -math.inf
+    pause: Array
+    """The memory of the chain's flag of that name, which is set at the goal."""
 
 
 def _keep_best(best: _Best) -> int:
     best.current += best.change[0] / best.beta[0]
     if not math.isfinite(best.current):
         best.current = invoke(best.score, 0, 0)
-    if best.current > best.highest:
+    if best.current > best.highest and not best.pause[0]:
         best.highest = best.current
         copy_bytes(address(best.saved), address(best.point), best.point.size)
+        if best.current >= best.promising:
+            invoke(best.score, 0, 0)
+            best.pause[0] = best.energy[0] <= best.goal
     return 0
 
 
@@ -158,56 +219,102 @@ class _Annealer:
             score=self.score,
             change=np.full(1, np.nan) if change is None else change.reshape(1),
             beta=rung.beta.reshape(1),
+            energy=np.zeros(1),
+            pause=self.chain.cell("pause").reshape(1),
         )
+
+    def description(self) -> str:
+        """Each block's path, or the name of its sampler if that has only one."""
+        with warnings.catch_warnings():  # These are about mixing, which a quench is not meant to do.
+            warnings.simplefilter("ignore", SamplingWarning)
+            found = zip(reports([self.rung.sweep]), self.rung.sweep.blocks)
+        return "; ".join(report.get("path", block.name) for report, block in found)
 
     def own_schedule(self, sweeps: int) -> Array:
         """From a beta at which most single changes are accepted, to one at which only gains are; then a quench."""
         ranges = []
-        if len(self.point.moving) < len(self.path.space.raw):
-            typical, small = self.path.annealed.cached("changes", self._changes)
-            ranges.append((2 / typical, max(24 / typical, 5 / small)))
         if self.point.moving:
             ranges.append((self.rung.first_step(), 30.0))
+        if len(self.point.moving) < len(self.path.space.raw):
+            ranges.append(self._discrete_range())
         hot, cold = min(low for low, _ in ranges), max(high for _, high in ranges)
         quench = max(1, sweeps // 30)
         return np.append(
             np.geomspace(hot, cold, sweeps - quench), np.geomspace(100 * cold, cold, quench + 1)[-2::-1]
         )
 
-    def _changes(self) -> tuple[float, float]:
-        """The rms and the lower quartile of the log-density's change with one value, at random states."""
-        point, rng = Point(self.path.space), np.random.default_rng(0)
-        names = [name for name in point.model.latents if name not in point.moving]
-        sizes = np.array([point.replica[name].size for name in names])
-        changes: list[float] = []
-        for _ in range(4):
-            try:
-                find_start(point.replica, {}, rng, point.score)
-            except ValueError:  # Only the user's own start is known to be allowed.
-                find_start(point.replica, self.given, rng, point.score)
-            before = point.score()
-            for k in rng.choice(len(names), PROBES // 4, p=sizes / sizes.sum()):
-                changes.append(_probe(point, names[k], rng) - before)
-        finite = np.array([abs(change) for change in changes if np.isfinite(change)])
-        if not finite.any():
-            return 1.0, 1.0
-        typical = math.sqrt(finite @ finite / len(finite))
-        return typical, float(
-            np.quantile(finite[finite > 1e-9 * typical], 0.25)
-        )  # Below that it is rounding.
+    def _discrete_range(self) -> tuple[float, float]:
+        """Our rule: the changes of the log-density with one value, at local maxima, set the scale of beta.
 
-    def restart(self, powers: Array) -> Mode:
-        rung, best = self.rung, self.best
-        if self.given or rung.draw(self.chain.stream, 1)[0] == -np.inf:
-            find_start(rung.replica, self.given, self.rng, self.score)
+        Those at random states can be far larger. A random state breaks every constraint of a penalty model many times
+        over, whereas a search has only to get over the penalty for breaking one or two.
+        """
+        rung, changes = self.rung, []
+        self._start()
+        rough, _ = _scales(self._changes(PROBES // 16))
+        for _ in range(2):
+            self._start()
+            powers = np.geomspace(2 / rough, 2000 / rough, PILOT_SWEEPS)
+            self.chain.warm_up(len(powers), plan.Plan([plan.load(rung.beta).along(powers)]))
+            changes += self._changes(PROBES // 2)
+        typical, small = _scales(changes)
+        return HOT / typical, max(COLD / typical, 5 / small)
+
+    def _changes(self, count: int) -> list[float]:
+        """Of the log-density, with some single discrete values of the rung's."""
+        point = self.point
+        point.replica.copy_from(self.rung.replica)
+        names = [name for name in point.model.latents if name not in point.moving]
+        sizes, before = np.array([point.replica[name].size for name in names]), point.score()
+        chosen = self.rng.choice(len(names), count, p=sizes / sizes.sum())
+        return [_probe(point, names[k], self.rng) - before for k in chosen]
+
+    def _start(self) -> None:
+        if self.given or self.rung.draw(self.chain.stream, 1)[0] == -np.inf:
+            find_start(self.rung.replica, self.given, self.rng, self.score)
+
+    def _aim_at(self, stop_at: float) -> None:
+        model, best = self.path.space.model, self.best
+        ((name, energy),) = model.energies.items()
+        best.energy = self.score.outputs[recorded(self.path.space).index(name)].reshape(1)
+        best.goal = stop_at + 1e-12 * abs(stop_at)  # The user's sum may have been rounded otherwise.
+        # Where the log-density is this energy's term alone, it tells when the energy is worth evaluating.
+        loose = stop_at + 1e-6 * (1 + abs(stop_at))
+        best.promising = -float(value_of(energy.beta)) * loose if len(model.terms) == 1 else -math.inf
+
+    def restart(self, powers: Array, stop_at: float | None) -> Mode:
+        """The chain is left paused if it has reached `stop_at`."""
+        rung, best, chain = self.rung, self.best, self.chain
+        self._start()
         best.saved[:] = rung.point
         best.highest = best.current = self.score()
-        cooling = plan.Plan([plan.load(rung.beta).along(powers)], [plan.hook(_keep_best, best)])
+        if stop_at is not None:
+            self._aim_at(stop_at)
+            chain.pause = best.energy[0] <= best.goal
+        every = -(-len(powers) // LONGEST_TRACE)
+        trace, chain.iterations = np.empty(len(powers) // every), 0
+        tracing = plan.gather([best.cell("current")]).along(trace).timed(every)
+        cooling = plan.Plan([plan.load(rung.beta).along(powers)], [plan.hook(_keep_best, best), tracing])
+
+        def run(start: int, end: int) -> None:
+            chain.run(0 if chain.pause else end - start, cooling, tune=True)
+
         for stage in np.array_split(powers, max(1, len(powers) // STAGE) if self.point.moving else 1):
-            self.chain.warm_up(len(stage), cooling)
+            if not chain.pause:
+                warm_up([chain], len(stage), run)
         rung.point[:] = best.saved
         self.point.replica.copy_from(rung.replica)
-        return self.point.mode()
+        made = chain.iterations // every
+        return replace(self.point.mode(), trace=trace[:made], schedule=powers[every - 1 :: every][:made])
+
+
+def _scales(changes: Sequence[float]) -> tuple[float, float]:
+    """The root mean square of the finite changes, and the size of a small one that is more than rounding."""
+    finite = np.array([abs(change) for change in changes if np.isfinite(change)])
+    if not finite.any():
+        return 1.0, 1.0
+    typical = math.sqrt(finite @ finite / len(finite))
+    return typical, float(np.quantile(finite[finite > 1e-9 * typical], 0.1))
 
 
 def _probe(point: Point, name: str, rng: np.random.Generator) -> float:

@@ -55,6 +55,12 @@ class Mode:
     restarts: tuple["Mode", ...] = field(default=(), repr=False)
     model: Model | None = field(default=None, repr=False, compare=False)
     """The model that was optimised, from which `predict` takes the labels and the inputs."""
+    path: str | None = None
+    """From `anneal`: how the variables were moved."""
+    trace: Array | None = field(default=None, repr=False)
+    """From `anneal`: the log-density after each sweep of this restart, or after at most 1,000 evenly spaced ones."""
+    schedule: Array | None = field(default=None, repr=False)
+    """The power of the density at each sweep of the `trace`."""
 
 
 def optimize(
@@ -95,12 +101,12 @@ def best_of(modes: Sequence[Mode]) -> Mode:
 
 
 def scorer(replica: Replica) -> Context:
-    """The log-density on the user's scale at a replica's values; its outputs are the `_recorded` quantities."""
+    """The log-density on the user's scale at a replica's values; its outputs are the `recorded` quantities."""
     space = replica.space
 
     def build() -> Program:
         density = _user_density(space)
-        outputs = with_counts(space, [space.recorded(name) for name in _recorded(space)])
+        outputs = with_counts(space, [space.recorded(name) for name in recorded(space)])
         return Program(value=sums.defined(density.summed(density.weighted_terms)), outputs=outputs)
 
     return replica.bind(space.model.cached(("score", space), build))
@@ -112,7 +118,7 @@ def _user_density(space: Space) -> Density:
     )
 
 
-def _recorded(space: Space) -> list[str]:
+def recorded(space: Space) -> list[str]:
     return [name for name in space.model.recordable if name not in space.levels]
 
 
@@ -129,7 +135,7 @@ class Point:
         with np.errstate(all="ignore"):
             converged = not self.moving or _climb(Target(self.replica, self.moving, Sampler()))
         log_density, values = self.score(), {}
-        outputs = dict(zip(_recorded(self.replica.space), self.score.outputs))
+        outputs = dict(zip(recorded(self.replica.space), self.score.outputs))
         for name in self.model.recordable:
             if name in outputs:
                 values[name] = typed(outputs[name].copy(), self.model.variables[name].dtype)[()]

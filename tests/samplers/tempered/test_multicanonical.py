@@ -105,3 +105,20 @@ def test_the_errors_of_a_real_run_are_honest():
         scores.append([(one.mean - mean[1]) / one.mcse for one in found])
         scores[-1].append((flat.attrs["log_z"] - log_z[0]) / flat.attrs["log_z_error"])
     assert np.all(abs(np.square(scores).mean(0) - 1) < 4 * np.sqrt(2 / 100))
+
+
+def test_infinite_energies_have_no_weight():
+    @ppl.model
+    def hard_core():
+        x = ppl.field("x", ppl.Lattice((8,), periodic=True), values=(0, 1))
+        u, v = x.pairs()
+        ppl.energy("H", np.where(u * v > 0, np.inf, 0).sum() - x.sum())
+
+    weights = np.array([1, 8, 20, 16, 2]) * np.exp(
+        0.5 * np.arange(5)
+    )  # The independent sets of a ring, by size.
+    flat = ppl.sample(hard_core(), "multicanonical", **QUICK)
+    scan = ppl.sample(hard_core(), ppl.samplers.Tempering(betas=[0, 0.3]), **QUICK)
+    assert "log_z" not in flat.attrs
+    for idata in (flat, scan):
+        assert close(ppl.expectation(idata, "H", beta=0.5), -np.arange(5) @ weights / weights.sum())
