@@ -43,7 +43,7 @@ WINDOW = 25
 """Iterations of warm-up between corrections of the weights."""
 TRIP_ITERATIONS = 40
 """Warm-up gives an iteration enough sweeps for a round trip to take at most about this many."""
-MOST_SWEEPS, MOST_UPDATES = 1024, 2**20
+MOST_SWEEPS, MOST_UPDATES = 2048, 2**21
 """Limits to that, in sweeps and in updates of single values."""
 
 

@@ -122,3 +122,17 @@ def test_infinite_energies_have_no_weight():
     assert "log_z" not in flat.attrs
     for idata in (flat, scan):
         assert close(ppl.expectation(idata, "H", beta=0.5), -np.arange(5) @ weights / weights.sum())
+
+
+@pytest.mark.slow
+def test_continuous_spins():
+    @ppl.model
+    def chain():
+        u, v = ppl.field("x", ppl.Lattice((9,), periodic=False), values=ppl.Circle()).pairs()
+        ppl.energy("H", -np.cos(u - v).sum(), beta=2)
+
+    betas = np.array([0.3, 1.0, 2.0])
+    for sampler in ("multicanonical", ppl.samplers.Tempering(betas=[0, 0.7, 1.4])):
+        idata = ppl.sample(chain(), sampler, draws=2000, **QUICK)
+        assert close(ppl.expectation(idata, "H", beta=betas), -8 * special.i1(betas) / special.i0(betas))
+        assert abs(idata.attrs["log_z"] - 8 * np.log(special.i0(2))) < 4.5 * idata.attrs["log_z_error"]
