@@ -1,5 +1,7 @@
 """Distributions over classes 0 to K - 1, over counts of them, and over their probabilities."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from ppl.distributions.base import Distribution
@@ -17,6 +19,7 @@ from ppl.expressions.graph.bounds import bounds
 from ppl.expressions.graph.indexing import take_along
 from ppl.expressions.graph.movement import take
 from ppl.expressions.graph.node import Shape
+from ppl.expressions.linalg.structure import row_sums
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, diff, stack
@@ -64,6 +67,16 @@ class Classes(Distribution):
         else:
             self.logits = self.parameter("logit_p", logit_p, event_ndim=1)
             self.p = reductions.softmax(self.logits)
+
+    def conditions(self) -> Iterator[Tensor]:
+        """A product such as `theta[doc] @ phi` is checked by its factors, so that it need not be computed whole."""
+        sums = row_sums(self.p) if self.logits is None and not self.p.node.constant else None
+        if sums is None or bounds(self.p.node)[0] < 0:
+            yield from super().conditions()
+            return
+        yield abs(sums - 1) <= simplex.tolerance
+        others = (own for name, own in self.parameters.items() if name != "p")
+        yield from (own.domain.contains(own.value) for own in others if not own.value.node.constant)
 
 
 class Categorical(Classes):

@@ -36,6 +36,8 @@ from ppl.expressions.special.incomplete import Tails, from_smaller
 
 MOST_UNROLLED = 32
 """Components of a bounded prior that are written out one by one. Compile time grows with them."""
+MANY_ROWS = 1000
+"""From this many rows on, twice as many components are worth writing out."""
 
 
 def _log_weighted_sum(weights: Sequence[Tensor], logs: Sequence[Tensor], last_axis: bool = False) -> Tensor:
@@ -145,7 +147,8 @@ class Mixture(Distribution):
         latent = not (x.node.constant or self.event_ndim)
         # Unrolled, each component sees x itself, whose logs the support keeps exact next to an edge.
         edged = latent and type(self.support) is Interval and self.support.sides()
-        unrolled = self.w.shape[-1] <= (MOST_UNROLLED if edged else reductions.SHORT_AXIS)
+        short = 2 * reductions.SHORT_AXIS if x.size >= MANY_ROWS else reductions.SHORT_AXIS
+        unrolled = self.w.shape[-1] <= (MOST_UNROLLED if edged else short)
         if latent and unrolled:
             at = broadcast_to(at, (*x.shape, self.w.shape[-1]))
         logs = log_of(self.parts[0], at)

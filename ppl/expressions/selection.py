@@ -11,7 +11,9 @@ from ppl.expressions.linalg.matrix_ops import Product
 from ppl.native.memory import Array
 
 DEEPEST = 64
-"""Operations through which an index is pushed. What lies below them is computed whole."""
+"""Operations through which an index is pushed. Past them it follows only reads, and the rest is computed whole."""
+LONGEST_UNROLLED = 16
+"""Terms of a product of a row and a column that are written out, which leaves one loop over the elements."""
 GATHER_COST = 16
 """Of a multiplication whose factors are looked up, over one in a dense matrix product."""
 
@@ -41,11 +43,13 @@ class _Selection:
             equal = values.size and (values == values.flat[0]).all()
             return movement.broadcast(const(values.flat[0] if equal else values, node.dtype), index.shape)
         whole = index.shape == node.shape and (index.ravel() == np.arange(node.size)).all()
-        if whole or not depth or not index.size:
+        if whole or depth < -DEEPEST or not index.size:
             return node if whole else movement.take(node, const(index))
         if isinstance(op, Read) and not isinstance(op.placement, Matrix):
             return self._of_read(node, op.placement, index, depth)
-        if index.size <= node.size:  # Otherwise elements repeat, and it is cheaper to compute each once.
+        if (
+            depth > 0 and index.size <= node.size
+        ):  # Where elements repeat, it is cheaper to compute each once.
             if isinstance(op, ops.Elementwise):
                 parts = (self.of(arg, index, depth) if arg.shape else arg for arg in node.args)
                 return movement.broadcast(op(*parts), index.shape)
@@ -61,11 +65,14 @@ class _Selection:
 
     def _of_read(self, node: Node, placement: movement.Placement, index: Array, depth: int) -> Node:
         source, *key = node.args
+        below = (
+            depth if 2 * source.size > node.size else min(depth, 0)
+        )  # What is spread out is computed whole.
         if isinstance(placement, Strided):
             steps = map(np.multiply, np.unravel_index(index, node.shape), placement.strides)
-            return self.of(source, np.asarray(placement.offset + sum(steps)), depth)
+            return self.of(source, np.asarray(placement.offset + sum(steps)), below)
         if (known := movement.positions(placement, node.shape, key)) is not None:
-            return self.of(source, np.asarray(known.ravel()[index]), depth)
+            return self.of(source, np.asarray(known.ravel()[index]), below)
         return movement.read(source, placement, index.shape, self.of(key[0], index, depth))
 
     def _of_sum(self, node: Node, index: Array, depth: int) -> Node | None:
@@ -97,13 +104,18 @@ class _Selection:
 
     def _of_product(self, node: Node, op: Product, index: Array, depth: int) -> Node:
         """Each element as the product of one row and one column."""
-        factors = []
-        for matrix, own, by_row in zip(
-            node.args, np.divmod(index, node.shape[1]), (not op.flip_left, op.flip_right)
-        ):
-            width = matrix.shape[1]
-            inner, outer = (
-                (np.arange(width), own * width) if by_row else (np.arange(matrix.shape[0]) * width, own)
+        grids = []
+        by_rows = not op.flip_left, op.flip_right
+        for matrix, own, by_row in zip(node.args, np.divmod(index, node.shape[1]), by_rows):
+            height, width = matrix.shape
+            inner, outer = (np.arange(width), own * width) if by_row else (np.arange(height) * width, own)
+            grids.append(np.add.outer(inner, outer))
+
+        def product(*places: Array) -> Node:
+            return ops.multiply(
+                *(self.of(matrix, np.asarray(at), 0) for matrix, at in zip(node.args, places))
             )
-            factors.append(self.of(matrix, np.add.outer(inner, outer), depth))
-        return movement.reshape(movement.sum_over(functools.reduce(ops.multiply, factors), [0]), index.shape)
+
+        if len(grids[0]) <= LONGEST_UNROLLED:
+            return functools.reduce(ops.add, map(product, *grids))
+        return movement.reshape(movement.sum_over(product(*grids), [0]), index.shape)

@@ -190,7 +190,9 @@ class Tape:
                 rows = _decoded(rows, layout.density.space.levels[layout.fields[key]])
             elif key != "stats" and any(c.dtype != "float64" for c in track.columns):
                 for column, values in track.split(rows):
-                    if column.dtype != "float64":
+                    if column.name in layout.job.summed:  # Never out of range, and often most of the row.
+                        values[...] = values.view(np.float64)
+                    elif column.dtype != "float64":
                         floats = values.view(np.float64)
                         values[...] = np.where(abs(floats) < 2.0**63, floats, NOT_AN_INTEGER)
             finished[key] = rows

@@ -74,6 +74,8 @@ def warnings_of(run: Run, groups: Groups) -> list[str]:
     if failed and not failures_matter(run.layout.density, groups.get("posterior", {})):
         del stats["failed_solves"]
     stored, judged = stored_draws(groups), _kept(run, groups) | _unkept(run)
+    for name in run.job.summed:  # Drawn afresh each time, they mix at least as well as the rest.
+        judged.pop(name, None)
     elements: dict[str, Sequence[int]] = {
         name: range(0, model.variables[name].node.size, run.layout.watched[name].step)
         for name in run.layout.unkept

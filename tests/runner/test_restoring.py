@@ -11,6 +11,7 @@ from scipy.special import gammaln, softmax
 
 import ppl
 from ppl import derived, likelihood, prior
+from ppl.engine import assignment
 
 DETECTIONS = np.array([0] * 14 + [1] * 7 + [2] * 6 + [3] * 3)
 SHORT = {"draws": 60, "warmup": 100, "chains": 2, "cores": 1, "seed": 3}
@@ -157,3 +158,35 @@ def test_a_mixture_gives_its_labels(stacked):
     assert summed(idata) == ["z"]
     assert_mean(idata, "z", exact)
     assert_mean(idata, "second", exact)
+
+
+def mixture():
+    w, mu = prior("w", ppl.Dirichlet([2, 2, 2])), prior("mu", ppl.Normal([-2, 0, 2], 0.5))
+    likelihood("y", ppl.Normal(mu[prior("z", ppl.Categorical(w), shape=8)], 1), None)
+
+
+def visits():
+    z = prior("z", ppl.Bernoulli(prior("psi", ppl.Beta(2, 2))), shape=6)
+    used = prior("used", ppl.Bernoulli(0.7 * z[np.repeat(np.arange(6), [1, 3, 2, 2, 4, 1])]))
+    likelihood("y", ppl.Binomial(3, used * prior("p", ppl.Beta(2, 2))), None)
+
+
+def change():
+    tau, rates = prior("tau", ppl.DiscreteUniform(0, 29)), prior("rates", ppl.Gamma(4, 2), shape=2)
+    likelihood("y", ppl.Poisson(np.where(np.arange(30) < tau, rates[0], rates[1])), None)
+
+
+def seasons():
+    stay, states = prior("stay", ppl.Beta(2, 2)), []
+    for t in range(4):
+        states.append(prior(f"z{t}", ppl.Bernoulli(states[-1] * stay if t else 0.8), shape=3))
+    likelihood("y", ppl.Bernoulli(np.stack(states) * prior("p", ppl.Beta(2, 2))), None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("declare", [mixture, visits, change, seasons])
+def test_calibration_through_the_sum(declare, monkeypatch):
+    found, original = [], assignment.worth_summing
+    monkeypatch.setattr(assignment, "worth_summing", lambda *a: found.append(original(*a)) or found[-1])
+    assert ppl.calibrate(ppl.model(declare)(), runs=100, seed=1, cores=1, progress=False).passed
+    assert len(found) >= 100 and all(found)

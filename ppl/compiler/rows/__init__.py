@@ -5,6 +5,13 @@ from collections.abc import Iterable
 
 from ppl.compiler.rolling import rolled_terms, warn_of_long_recurrence
 from ppl.compiler.rows.layout import rearranged
+from ppl.compiler.rows.respelling import (
+    matrix_product,
+    one_branch,
+    only_what_is_read,
+    respelt,
+    sparse_product,
+)
 from ppl.compiler.rows.statistics import sufficient
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.movement import Matrix
@@ -17,8 +24,8 @@ FEWEST_ROWS = 16
 def reduced(terms: Iterable[WeightedTerm]) -> list[WeightedTerm]:
     """Terms with the same sum, by sufficient statistics, merged rows and rows laid out by group."""
     done: list[WeightedTerm] = []
-    tables: dict[object, list[WeightedTerm]] = defaultdict(list)
-    terms = rolled_terms(terms)
+    by_row: list[WeightedTerm] = []
+    terms = respelt(only_what_is_read(rolled_terms(terms)), matrix_product, one_branch)
     warn_of_long_recurrence(term.values for term in terms)
     for term in terms:
         if term.values.size < FEWEST_ROWS or term.values.constant:
@@ -26,7 +33,12 @@ def reduced(terms: Iterable[WeightedTerm]) -> list[WeightedTerm]:
         elif (parts := sufficient(term)) != [term]:
             done += parts
         else:
-            tables[term.values.shape, _uses_data(term)].append(term)
+            by_row.append(term)
+    tables: dict[object, list[WeightedTerm]] = defaultdict(list)
+    for term in respelt(
+        by_row, sparse_product
+    ):  # Only now, as a dense product may have sufficient statistics.
+        tables[term.values.shape, _uses_data(term)].append(term)
     return done + [term for alike in tables.values() for term in rearranged(alike)]
 
 

@@ -7,12 +7,14 @@ import numpy as np
 
 from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import StudentT
+from ppl.distributions.multivariate.gaps import terms_with_gaps
 from ppl.distributions.multivariate.supports import Correlation, CorrelationFactor, LowerFactor, Symmetric
 from ppl.distributions.supports import positive
 from ppl.distributions.whitening import Extensible, Mapped
 from ppl.expressions.graph.node import Shape, value_of
 from ppl.expressions.linalg import functions as linalg
 from ppl.expressions.linalg.matrix_ops import transposed
+from ppl.expressions.linalg.structure import diagonal_if_all
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.shaping import broadcast_to
@@ -36,6 +38,8 @@ class Elliptical(Mapped, Extensible):
         self.mu = self.parameter("mu", centre if centre.ndim else centre[None], event_ndim=1)
         self.matrix = self.parameter(self.form, matrix, LowerFactor() if self.form == "chol" else Symmetric())
         self.factor = self.matrix if self.form == "chol" else linalg.factor_of(self.matrix)
+        large = matrix.shape[-1] > linalg.TINY and not matrix.node.constant
+        self._diagonal = diagonal_if_all(self.matrix) if large else None
 
     def check(self) -> None:
         super().check()
@@ -46,6 +50,11 @@ class Elliptical(Mapped, Extensible):
             )
 
     def conditions(self) -> Iterator[Tensor]:
+        if self._diagonal is not None:  # Nothing else of the matrix needs to be computed.
+            others = (own for name, own in self.parameters.items() if name not in ("mu", self.form))
+            yield from (own.domain.contains(own.value) for own in others if not own.value.node.constant)
+            yield (self._diagonal > 0).all()
+            return
         yield from super().conditions()
         if self.form != "chol" and not self.factor.node.constant:
             yield self.factor[..., -1, -1] > 0
@@ -65,6 +74,10 @@ class Elliptical(Mapped, Extensible):
         return rng.normal(shape) * self.spread_given(rng, 0.0, 0, shape[:-1])[..., None]
 
     def log_density(self, x: Tensor) -> Tensor:
+        if self._diagonal is not None:
+            variances = self._diagonal ** {"tau": -1, "chol": 2}.get(self.form, 1)
+            squared_length = (fn.square(x - self.mu) * (1 / variances)).sum(-1)
+            return self.radial_log_density(squared_length, x.shape[-1]) - 0.5 * fn.log(variances).sum()
         if self.form == "tau":
             return self.standard_log_density(self.to_standard(x)) + fn.log(linalg.diagonal(self.factor)).sum(
                 -1
@@ -98,7 +111,14 @@ class Elliptical(Mapped, Extensible):
     def term_with_gaps(self, x: Tensor) -> Tensor:
         """Each event's log-density, with its NaN elements integrated out."""
         present, matrix, residuals = self._present(x)
-        squared_length, log_determinant = linalg.covariance_terms(matrix, residuals)
+        if x.node.constant and self.matrix.ndim == 2 and residuals.shape == x.shape and present.any():
+            absent = np.isnan(value_of(x.node)).reshape(-1, x.shape[-1])
+            terms = terms_with_gaps(self._covariance(), residuals.reshape(absent.shape), absent)
+            squared_length, log_determinant = (
+                broadcast_to(t, len(absent)).reshape(x.shape[:-1]) for t in terms
+            )
+        else:
+            squared_length, log_determinant = linalg.covariance_terms(matrix, residuals)
         return self.guarded(self.radial_log_density(squared_length, present.sum(-1)) - 0.5 * log_determinant)
 
     def term_given(self, x: Tensor, known: Tensor) -> Tensor:

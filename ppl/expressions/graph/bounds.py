@@ -53,6 +53,8 @@ def _bounds(node: Node, args: list[Interval], known: dict[Node, Interval]) -> In
         return args[0]
     if isinstance(op, Accumulate):
         return _accumulated(node, known)
+    if op.bilinear and min(args[0][0], args[1][0]) >= 0:
+        return 0, math.inf
     if isinstance(op, CumulativeSum):
         length = node.shape[op.axis]
         return min(args[0][0], args[0][0] * length), max(args[0][1], args[0][1] * length)

@@ -21,6 +21,8 @@ class Op:
     """What a node computes. Subclasses are hashable, and equal when they compute the same."""
 
     differentiable = True
+    bilinear = False
+    """Whether each element is a sum of products of an element of each of its two arguments."""
     python = False
     """Whether computing it calls a Python function of the user's."""
 

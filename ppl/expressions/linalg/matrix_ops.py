@@ -215,6 +215,7 @@ class SignedLogDeterminant(MatrixOp):
 class Product(MatrixOp):
     """A matrix product by BLAS, which takes either factor transposed at no cost."""
 
+    bilinear = True
     flip_left: bool = False
     flip_right: bool = False
 

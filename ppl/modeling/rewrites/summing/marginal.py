@@ -55,6 +55,12 @@ def worth_summing(model: Model, candidates: Collection[str]) -> list[str]:
     continuous = [prior.node for prior in model.priors.values() if not prior.dist.support.discrete]
     if not continuous or not candidates:
         return []
+    return model.cached(
+        ("worth summing", frozenset(candidates)), lambda: _chosen(model, candidates, continuous)
+    )
+
+
+def _chosen(model: Model, candidates: Collection[str], continuous: Sequence[Node]) -> list[str]:
     groups = [group for group in _groups(model) if _is_eligible(model, group, candidates, continuous)]
     allowance = (operation_count(list(model.terms.values())) + ALWAYS_AFFORDABLE) / max(1, len(groups))
     names: list[str] = []
