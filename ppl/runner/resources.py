@@ -2,10 +2,10 @@
 
 import contextlib
 import functools
-import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
+
+import psutil
 
 from ppl.runner.job import Job
 
@@ -18,10 +18,8 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 @functools.cache
 def total_memory() -> float:
-    """The machine's bytes, or the container's. Where neither is known, allocation itself will refuse."""
-    limits = [
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
-    ]
+    """The machine's bytes, or the container's."""
+    limits: list[int] = [psutil.virtual_memory().total]
     for file in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
             limits.append(int(Path(file).read_text()))

@@ -98,4 +98,8 @@ def test_the_prior_mends_most_wrong_labels(run):
 
 def test_every_script_is_run():
     scripts = {module.name for module in pkgutil.iter_modules(ppl.models.__path__)} - {"figures", "recovery"}
-    assert scripts == {*ESTIMATES, *RECOVERED, *re.findall(r'run\("(\w+)"', Path(__file__).read_text())}
+    assert scripts == {
+        *ESTIMATES,
+        *RECOVERED,
+        *re.findall(r'run\("(\w+)"', Path(__file__).read_text("utf-8")),
+    }

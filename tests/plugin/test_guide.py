@@ -11,12 +11,12 @@ import pytest
 import ppl
 
 ROOT = Path(__file__).parents[2]
-GUIDE = (ROOT / "docs/plugins.md").read_text()
+GUIDE = (ROOT / "docs/plugins.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("module", ["barker", "compiled"])
 def test_the_guide_shows_the_code_of_the_example(module):
-    source = (ROOT / f"examples/plugin/ppl_example/{module}.py").read_text()
+    source = (ROOT / f"examples/plugin/ppl_example/{module}.py").read_text("utf-8")
     assert source[source.index("@dataclass") :] + "```" in GUIDE
 
 

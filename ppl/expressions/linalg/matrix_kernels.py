@@ -174,8 +174,9 @@ def log_determinant(out: Floats, matrices: Floats, count: int, n: int, dgetrf: i
         _copy(factors, _from(matrices, block * n * n), n * n)
         call_fortran(dgetrf, (n, n, factors, n, pivots))
         sign, total = 1.0, 0.0
+        words = 2 if n > 1 and pivots[1] == 0 else 1  # A pivot is never 0: that is half of a 64-bit one.
         for i in range(n):
-            sign *= np.sign(factors[i * n + i]) * (1 if pivots[i] == i + 1 else -1)
+            sign *= np.sign(factors[i * n + i]) * (1 if pivots[i * words] == i + 1 else -1)
             total += math.log(abs(factors[i * n + i]))
         out[2 * block], out[2 * block + 1] = sign, total
     return 0

@@ -5,16 +5,15 @@ that dies at any moment leaves its last commit whole. docs/long-runs.md describe
 """
 
 import contextlib
-import errno
 import json
 import os
 import threading
 import time
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,6 +27,9 @@ COMMIT_SHARE = 0.02
 """Commits are spaced so as to take this share of the time, within those two limits."""
 LOADED_BYTES = 2**27
 """A larger track is mapped from its file, not read into memory."""
+
+WINDOWS = os.name == "nt"
+T = TypeVar("T")
 
 _locked: set[Path] = set()  # A POSIX lock keeps other processes out, but not this one's other threads.
 _locking = threading.Lock()
@@ -76,7 +78,7 @@ class Checkpoint:
         entry = self._files.get(key) or {"offset": len(_header(track, 0, chains)), "rows": 0, "crc32": 0}
         data = _swapped(rows).reshape(-1)
         # Never truncated: an earlier, interrupted call's result may be mapped from rows past the last commit.
-        with self._writing(), open(os.open(self._path(key), os.O_RDWR | os.O_CREAT, 0o666), "r+b") as file:
+        with self._writing(), open(self._path(key), "r+b" if self._path(key).exists() else "wb") as file:
             file.seek(entry["offset"] + entry["rows"] * chains * width)
             file.write(data.data)
             file.seek(0)
@@ -115,8 +117,9 @@ class Checkpoint:
             with open(self.folder / UNFINISHED, "wb") as file:
                 np.savez(file, allow_pickle=False, manifest=np.frombuffer(text.encode(), np.uint8), **arrays)
             _sync(self.folder / UNFINISHED)
-            os.replace(self.folder / UNFINISHED, self.folder / STATE)
-            _sync(self.folder)
+            _when_free(lambda: os.replace(self.folder / UNFINISHED, self.folder / STATE))
+            if not WINDOWS:  # There a folder cannot be opened, and NTFS journals the renaming.
+                _sync(self.folder)
 
     def schedule(self, seconds: float) -> None:
         """Set when the next commit is due, given how long the last one took."""
@@ -140,7 +143,10 @@ class Checkpoint:
 
     def _load(self) -> None:
         try:
-            with open(self.folder / STATE, "rb") as file, np.load(file, allow_pickle=False) as archive:
+            with (
+                _when_free(lambda: open(self.folder / STATE, "rb")) as file,
+                np.load(file, allow_pickle=False) as archive,
+            ):
                 if archive.zip.testzip():
                     raise zipfile.BadZipFile("its checksum is wrong")
                 manifest = json.loads(
@@ -211,7 +217,7 @@ def open_for_writing(path: Any) -> Iterator[Checkpoint]:
 @contextlib.contextmanager
 def _exclusive(folder: Path) -> Iterator[None]:
     """The system frees the lock when its process dies. Unlike flock's, forked workers do not inherit it."""
-    import fcntl
+    import fasteners
 
     busy = RuntimeError(
         f"Another run is writing to the checkpoint {folder}. Wait for it to end, or give another path. "
@@ -222,14 +228,13 @@ def _exclusive(folder: Path) -> Iterator[None]:
             raise busy
         _locked.add(folder)
     try:
-        with open(folder / LOCK, "ab") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise busy from None
-                raise
+        lock = fasteners.InterProcessLock(folder / LOCK)
+        if not lock.acquire(blocking=False):
+            raise busy
+        try:
             yield
+        finally:
+            lock.release()
     finally:
         _locked.discard(folder)
 
@@ -252,8 +257,18 @@ def _header(track: Track, rows: int, chains: int) -> bytes:
 
 
 def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_WRONLY if WINDOWS else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _when_free(act: Callable[[], T]) -> T:
+    """Windows refuses to replace a file while a reader or a virus scanner has it open, and the reverse."""
+    deadline = time.monotonic() + 10
+    while WINDOWS and time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return act()
+        time.sleep(0.01)
+    return act()

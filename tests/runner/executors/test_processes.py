@@ -3,7 +3,6 @@
 import _thread
 import multiprocessing
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -22,6 +21,7 @@ import ppl
 from ppl.runner import run
 from ppl.runner.storage import checkpoint
 
+resource = pytest.importorskip("resource", reason="These tests fork, and send POSIX signals.")
 # A fork starts with all code compiled, which keeps these tests quick.
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
