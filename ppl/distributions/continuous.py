@@ -275,7 +275,7 @@ class HalfNormal(Folded):
 
 
 class HalfStudentT(Folded):
-    """The size of a Student's t about zero."""
+    """The size of a Student's t about zero: `nu` degrees of freedom, and scale `sigma` or `lam` = 1 / sigma^2."""
 
     def __init__(self, nu: Operand, sigma: Operand = None, lam: Operand = None) -> None:
         self.whole = StudentT(self.parameter("nu", nu, positive))

@@ -293,16 +293,22 @@ class Hurdle(ZeroInflated):
 
 
 class ZeroInflatedPoisson(ZeroInflated):
+    """With probability `psi` a Poisson of mean `mu`, and otherwise zero."""
+
     def __init__(self, psi: Operand, mu: Operand) -> None:
         super().__init__(psi, Poisson(mu))
 
 
 class ZeroInflatedBinomial(ZeroInflated):
+    """With probability `psi` a binomial of `n` trials with probability `p`, and otherwise zero."""
+
     def __init__(self, psi: Operand, n: Operand, p: Operand) -> None:
         super().__init__(psi, Binomial(n, p))
 
 
 class ZeroInflatedNegativeBinomial(ZeroInflated):
+    """With probability `psi` a negative binomial, of `mu` and `alpha` or of `p` and `n`, and otherwise zero."""
+
     def __init__(
         self, psi: Operand, mu: Operand = None, alpha: Operand = None, p: Operand = None, n: Operand = None
     ) -> None:
@@ -310,11 +316,15 @@ class ZeroInflatedNegativeBinomial(ZeroInflated):
 
 
 class HurdlePoisson(Hurdle):
+    """With probability `psi` a Poisson of mean `mu`, given that it is not zero, and otherwise zero."""
+
     def __init__(self, psi: Operand, mu: Operand) -> None:
         super().__init__(psi, Poisson(mu))
 
 
 class HurdleNegativeBinomial(Hurdle):
+    """With probability `psi` a nonzero negative binomial, of `mu` and `alpha` or `p` and `n`, and otherwise zero."""
+
     def __init__(
         self, psi: Operand, mu: Operand = None, alpha: Operand = None, p: Operand = None, n: Operand = None
     ) -> None:
@@ -322,6 +332,8 @@ class HurdleNegativeBinomial(Hurdle):
 
 
 class HurdleGamma(Hurdle):
+    """With probability `psi` a gamma, of `alpha` and `beta` or of `mu` and `sigma`, and otherwise zero."""
+
     def __init__(
         self,
         psi: Operand,
@@ -334,5 +346,7 @@ class HurdleGamma(Hurdle):
 
 
 class HurdleLogNormal(Hurdle):
+    """With probability `psi` a log-normal, of `mu` and either `sigma` or `tau`, and otherwise zero."""
+
     def __init__(self, psi: Operand, mu: Operand = 0.0, sigma: Operand = None, tau: Operand = None) -> None:
         super().__init__(psi, LogNormal(mu, sigma, tau))

@@ -163,7 +163,10 @@ class Constant(Kernel):
 
 
 class Linear(Kernel):
-    """(x - c) . (x' - c): straight lines that are zero at `c`, with slopes of variance 1."""
+    """(x - c) . (x' - c): straight lines that are zero at `c`, with slopes of variance 1.
+
+    `active_dims` picks the columns of the inputs that it reads; by default, all.
+    """
 
     def __init__(self, c: Operand = 0.0, *, active_dims: int | Sequence[int] | None = None) -> None:
         super().__init__(active_dims=active_dims)
@@ -180,7 +183,10 @@ class Linear(Kernel):
 
 
 class WhiteNoise(Kernel):
-    """Independent values with standard deviation `sigma` at distinct inputs. Tied inputs share theirs."""
+    """Independent values with standard deviation `sigma` at distinct inputs. Tied inputs share theirs.
+
+    `active_dims` picks the columns of the inputs that it reads; by default, all.
+    """
 
     def __init__(self, sigma: Operand, *, active_dims: int | Sequence[int] | None = None) -> None:
         super().__init__(active_dims=active_dims)
@@ -211,7 +217,10 @@ class Stationary(Kernel):
 
 
 class RatQuad(Stationary):
-    """(1 + r^2 / (2 alpha))^-alpha, a mixture of `ExpQuad`s, where r is the distance over `ls`."""
+    """(1 + r^2 / (2 alpha))^-alpha, a mixture of `ExpQuad`s, where r is the distance over `ls`.
+
+    `active_dims` picks the columns of the inputs that it reads; by default, all.
+    """
 
     def __init__(
         self, alpha: Operand, ls: Operand, *, active_dims: int | Sequence[int] | None = None
@@ -263,7 +272,10 @@ class _Matern(Stationary):
 
 
 class ExpQuad(_Matern):
-    """exp(-r^2 / 2), where r is the distance over the length scale `ls`: infinitely smooth functions."""
+    """exp(-r^2 / 2), where r is the distance over the length scale `ls`: infinitely smooth functions.
+
+    `active_dims` picks the columns of the inputs that it reads; by default, all.
+    """
 
     nu = math.inf
 
@@ -272,7 +284,10 @@ class ExpQuad(_Matern):
 
 
 class Matern52(_Matern):
-    """Matérn's kernel of functions with two derivatives, and length scale `ls`."""
+    """Matérn's kernel of functions with two derivatives, and length scale `ls`.
+
+    `active_dims` picks the columns of the inputs that it reads; by default, all.
+    """
 
     nu = 2.5
 
@@ -282,7 +297,10 @@ class Matern52(_Matern):
 
 
 class Matern32(_Matern):
-    """Matérn's kernel of functions with one derivative, and length scale `ls`."""
+    """Matérn's kernel of functions with one derivative, and length scale `ls`.
+
+    `active_dims` picks the columns of the inputs that it reads; by default, all.
+    """
 
     nu = 1.5
 
@@ -291,7 +309,10 @@ class Matern32(_Matern):
 
 
 class Matern12(_Matern):
-    """exp(-r), where r is the distance over the length scale `ls`: the Ornstein-Uhlenbeck process."""
+    """exp(-r), where r is the distance over the length scale `ls`: the Ornstein-Uhlenbeck process.
+
+    `active_dims` picks the columns of the inputs that it reads; by default, all.
+    """
 
     nu = 0.5
 
@@ -303,6 +324,8 @@ class Periodic(Kernel):
     """exp(-sin^2(pi d / period) / (2 ls^2)) at the distance d, as in PyMC, where `ls` has no unit.
 
     `ppl.gp.hilbert` keeps this many `harmonics`, which is enough for any `ls` above 1.3 / harmonics.
+
+    `active_dims` picks the columns of the inputs that it reads; by default, all.
     """
 
     def __init__(

@@ -70,7 +70,7 @@ def _distinct(x: Tensor) -> tuple[Tensor, Array, Any]:
 
 
 def hilbert(name: str, kernel: Kernel, x: Operand, *, domain: Any, lengths: Any = None) -> Tensor:
-    """As `exact`, but approximated by basis functions, at a cost that is linear in the number of inputs.
+    """As `exact`, but with the `kernel` approximated by basis functions, at a cost linear in the inputs `x`.
 
     `domain` is (least, greatest) of the inputs of the fit and of any prediction. `lengths` is (shortest,
     longest) of the length scales that the prior allows. Either may have a pair for each column. They fix the

@@ -25,7 +25,7 @@ def correlation(x: Any, lattice: Lattice | None = None) -> Any:
 
 
 def structure_factor(x: Any, lattice: Lattice | None = None) -> Any:
-    """S[k] = |sum of x[r] exp(-i k.r)|^2 / sites, at k = 2 pi * index / side, in the order of `np.fft.fftn`.
+    """`S[k] = |sum of x[r] exp(-i k.r)|^2 / sites`, at k = 2 pi * index / side, in the order of `np.fft.fftn`.
 
     It is summed over the components of a spin and over the sublattices of a unit cell, so that on a periodic
     lattice it is the Fourier transform of `correlation`. The arguments are the same.

@@ -47,7 +47,7 @@ class Scaled(Mapped):
 
 
 class ZeroSumNormal(Scaled):
-    """Independent Normal(0, sigma) values, given that they sum to zero along each of the last axes."""
+    """Independent Normal(0, `sigma`) values, given that they sum to zero along each of the last `n_zerosum_axes`."""
 
     def __init__(self, sigma: Operand = 1.0, n_zerosum_axes: int = 1) -> None:
         if not isinstance(n_zerosum_axes, int | np.integer) or n_zerosum_axes < 1:
@@ -86,7 +86,7 @@ class ZeroSumNormal(Scaled):
 
 
 class ICAR(Scaled):
-    """The intrinsic conditional autoregression on a `Graph` or a `Lattice`.
+    """The intrinsic conditional autoregression on `graph`, which is a `Graph` or a `Lattice`.
 
     The density falls as exp(-w (x_i - x_j)^2 / (2 sigma^2)) for each edge, of weight w. Each connected part
     sums to zero exactly, and a site with no neighbours is Normal(0, sigma): Freni-Sterrantino et al. (2018).

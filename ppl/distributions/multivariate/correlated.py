@@ -148,7 +148,7 @@ class Elliptical(Mapped, Extensible):
 
 
 class MvNormal(Elliptical):
-    """Normal vectors along the last axis, with covariance `cov`, precision `tau` or lower factor `chol`."""
+    """Normal vectors along the last axis: mean `mu`, and covariance `cov`, precision `tau` or lower factor `chol`."""
 
     def __init__(
         self, mu: Operand = 0.0, cov: Operand = None, *, tau: Operand = None, chol: Operand = None
@@ -160,7 +160,10 @@ class MvNormal(Elliptical):
 
 
 class MvStudentT(Elliptical):
-    """Student's t vectors, with scale matrix `scale`, its inverse `tau` or its lower factor `chol`."""
+    """Student's t vectors with `nu` degrees of freedom and centre `mu`.
+
+    Give the scale matrix `scale`, its inverse `tau` or its lower factor `chol`.
+    """
 
     def __init__(
         self,
@@ -188,7 +191,10 @@ class MvStudentT(Elliptical):
 
 
 class LKJCholesky(Distribution):
-    """The lower Cholesky factor of an `LKJCorr` matrix. The density is of the elements below the diagonal."""
+    """The lower Cholesky factor of an `n` by `n` `LKJCorr` matrix of shape `eta`.
+
+    The density is of the elements below the diagonal.
+    """
 
     support: CorrelationFactor = CorrelationFactor()
 

@@ -101,6 +101,7 @@ class AR(Series, Mapped):
 
     With `constant`, rho[0] is an intercept and the lags follow it. The first values, one for each lag, have
     the law `init_dist`, by default Normal(0, 100); ppl.Flat() conditions on them. `steps` counts the rest.
+    The precision `tau` may stand for `sigma`.
     """
 
     def __init__(
@@ -275,7 +276,10 @@ class AR(Series, Mapped):
 
 
 class GaussianRandomWalk(AR):
-    """x[t] = x[t - 1] + Normal(mu, sigma) noise, from x[0] of law `init_dist`, by default Normal(0, 100)."""
+    """x[t] = x[t - 1] + Normal(mu, sigma) noise, from x[0] of law `init_dist`, by default Normal(0, 100).
+
+    `steps` counts the later values; by default, the variable's shape does.
+    """
 
     def __init__(
         self,

@@ -30,6 +30,7 @@ def scan(
 
     Each of `init`, `xs` and y may be an array, None, or a tuple or dict of them. Without `xs`, give `length`.
     `step` may use any variable of the model. It is traced, not run at each step, so it must have no side effects.
+    With `reverse`, it runs from the last row to the first.
     """
     firsts, arrays = leaves(init, "init of scan"), leaves(xs, "xs of scan")
     count = _length(arrays, length)

@@ -46,7 +46,7 @@ class SparseMatrix:
 
 
 def constant(data: Any) -> Any:
-    """Data as part of an expression, where NumPy cannot arrange that itself.
+    """`data` as part of an expression, where NumPy cannot arrange that itself.
 
     That is for an xarray DataArray or a sparse matrix on the left of an operator, an array indexed by a latent
     variable, as in `ppl.constant(means)[z]`, and one to fill, as in `ppl.constant(np.zeros(3)).at[0].set(a)`.

@@ -147,7 +147,7 @@ _logsumexp = _reduction(_short_logsumexp, _long_logsumexp)
 
 
 def logsumexp(x: Operand, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """log(sum(exp(x))), without overflow."""
+    """log(sum(exp(x))), without overflow. `axis` and `keepdims` are as for `np.sum`."""
     return _logsumexp(x, axis, keepdims=keepdims)
 
 

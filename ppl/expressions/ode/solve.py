@@ -105,12 +105,12 @@ def odeint(
     atol: float | None = None,
     max_steps: int = 10_000,
 ) -> Tensor:
-    """Solve dy/dt = function(t, y, *args) from y(t0) = y0, and return y at each of `times`, as rows.
+    """Solve `dy/dt = function(t, y, *args)` from `y(t0) = y0`, and return y at each of `times`, as rows.
 
     `t0` is by default the first of `times`, which must not decrease. `function` may use any variable of
     the model, and may be stiff or have switches. A solve that needs more than `max_steps` steps, besides one
-    for each output time, rejects the point and is counted. `atol` is by default 1e-9, and less for a
-    component that has always been smaller than 1.
+    for each output time, rejects the point and is counted. `rtol` and `atol` bound each step's error. `atol` is
+    by default 1e-9, and less for a component that has always been smaller than 1.
     """
     start, ends = as_tensor(y0, "y0 of odeint"), as_tensor(times, "times of odeint")
     if ends.ndim != 1 or not ends.size or not start.size:
