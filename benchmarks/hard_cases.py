@@ -49,21 +49,23 @@ def unbalanced(**form):
     )
 
 
-def sparse_regression(scale, rows, **form):
+def sparse_regression(scale, rows, truth, **form):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(rows, len(scale)))
     beta = ppl.prior("beta", ppl.Normal(0, scale), **form)
-    y = x[:, :4] @ [3, -2, 1, 0.5] + rng.normal(size=rows)
+    y = x[:, :4] @ truth + rng.normal(size=rows)
     ppl.likelihood("y", ppl.Normal(x @ beta, ppl.prior("sigma", ppl.HalfNormal(2))), y)
 
 
 def horseshoe(**form):
     scale = ppl.prior("tau", ppl.HalfCauchy(0.1)) * ppl.prior("lam", ppl.HalfCauchy(1), shape=60)
-    sparse_regression(scale, 200, **form)
+    sparse_regression(scale, 200, [3, -2, 1, 0.5], **form)
 
 
 def spike_and_slab(**form):
-    sparse_regression(np.where(ppl.prior("z", ppl.Bernoulli(0.5), shape=10), 2, 0.01), 50, **form)
+    sparse_regression(
+        np.where(ppl.prior("z", ppl.Bernoulli(0.5), shape=10), 2, 0.01), 50, [0.5, -0.4, 0.3, 0.2], **form
+    )
 
 
 def varying_slopes(**form):
@@ -116,7 +118,7 @@ def gaussian_process(**form):
 
 def disease_map(**form):
     rng, (i, j) = np.random.default_rng(0), np.indices((12, 12))
-    law = ppl.ICAR(ppl.Lattice((12, 12)), ppl.prior("sigma", ppl.HalfNormal(1)))
+    law = ppl.ICAR(ppl.Lattice((12, 12), periodic=False), ppl.prior("sigma", ppl.HalfNormal(1)))
     rate = np.exp(ppl.prior("intercept", ppl.Normal(0, 5)) + ppl.prior("phi", law, **form))
     ppl.likelihood("y", ppl.Poisson(rate), rng.poisson(np.exp(2 + 0.3 * np.sin(i / 3) * np.cos(j / 4))))
 

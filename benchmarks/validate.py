@@ -3,7 +3,6 @@
     python benchmarks/validate.py FOLDER [--cases PATTERN ...] [--seed N]
 
 Differences are in units of the combined Monte Carlo error. The exit status is 1 if any is beyond 4.
-The centred eight schools is known to defeat NUTS: it passes if it is right, or if the run warns.
 """
 
 import argparse
@@ -44,7 +43,7 @@ def validate(name, folder, seed):
     scores = z_scores(idata["posterior"], json.loads((folder / name / "reference.json").read_text()))
     sizes = np.nan_to_num(np.abs(list(scores.values())), nan=np.inf)
     worst = [f"{column.max():.1f} ({list(scores)[column.argmax()]})" for column in sizes.T]
-    passed = sizes.max() <= LIMIT or (name == cases.CENTRED and warned)
+    passed = sizes.max() <= LIMIT
     divergences = int(idata["sample_stats"]["diverging"].sum())
     cells = [name, *worst, divergences, "yes" if warned else "no", "pass" if passed else "FAIL"]
     print("|", " | ".join(map(str, cells)), "|", flush=True)

@@ -192,6 +192,13 @@ class Distribution:
             f"{type(self).__name__} is not a location-scale family, so it cannot be non-centred."
         )
 
+    def free_location_and_scale(self) -> tuple[Tensor, Tensor] | None:
+        """Roughly the mean and standard deviation of each element on the scale that samplers move, if they are known.
+
+        They let samplers learn coordinates for a prior with latent parameters. Poor ones cost only speed.
+        """
+        return None
+
     def check(self) -> None:
         """Refuse parameters that are data and invalid."""
         for component in self.components():

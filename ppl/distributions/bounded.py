@@ -22,6 +22,11 @@ def _with_edges(support: Interval, *shapes: Tensor) -> Interval:
     return replace(support, closed=(closed[0], closed[-1]))
 
 
+def _log_gamma_moments(alpha: Tensor) -> tuple[Tensor, Tensor]:
+    """The mode of the log of a Gamma(alpha, 1) variable, and the inverse of the curvature there."""
+    return fn.log(alpha), 1 / alpha
+
+
 class LogNormal(Distribution):
     """exp of a normal with mean `mu`, and standard deviation `sigma` or precision `tau`."""
 
@@ -45,6 +50,9 @@ class LogNormal(Distribution):
     def standardized(self) -> Standardized:
         standard, to_log, from_log = self.normal.standardized()
         return Standardized(standard, lambda z: fn.exp(to_log(z)), lambda x: from_log(fn.log(x)))
+
+    def free_location_and_scale(self) -> tuple[Tensor, Tensor]:
+        return self.normal.location, self.normal.scale
 
 
 class Gamma(Distribution):
@@ -70,6 +78,10 @@ class Gamma(Distribution):
 
     def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
         return rng.log_gamma(self.alpha, shape) - fn.log(self.beta)
+
+    def free_location_and_scale(self) -> tuple[Tensor, Tensor]:
+        mean, variance = _log_gamma_moments(self.alpha)
+        return mean - fn.log(self.beta), fn.sqrt(variance)
 
 
 class ChiSquared(Gamma):
@@ -109,6 +121,10 @@ class InverseGamma(Distribution):
     def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
         return fn.log(self.beta) - rng.log_gamma(self.alpha, shape)
 
+    def free_location_and_scale(self) -> tuple[Tensor, Tensor]:
+        mean, variance = _log_gamma_moments(self.alpha)
+        return fn.log(self.beta) - mean, fn.sqrt(variance)
+
 
 class Weibull(Distribution):
     """Shape `alpha` and scale `beta`."""
@@ -133,6 +149,9 @@ class Weibull(Distribution):
 
     def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
         return fn.log(self.beta) + fn.log(-fn.log1p(-rng.uniform(shape))) / self.alpha
+
+    def free_location_and_scale(self) -> tuple[Tensor, Tensor]:
+        return fn.log(self.beta) - 0.5 / self.alpha, 1.2 / self.alpha
 
 
 class Pareto(Distribution):
@@ -195,6 +214,10 @@ class Beta(Distribution):
 
     def draw_unconstrained(self, rng: Random, shape: Shape) -> Tensor:
         return rng.log_gamma(self.alpha, shape) - rng.log_gamma(self.beta, shape)
+
+    def free_location_and_scale(self) -> tuple[Tensor, Tensor]:
+        (first, spread), (second, other) = map(_log_gamma_moments, (self.alpha, self.beta))
+        return first - second, fn.sqrt(spread + other)
 
 
 class VonMises(Distribution):

@@ -4,7 +4,7 @@ import copy
 import math
 
 from ppl.distributions.base import Distribution, Standardized
-from ppl.distributions.supports import Interval, nonnegative, positive
+from ppl.distributions.supports import Interval, nonnegative, positive, real
 from ppl.expressions.graph.bounds import bounds
 from ppl.expressions.graph.node import Shape
 from ppl.expressions.numpy_api import functions as fn
@@ -62,6 +62,9 @@ class LocationScale(Distribution):
         standard.support = type(self).support
         return Standardized(standard, self._to_value, self._to_standard)
 
+    def free_location_and_scale(self) -> tuple[Tensor, Tensor] | None:
+        return (self.location, self.scale) if self.support is real else None
+
 
 class Symmetric(LocationScale):
     """A family whose standard member is symmetric about zero, and so is known from the law of |z|."""
@@ -97,6 +100,9 @@ class Folded(LocationScale):
 
     def standard_draw(self, rng: Random, shape: Shape) -> Tensor | None:
         return abs(self.whole.draw(rng, shape))
+
+    def free_location_and_scale(self) -> tuple[Tensor, Tensor]:
+        return fn.log(self.scale) - 0.5, as_tensor(1.2)
 
 
 class Normal(Symmetric):

@@ -16,7 +16,7 @@ from ppl.expressions.graph.ops import Elementwise
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.lowering.density import Density
 from ppl.lowering.replica import Replica
-from ppl.lowering.space import kind_of, space_of
+from ppl.lowering.space import Sites, kind_of, space_of
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Prior
 from ppl.native.memory import Array
@@ -35,12 +35,15 @@ def start_chain(
     given: Mapping[str, Array],
     threads: int = 1,
     turn: int | None = None,
+    sites: Sites | None = None,
 ) -> Chain:
     """A chain at its first point. `threads` is how many cores one of its steps may use.
 
     Fields start as noise, unless the chain has a `turn` among those of a run whose starts are dispersed.
     """
     (rng, stream), sweep = generators(seed), Sweep(density, assigned, threads=threads)
+    if sites:
+        sweep.replica.set_sites(sites)
 
     def random_start() -> Replica:
         find_start(sweep.replica, given, rng, lambda: current_log_density(sweep))
@@ -72,7 +75,7 @@ def find_start(
     model, replica.given = replica.space.model, frozenset(given)
     redraw: dict[str, Array | bool] = dict.fromkeys(model.latents, True)
     for attempt in range(ATTEMPTS):
-        for name in model.latents:
+        for name in replica.space.raw:
             if name in given:
                 _set_given(replica, name, given[name])
             elif name in redraw:
@@ -109,6 +112,9 @@ def random_raw(replica: Replica, name: str, rng: np.random.Generator, attempt: i
         narrow = attempt < 2 and not transformed.is_rewritten(name)
         start, end = (_box(space.model, space.model.priors[name]) if narrow else None) or (-radius, radius)
         free = rng.uniform(start, end, transformed.raw[name].shape)
+        if name in space.coordinates:  # Whatever was learnt, starts stay spread out, to find other modes.
+            raw = space.coordinates[name].start(Tensor(const(free))).node
+            return replica.evaluate(space.express([raw]))[0]
         if name not in space.untransformed:
             return free
         support = space.model.priors[name].dist.support

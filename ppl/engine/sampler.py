@@ -61,6 +61,9 @@ class Sampler:
     joint: bool = True
     """Whether a field may share a block with other variables. If not, each field gets a block of its own."""
 
+    tempers: bool = False
+    """Whether it also moves hotter copies of the model, in which the data count for less."""
+
     carries: Set[str] = frozenset()
     """State entries besides the position that belong to the chain (a momentum, an ensemble), not to its tuning."""
 

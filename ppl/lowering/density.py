@@ -30,14 +30,15 @@ def density_of(space: Space) -> "Density":
 class Density:
     """The sum of all elements of `terms`, which are expressions in the space's raw values.
 
-    They may also use `parameters`, further Inputs such as a temperature, given here with their first values.
+    They may also use `parameters`, further Inputs such as a temperature, given here with their first values,
+    and the space's own.
     """
 
     def __init__(
         self, space: Space, terms: Sequence[Node], parameters: Mapping[Node, Any] | None = None
     ) -> None:
         self.space, self.terms = space, terms
-        self.parameters = dict(parameters or {})
+        self.parameters = {**space.parameters, **(parameters or {})}
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """Build something once, for all replicas."""

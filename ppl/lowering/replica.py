@@ -7,6 +7,7 @@ import numpy as np
 from ppl.compiler.program import Context, Program
 from ppl.expressions.graph.node import Node, evaluate, is_coded
 from ppl.lowering.density import Density
+from ppl.lowering.space import Sites
 from ppl.native.failure import Control
 from ppl.native.memory import CACHE_LINE, Array, aligned, aligned_copy
 
@@ -62,7 +63,17 @@ class Replica:
         values = dict(zip(reals, self.evaluate(list(reals.values()))))
         return {n: levels[n][self[n]] if n in levels else values[n].copy() for n in self.space.raw}
 
+    def sites(self) -> Sites:
+        """The memory of the sites that give learnt coordinates their meaning."""
+        return {n: (self.arrays[c.h.node], self.arrays[c.b.node]) for n, c in self.space.coordinates.items()}
+
+    def set_sites(self, sites: Sites) -> None:
+        """The raw values stay, and so those on the user's scale change."""
+        for name, (h, b) in self.sites().items():
+            h[...], b[...] = sites[name]
+
     def copy_from(self, other: "Replica") -> None:
         self.given = other.given
+        self.set_sites(other.sites())
         for name in self.space.raw:
             self[name][...] = other[name]

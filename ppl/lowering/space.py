@@ -2,19 +2,25 @@
 
 import functools
 from collections.abc import Iterable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from ppl.expressions.graph import movement, ops
-from ppl.expressions.graph.node import Input, Node, const, dependents, substitute, walk
+from ppl.expressions.graph.gradient import gradient, pull_back
+from ppl.expressions.graph.node import Input, Node, const, dependents, placeholder, substitute, walk
 from ppl.expressions.numpy_api.tensor import Tensor, as_node
 from ppl.expressions.random import Random
 from ppl.lowering.angles import Angles
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites import rewrite
+from ppl.modeling.rewrites.coordinates import Coordinates
+from ppl.modeling.rewrites.learning import Learnable
 from ppl.modeling.variables import ContinuousField, DiscreteField, Prior, Variable
 from ppl.native.memory import Array
 
+Sites: TypeAlias = dict[str, tuple[Array, Array]]
+"""The h and b of each variable that has learnt `Coordinates`."""
 MAX_FINITE = 2048
 """A discrete prior with more values than this is of the kind "integer"."""
 
@@ -46,28 +52,33 @@ class Space:
     `model` is the user's, and `working` its rewrite, whose priors the raw values are transforms of. `values` are
     the variables on the user's scale. `terms` are the named terms of the log-density of the raw values, each a
     list of arrays to be summed: a prior's includes its Jacobian. `user_terms` are the user's own.
+
+    With `learnt`, which continues the rewrite, some raw values are `coordinates`. The expressions then have their
+    sites as further Inputs, the `parameters`. `raw` lists each variable after those that its value depends on.
     """
 
-    def __init__(self, model: Model, untransformed: frozenset[str]) -> None:
+    def __init__(self, model: Model, untransformed: frozenset[str], learnt: Learnable | None = None) -> None:
         self.model, self.untransformed = model, untransformed
-        self._rewritten = rewrite(model, {*untransformed, *model.fields})
+        self._rewritten = learnt.rewritten if learnt else rewrite(model, {*untransformed, *model.fields})
+        self.coordinates: dict[str, Coordinates] = learnt.coordinates if learnt else {}
+        self.parameters: dict[Node, Array] = {}
+        """With their values before anything is learnt."""
         self.working = self._rewritten.model
         self.raw: dict[str, Node] = {}
         self.levels: dict[str, Array] = {}
         """The variables that are held as byte codes, each with the value that each code stands for."""
         self._known: dict[Node, Node] = {}
-        self._jacobians: dict[str, Node] = {}
+        self._jacobians: dict[str, list[Node]] = {}
+        self._effects: dict[str, Node] = {}
         self._angles = Angles()
-        for name in model.latents:
+        for name in learnt.order if learnt else model.latents:
             variable = self.working.variables[name]
             self._known[variable.node] = self._declare(variable)
         self.values = dict(zip(model.latents, self.express([model.variables[n].node for n in model.latents])))
         self.user_terms = dict(zip(model.terms, self.express(list(model.terms.values()))))
         unchanged = self.working is model
         own = self.user_terms.values() if unchanged else self.express([*self.working.terms.values()])
-        self.terms = {
-            name: [term, *filter(None, [self._jacobians.get(name)])] for name, term in zip(model.terms, own)
-        }
+        self.terms = {name: [term, *self._jacobians.get(name, ())] for name, term in zip(model.terms, own)}
 
     def _declare(self, variable: Variable) -> Node:
         name = variable.name
@@ -83,16 +94,28 @@ class Space:
             self.raw[name] = Node(as_declared, (), variable.shape, variable.node.dtype)
             return self.raw[name]
         self.raw[name] = Node(Input(name, raw=True), (), support.free_shape(variable.shape), "float")
-        value, self._jacobians[name] = self.express(
-            [t.node for t in support.constrain(Tensor(self.raw[name]))]
-        )
+        free, *own = self._placed(name) if name in self.coordinates else [self.raw[name]]
+        value, log_jacobian = self.express([t.node for t in support.constrain(Tensor(free))])
+        self._jacobians[name] = [log_jacobian, *own]
         if isinstance(variable, ContinuousField) and variable.has_angles:
             self._angles.add(value, self.raw[name])
-        for plain, stable in support.stable_forms(Tensor(variable.node), Tensor(self.raw[name])).items():
+        for plain, stable in support.stable_forms(Tensor(variable.node), Tensor(free)).items():
             node = movement.uniform_value(plain.node) or plain.node  # One element is held as a scalar.
             full = movement.broadcast(self.express([as_node(stable)])[0], plain.shape)
             self._known[node] = movement.reshape(full, node.shape)
         return value
+
+    def _placed(self, name: str) -> list[Node]:
+        """The unconstrained value of a prior whose raw value is learnt coordinates, and the log-Jacobian of that."""
+        coordinates = self.coordinates[name]
+        free, effect, log_jacobian, known = coordinates.place(Tensor(self.raw[name]))
+        h, b = coordinates.h, coordinates.b
+        self.parameters |= {h.node: np.full(h.shape, coordinates.first_precision), b.node: np.zeros(b.shape)}
+        self._effects[name], *found = self.express(
+            [effect.node, free.node, log_jacobian.node, *known.values()]
+        )
+        self._known.update(zip(known, found[2:]))
+        return found[:2]
 
     def express(self, nodes: Sequence[Node]) -> list[Node]:
         """Expressions in the user's variables or the working ones, as expressions in the raw ones and the data."""
@@ -108,7 +131,10 @@ class Space:
     def corrections(self) -> list[Node]:
         """Arrays to add to the sum of `terms` to get the log-density on the user's scale."""
         rewritten = [name for name in self.terms if self.is_rewritten(name)]
-        removed = [*self._jacobians.values(), *(self.terms[name][0] for name in rewritten)]
+        removed = [
+            *(node for own in self._jacobians.values() for node in own),
+            *(self.terms[name][0] for name in rewritten),
+        ]
         return [*map(ops.negative, removed), *(self.user_terms[name] for name in rewritten)]
 
     def unconstrain(self, name: str, value: Node) -> Node:
@@ -119,13 +145,34 @@ class Space:
         (own,) = substitute(
             [self._rewritten.inverse.get(prior.node, prior.node)], {self.model.priors[name].node: value}
         )
-        return self.express([prior.dist.support.unconstrain(Tensor(own)).node])[0]
+        return self._from_free(name, prior.dist.support.unconstrain(Tensor(own)))
 
     def prior_draw(self, name: str) -> Node:
         """A random raw value from a prior, given the raw values of earlier variables. ValueError if it has none."""
         prior, rng = self.working.priors[name], Random(name)
         draw = prior.dist.draw_unconstrained if name in self._jacobians else prior.dist.draw
-        return self.express([draw(rng, prior.shape).node])[0]
+        return self._from_free(name, draw(rng, prior.shape))
+
+    def _from_free(self, name: str, free: Tensor) -> Node:
+        raw = self.coordinates[name].to_coordinates(free) if name in self.coordinates else free
+        return self.express([raw.node])[0]
+
+    def effect_gradients(self, name: str) -> tuple[Node, Node, Node, Node]:
+        """An Input for the log-density's gradient in some learnt coordinates, and three expressions in that: their
+        effect, the log-density's gradient in the effect, and the part of that which is due to their own prior.
+        """
+        coordinates, prior = self.coordinates[name], self.working.priors[name]
+        seed, effect = (
+            placeholder(f"/{name}/gradient", coordinates.shape),
+            placeholder("/effect", coordinates.b.shape),
+        )
+        free, z = coordinates.from_effect(Tensor(effect))
+        value, log_jacobian = prior.dist.support.constrain(free)
+        (term,) = substitute([self.working.terms[name]], {prior.node: value.node})
+        own = ops.add(movement.sum_over(term), movement.sum_over(log_jacobian.node))
+        found = self.express([*pull_back({z.node: seed}, [effect]), *gradient(own, [effect])])
+        whole, from_prior = substitute(found, {effect: self._effects[name]})
+        return seed, self._effects[name], whole, from_prior
 
     @functools.cached_property
     def _value_graph(self) -> list[Node]:

@@ -10,9 +10,13 @@ from ppl.modeling.variables import Derived, Factor, Prior
 
 
 def prior(
-    name: str, dist: Distribution, *, shape: Any = None, dims: Dims = None, noncentered: bool = False
+    name: str, dist: Distribution, *, shape: Any = None, dims: Dims = None, noncentered: bool | None = None
 ) -> Named:
-    """A latent variable. With `noncentered`, samplers move its standardised form; results keep the variable."""
+    """A latent variable with the distribution `dist`, whose `shape` or named `dims` may be given.
+
+    Where its location or scale is latent, `sample` learns the coordinates in which to move it. `noncentered=True`
+    fixes them as the standardised variable, and False as the variable itself. Results are the same in any form.
+    """
     with declaring("prior", name) as draft:
         full, names = draft.shape(dims, shape, as_distribution(dist).shape)
         if 0 in full:

@@ -304,7 +304,7 @@ def _law(variable: Variable) -> str:
         case ContinuousField():
             return f"~ {variable.dist!r} on {variable.graph!r}" + ", observed" * (variable.data is not None)
         case Prior():
-            return f"~ {variable.dist!r}" + ", non-centred" * variable.noncentered
+            return f"~ {variable.dist!r}" + ", non-centred" * bool(variable.noncentered)
         case Likelihood(missing=missing):
             note = ", no data" * (variable.data is None) if missing is None else f", {missing.sum()} missing"
             note += ", censored" * (variable.interval is not None) + ", weighted" * (

@@ -41,7 +41,8 @@ class Prior(Variable):
     dist: Distribution
     term: Node
     """What it adds to the log-density, event by event. Observed values are still Inputs here: see `Model.bind`."""
-    noncentered: bool = False
+    noncentered: bool | None = None
+    """True or False fixes the form that samplers move. With None they learn one."""
 
 
 @dataclass(frozen=True, eq=False)

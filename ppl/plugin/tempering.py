@@ -49,6 +49,7 @@ class PathSampler(Sampler):
     handles = KINDS
     needs = frozenset[str]()
     provides = frozenset({"valid_position"})
+    tempers = True
     sampler: SamplerSpec
 
     def untransformed(self, names: Sequence[str]) -> Iterable[str]:
@@ -71,7 +72,9 @@ class PathSampler(Sampler):
             )
         varied = self.companions(space.model)
         path = energy_path_of(space, varied.energy) if varied else path_of(space, fit_all)
-        return Rung(path, assign(space.model, self.sampler), target.control)
+        rung = Rung(path, assign(space.model, self.sampler), target.control)
+        rung.replica.set_sites(target.replica.sites())
+        return rung
 
 
 class Rung(Record):

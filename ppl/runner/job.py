@@ -1,23 +1,26 @@
 """What a run was asked to do: the arguments of `sample` that decide its draws, checked."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from ppl.engine.assignment import assign, space_for, without_summed
 from ppl.engine.chain import Chain
 from ppl.engine.initialize import start_chain
+from ppl.engine.learning import learn_sites, learning_space
 from ppl.engine.sampler import Assigned, SamplerSpec
 from ppl.lowering.density import Density, density_of
+from ppl.lowering.space import Sites
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites.summing.marginal import Marginal, summed_out
 from ppl.native.memory import Array
 from ppl.native.random import child
 
+T = TypeVar("T")
 MAX_COUNT = 2**62  # A chain counts in 64 bits.
 SETTLING = 50
 """Iterations in which the other variables settle to the `init` of those that are summed out."""
@@ -39,6 +42,8 @@ class Job:
     """Each stored name, with its further thinning."""
     average: tuple[str, ...]
     save_warmup: bool
+    sites: Sites | None = None
+    """Those of the learnt coordinates, once a pilot chain has found them."""
 
     @property
     def base(self) -> int:
@@ -56,19 +61,38 @@ class Job:
 
     @property
     def density(self) -> Density:
-        return density_of(space_for(self.marginal.model, self.assigned))
+        """With no warm-up, nothing is learnt."""
+        space = space_for if self.warmup == 0 else learning_space
+        return density_of(space(self.marginal.model, self.assigned))
+
+    def learn(self, density: Density) -> Sites:
+        """The pilot's seed is no chain's own, and is the same for any number of chains."""
+        seed = np.random.SeedSequence(self.seed, spawn_key=(MAX_COUNT,))
+        return self._started(lambda given: learn_sites(density, seed, given), seed, self.inits[0])
 
     def chain(self, density: Density, index: int, threads: int = 1) -> Chain:
         seed = np.random.SeedSequence(self.seed, spawn_key=(index,))
         turn = None if self.warmup == 0 else index  # With no warm-up (a quench), every field starts as noise.
-        given = self.inits[index % len(self.inits)]
+        return self._started(
+            lambda given: start_chain(density, self.assigned, seed, given, threads, turn, self.sites),
+            seed,
+            self.inits[index % len(self.inits)],
+        )
+
+    def _started(
+        self,
+        start: Callable[[Mapping[str, Array]], T],
+        seed: np.random.SeedSequence,
+        given: Mapping[str, Array],
+    ) -> T:
+        """`start` of some given values, none of which is of a variable that is summed out."""
         if self.summed.isdisjoint(given):
             try:
-                return start_chain(density, self.assigned, seed, given, threads, turn)
+                return start(given)
             except ValueError:
                 if not self.summed:
                     raise
-        return start_chain(density, self.assigned, seed, self._unsummed_start(seed, given), threads, turn)
+        return start(self._unsummed_start(seed, given))
 
     def _unsummed_start(self, seed: np.random.SeedSequence, given: Mapping[str, Array]) -> dict[str, Array]:
         """Values of the other variables that suit the summed ones' `init`. An error names the user's own terms."""

@@ -46,7 +46,7 @@ def test_a_forgotten_link_is_named():
 def test_a_funnel_is_not_blamed_on_a_range_that_is_far_away():
     @ppl.model
     def funnel():
-        ppl.prior("x", ppl.Normal(0, np.exp(ppl.prior("v", ppl.Normal(0, 3)))), shape=3)
+        ppl.prior("x", ppl.Normal(0, np.exp(ppl.prior("v", ppl.Normal(0, 3)))), shape=3, noncentered=False)
         ppl.likelihood("y", ppl.Poisson(ppl.prior("rate", ppl.Normal(50, 1))), 48)
 
     with pytest.warns(ppl.SamplingWarning, match="non-centre"):

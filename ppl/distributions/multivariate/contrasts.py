@@ -34,6 +34,10 @@ class Scaled(Mapped):
     def degrees_of_freedom(self, x: Tensor) -> int:
         return math.prod(self.support.free_shape(x.shape[x.ndim - self.event_ndim :]))
 
+    def free_scales(self) -> Array | float:
+        """The standard deviation of each unconstrained element of z, given the others."""
+        return 1.0
+
     def to_value(self, z: Tensor) -> Tensor:
         return z * self._scale()
 
@@ -113,6 +117,9 @@ class ICAR(Scaled):
         self.precision = _Pinned(csgraph.laplacian(adjacency + adjacency.T), self.support.lasts)
         # Kirchhoff: a part's nonzero eigenvalues multiply to its size times the determinant with one site pinned.
         self.log_determinant = self.precision.log_determinant() + np.log(self.support.sizes).sum()
+
+    def free_scales(self) -> Array:
+        return np.asarray(self.precision.matrix.diagonal()[self.support.free] ** -0.5)
 
     def parameter_axes(self) -> Iterator[tuple[str, Axes]]:
         yield from super().parameter_axes()

@@ -40,7 +40,7 @@ def change_variables(model: Model, changes: Mapping[str, Standardized]) -> Rewri
         new = placeholder(
             f"{name}/{len(model.definitions)}", old.shape, old.node.dtype, standard.support.bounds()
         )
-        variables[name] = Prior(name, new, old.dims, standard, standard.term(Tensor(new)).node)
+        variables[name] = Prior(name, new, old.dims, standard, standard.term(Tensor(new)).node, False)
         definitions[old.node] = substitute(model.bind([to_value(Tensor(new)).node]), definitions)[0]
         inverse[new] = to_standard(Tensor(old.node)).node
     earlier = dict(zip(model.definitions, substitute(list(model.definitions.values()), definitions)))

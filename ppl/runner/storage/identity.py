@@ -80,7 +80,8 @@ def declaration(model: Model, name: str) -> list[Any]:
     kind = next(kind for kind, names in (kinds | others).items() if name in names)  # type: ignore[operator]
     values = model.discrete_fields[name].support.values if name in model.discrete_fields else ()
     variable = model.variables[name]
-    return [kind, variable.shape, variable.dims, values, kind == "prior" and model.priors[name].noncentered]
+    noncentred = kind == "prior" and bool(model.priors[name].noncentered)
+    return [kind, variable.shape, variable.dims, values, noncentred]
 
 
 def _expressions(model: Model) -> dict[str, list[Any]]:

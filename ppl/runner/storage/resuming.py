@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ppl.engine.sampler import SamplerSpec
+from ppl.lowering.space import Sites, Space
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import DiscreteField
 from ppl.native.memory import Array
@@ -90,6 +91,7 @@ def chain_state(stored: Checkpoint, recorders: Sequence[Recorder], form: str) ->
         "values": packed,
         "probes": [probes.probe(model, own) for own in values[:PROBED_CHAINS] if moved],
         "starts": starts,
+        "sites": [[name, *site] for name, site in recorders[0].chain.replica.sites().items()],
     }
 
 
@@ -133,6 +135,13 @@ def stored_values(stored: Checkpoint, model: Model) -> list[dict[str, Array]]:
     """Each chain's last value of each latent variable."""
     fields = [field.name for field in _discrete_fields(model)]
     return [_priors(model, reals) | dict(zip(fields, rest)) for reals, *rest in stored.state["values"]]
+
+
+def stored_sites(stored: Checkpoint | None, space: Space) -> Sites | None:
+    """What the run's pilot chain learnt, if there is a checkpoint and that fits the space's coordinates."""
+    sites = {name: (h, b) for name, h, b in stored.state.get("sites", ())} if stored else {}
+    shapes = {name: (h.shape, b.shape) for name, (h, b) in sites.items()}
+    return sites if shapes == {name: own.site_shapes for name, own in space.coordinates.items()} else None
 
 
 def stored_averages(stored: Checkpoint) -> list[Average]:

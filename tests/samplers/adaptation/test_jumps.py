@@ -229,7 +229,7 @@ def banana():
 
 @ppl.model
 def funnel():
-    ppl.prior("x", ppl.Normal(0, np.exp(ppl.prior("v", ppl.Normal(0, 3)) / 2)), shape=9)
+    ppl.prior("x", ppl.Normal(0, np.exp(ppl.prior("v", ppl.Normal(0, 3)) / 2)), shape=9, noncentered=False)
 
 
 @ppl.model

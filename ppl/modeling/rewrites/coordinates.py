@@ -1,0 +1,200 @@
+"""Coordinates between a centred and a non-centred prior, in which a variable is nearly standard normal.
+
+A variable u acts on the rest of the density through an effect y, which is affine in u given the other variables.
+That rest is approximated by a Gaussian site exp(b y - h y^2 / 2), and u's prior by a Gaussian. Samplers move z,
+which is u standardised under the product of the two. With h = 0 that is the non-centred form, and as h grows it
+becomes the centred one. It is a change of variables with its Jacobian, so the draws are exact for any h >= 0 and b.
+
+The method is our own. Its relatives are Kleppe (2019), "Dynamically rescaled Hamiltonian Monte Carlo for Bayesian
+hierarchical models", and Gorinova, Moore and Hoffman (2020), "Automatic reparameterisation of probabilistic programs".
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl.expressions.graph.node import Node, Shape, is_number, placeholder
+from ppl.expressions.linalg import functions as linalg
+from ppl.expressions.linalg.matrix_ops import transposed
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api import reductions
+from ppl.expressions.numpy_api.shaping import broadcast_to
+from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
+
+
+class Affine(NamedTuple):
+    """`offset + scale * x`, element by element."""
+
+    offset: Tensor = as_tensor(0.0)
+    scale: Tensor = as_tensor(1.0)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.offset + self.scale * x
+
+    def inverse(self, y: Tensor) -> Tensor:
+        return (y - self.offset) / self.scale
+
+    def after(self, first: "Affine") -> "Affine":
+        return Affine(self.offset + fn.strong_multiply(first.offset, self.scale), self.scale * first.scale)
+
+
+class Placed(NamedTuple):
+    """What some coordinates z stand for."""
+
+    free: Tensor
+    effect: Tensor
+    log_jacobian: Tensor
+    """An array that sums to the log-determinant of the map from z to `free`."""
+    known: dict[Node, Node]
+    """Expressions of the model, each with an equal one that was computed on the way."""
+
+
+@dataclass(frozen=True, eq=False)
+class Coordinates:
+    """The map between z and the unconstrained value u of one prior. The site's `h` and `b` are Inputs."""
+
+    name: str
+    shape: Shape
+    prior: Affine
+    """Takes about a standard normal to u."""
+    outer: Affine
+    """The last step from u to the effect."""
+
+    first_precision = 0.0
+    """The value of h until it is learnt."""
+
+    @property
+    def site_shapes(self) -> tuple[Shape, Shape]:
+        """Of h and b. The effect has b's. Where h has one more axis, it is a matrix for each vector."""
+        return self.shape, self.shape
+
+    @property
+    def h(self) -> Tensor:
+        return Tensor(placeholder(f"/{self.name}/h", self.site_shapes[0]))
+
+    @property
+    def b(self) -> Tensor:
+        return Tensor(placeholder(f"/{self.name}/b", self.site_shapes[1]))
+
+    def scales(self) -> list[Tensor]:
+        """What multiplies u on the way to the effect."""
+        return [self.outer.scale]
+
+    def tensors(self) -> list[Tensor]:
+        """All the expressions of the model that the map uses."""
+        return [*self.prior, *self.outer, *self.scales()]
+
+    def place(self, z: Tensor) -> Placed:
+        raise NotImplementedError
+
+    def to_coordinates(self, free: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def from_effect(self, effect: Tensor) -> tuple[Tensor, Tensor]:
+        """The u and the z that give this effect."""
+        raise NotImplementedError
+
+    def start(self, noise: Tensor) -> Tensor:
+        """The z of a random start, which does not depend on what the site says."""
+        return self.to_coordinates(noise)
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise(Coordinates):
+    """y = outer(u)."""
+
+    @functools.cached_property
+    def _conditional(self) -> tuple[Affine, Tensor]:
+        """The map from z to u, and the log of its scale."""
+        centre, scale = self.outer.after(self.prior)
+        precision = 1 + self.h * fn.square(scale)
+        sd = 1 / fn.sqrt(precision)
+        standard = Affine(scale * (self.b - self.h * centre) * fn.square(sd), sd)
+        return self.prior.after(standard), fn.log(self.prior.scale) - 0.5 * fn.log(precision)
+
+    def place(self, z: Tensor) -> Placed:
+        to_free, log_scale = self._conditional
+        return Placed(to_free(z), self.outer(to_free(z)), log_scale, {})
+
+    def to_coordinates(self, free: Tensor) -> Tensor:
+        return self._conditional[0].inverse(free)
+
+    def from_effect(self, effect: Tensor) -> tuple[Tensor, Tensor]:
+        free = self.outer.inverse(effect)
+        return free, self.to_coordinates(free)
+
+
+@dataclass(frozen=True, eq=False)
+class Correlated(Coordinates):
+    """y = outer(matrix @ inner(u)), for vectors along the first or last `axis`. The site has them along the last."""
+
+    inner: Affine
+    matrix: Tensor
+    axis: int
+
+    @property
+    def site_shapes(self) -> tuple[Shape, Shape]:
+        vectors = self.shape[::-1] if self.axis == 0 else self.shape
+        return vectors + vectors[-1:] * (vectors[-1] <= linalg.TINY), vectors
+
+    def scales(self) -> list[Tensor]:
+        return [self.inner.scale, self.matrix, self.outer.scale]
+
+    def tensors(self) -> list[Tensor]:
+        return [*super().tensors(), self.inner.offset]
+
+    def _turned(self, x: Tensor) -> Tensor:
+        """With the vectors along the last axis."""
+        return broadcast_to(x, self.shape).T if self.axis == 0 and x.ndim else x
+
+    def _turned_back(self, x: Tensor) -> Tensor:
+        return x.T if self.axis == 0 else x
+
+    @functools.cached_property
+    def _conditional(self) -> tuple[Tensor, Tensor]:
+        """R and m, where the standardised u has the precision R R' and the mean that solves R' u = m."""
+        (centre, rows), (shift, columns) = (
+            map(self._turned, a) for a in (self.outer, self.inner.after(self.prior))
+        )
+        matrix, vectors = self.matrix * (rows[..., None] if rows.ndim else rows), self.b.shape
+        if not is_number(shift.node, 0):
+            centre = centre + linalg.times(matrix, broadcast_to(shift, vectors))
+        matrix = matrix * (columns[..., None, :] if columns.ndim else columns)
+        if self.h.shape == vectors:
+            weighted, pull = self.h[..., None] * matrix, self.h * centre
+        else:
+            weighted, pull = self.h @ matrix, linalg.times(self.h, broadcast_to(centre, vectors))
+        factor = linalg.factor_of(np.eye(vectors[-1]) + transposed(matrix) @ weighted)
+        return factor, linalg.solve_lower(factor, linalg.times(transposed(matrix), self.b - pull))
+
+    def place(self, z: Tensor) -> Placed:
+        factor, middle = self._conditional
+        free = self.prior(
+            self._turned_back(linalg.solve_lower(factor, middle + self._turned(z), transpose=True))
+        )
+        log_determinant = sum(fn.log(entries).sum() for entries in _diagonal_parts(factor))
+        log_scales = broadcast_to(fn.log(self.prior.scale), self.shape).sum()
+        mixed = linalg.times(self.matrix, self._turned(self.inner(free)))
+        return Placed(
+            free, self._turned(self.outer(self._turned_back(mixed))), log_scales - log_determinant, {}
+        )
+
+    def to_coordinates(self, free: Tensor) -> Tensor:
+        factor, middle = self._conditional
+        return self._turned_back(
+            linalg.times(transposed(factor), self._turned(self.prior.inverse(free))) - middle
+        )
+
+    def from_effect(self, effect: Tensor) -> tuple[Tensor, Tensor]:
+        mixed = self._turned(self.outer.inverse(self._turned_back(effect)))
+        free = self.inner.inverse(self._turned_back(linalg.times(linalg.inv(self.matrix), mixed)))
+        return free, self.to_coordinates(free)
+
+
+def _diagonal_parts(factor: Tensor) -> list[Tensor]:
+    """Arrays that hold the diagonal. A tiny factor is written out, and taking its entries keeps it so."""
+    if factor.shape[-1] > linalg.TINY:
+        return [linalg.diagonal(factor)]
+    return [reductions.unstack(row)[k] for k, row in enumerate(reductions.unstack(factor, -2))]

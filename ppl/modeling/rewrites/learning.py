@@ -1,0 +1,206 @@
+"""Which priors get learnt `Coordinates`, and of which form.
+
+A prior whose location or scale is latent is first non-centred. It is then like one that the user non-centred by
+hand, and both are followed to their effects.
+"""
+
+import graphlib
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from ppl.compiler.cost import operation_count
+from ppl.distributions import AR, Flat, LogNormal
+from ppl.distributions.base import Distribution
+from ppl.distributions.continuous import LocationScale
+from ppl.distributions.multivariate.contrasts import Scaled
+from ppl.distributions.multivariate.correlated import Elliptical
+from ppl.distributions.supports import real
+from ppl.expressions.graph.node import Node, Shape, walk
+from ppl.expressions.linalg import functions as linalg
+from ppl.expressions.linalg.matrix_ops import Cholesky, transposed
+from ppl.expressions.numpy_api import functions as fn
+from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
+from ppl.modeling.joint import Model
+from ppl.modeling.rewrites.coordinates import Affine, Coordinates, Correlated, Elementwise
+from ppl.modeling.rewrites.effects import Stretch, Uses
+from ppl.modeling.rewrites.rewritten import Rewritten, change_variables
+from ppl.modeling.rewrites.series_coordinates import Autoregressive
+from ppl.modeling.variables import Prior
+
+MOST_PRIORS = 32
+"""More than this come from a Python loop, whose terms the compiler could then no longer roll into one."""
+MOST_LAGS = 12
+DEAREST = 20
+"""The factorisations for one prior may cost this many times the operations of the density."""
+VAGUE = 1e3
+"""The scale that stands in for that of a flat prior."""
+
+
+class Learnable(NamedTuple):
+    rewritten: Rewritten
+    coordinates: dict[str, Coordinates]
+    order: tuple[str, ...]
+    """The latent variables, each after those that its value depends on."""
+
+
+def learnable(model: Model, fixed: Collection[str], see_through: bool = True) -> Learnable:
+    """The variables in `fixed` stay as they are, and no other value comes to depend on them.
+
+    Without `see_through`, so do the priors that are non-centred by hand.
+    """
+    open_priors = [
+        prior
+        for name, prior in model.priors.items()
+        if prior.noncentered is None and name not in fixed and not prior.dist.support.discrete
+    ]
+    declared = _few([prior for prior in open_priors if _is_hierarchical(model, prior, fixed)])
+    by_hand = _few([p for p in open_priors if see_through and p.node.size > 1 and _is_standard(p.dist)])
+    changes = {prior.name: prior.dist.standardized() for prior in declared if _is_affine(prior.dist)}
+    rewritten = change_variables(model, changes)
+    if not declared and not by_hand:
+        return Learnable(rewritten, {}, model.latents)
+    finder = _Finder(rewritten.model, fixed)
+    for prior in declared:
+        finder.uses.parents[prior.name] |= finder.uses.sources(
+            *map(Tensor, rewritten.back(prior.dist.parameter_nodes()))
+        )
+    # The first effect to reach a sum takes the others in as offsets, which suits the innermost level best.
+    chosen = [prior for prior in reversed(model.priors.values()) if prior in declared or prior in by_hand]
+    for prior in sorted(chosen, key=lambda prior: prior.dist.event_ndim):
+        finder.add(prior, prior in declared)
+    if not finder.found:
+        return Learnable(rewritten, {}, model.latents)
+    parents = {name: sorted(finder.uses.parents.get(name, ())) for name in model.latents}
+    return Learnable(rewritten, finder.found, tuple(graphlib.TopologicalSorter(parents).static_order()))
+
+
+def _few(priors: list[Prior]) -> list[Prior]:
+    return priors if len(priors) <= MOST_PRIORS else [p for p in priors if p.node.size > 1][:MOST_PRIORS]
+
+
+def _is_standard(dist: Distribution) -> bool:
+    known = all(node.constant for node in dist.parameter_nodes())
+    return known and isinstance(dist, LocationScale) and dist.support is real
+
+
+def _is_affine(dist: Distribution) -> bool:
+    """Whether to non-centre it first. A user's subclass might have a density that its `standardized` does not know."""
+    families = isinstance(dist, LogNormal | Elliptical | AR | Scaled)
+    return type(dist).__module__.startswith("ppl.") and (
+        families or (isinstance(dist, LocationScale) and dist.support is real)
+    )
+
+
+def _is_hierarchical(model: Model, prior: Prior, fixed: Collection[str]) -> bool:
+    dist, parents = prior.dist, model.depends_on(model.bind(prior.dist.parameter_nodes()))
+    if not parents or any(name in fixed for name in parents):
+        return False
+    if not _is_affine(dist):
+        return dist.free_location_and_scale() is not None
+    if isinstance(dist, AR):
+        return dist.order <= MOST_LAGS and dist.support is real
+    return not isinstance(dist, Elliptical) or _is_affordable(model, dist.factor, prior.shape)
+
+
+def _is_affordable(model: Model, matrix: Tensor, shape: Shape) -> bool:
+    """Each vector takes a Cholesky factorisation, which is no great loss if the model makes one anyway."""
+    length = matrix.shape[-1]
+    if length <= linalg.TINY:
+        return True
+    factorised = any(isinstance(node.op, Cholesky) for node in walk([matrix.node]))
+    budget = DEAREST * operation_count(list(model.terms.values())) + 2 * factorised * length**3
+    return math.prod(shape) * length**2 <= budget
+
+
+class _Finder:
+    """Makes the coordinates of one prior after another, in a model whose hierarchical priors are non-centred."""
+
+    def __init__(self, model: Model, fixed: Collection[str]) -> None:
+        self.model, self.fixed, self.uses = model, fixed, Uses(model)
+        self.found: dict[str, Coordinates] = {}
+
+    def add(self, prior: Prior, declared: bool) -> None:
+        """`prior` is the user's. One that nothing depends on is best non-centred, and has nothing to learn."""
+        name, own = prior.name, self.model.priors[prior.name]
+        if own is not prior and not self.uses.is_used(name):
+            return
+        self._stretches: list[Stretch] = []
+        found = self._declared(prior) if declared else self._followed(name, own.node, self._prior(prior.dist))
+        sources = self.uses.sources(*found.tensors())
+        scaled = self.uses.sources(*found.scales())
+        if (declared or scaled) and name not in self.uses.lineage(sources):
+            self.found[name] = found
+            self.uses.parents[name] |= sources
+            for stretch in self._stretches:
+                self.uses.take(name, stretch)
+
+    def _bound(self, *tensors: Tensor) -> list[Tensor]:
+        return [*map(Tensor, self.model.bind([tensor.node for tensor in tensors]))]
+
+    def _prior(self, dist: Distribution) -> Affine:
+        moments = None if dist.event_ndim else dist.free_location_and_scale()
+        if moments is None:
+            return Affine(scale=as_tensor(VAGUE if isinstance(dist, Flat) else 1.0))
+        return Affine(*self._bound(*moments))
+
+    def _follow(self, name: str, start: Node) -> Stretch:
+        def usable(names: set[str], is_scale: bool) -> bool:
+            # An offset that is discrete would tie its Gibbs step to this prior, for little gain.
+            discrete = any(self.model.priors[other].dist.support.discrete for other in names)
+            return names.isdisjoint(self.fixed) and (is_scale or not discrete)
+
+        self._stretches.append(self.uses.follow(name, start, usable))
+        return self._stretches[-1]
+
+    def _declared(self, prior: Prior) -> Coordinates:
+        name, dist, (value,) = prior.name, prior.dist, self.model.bind([prior.node])
+        shape = self.model.priors[name].dist.support.free_shape(prior.shape)
+        if not _is_affine(dist):
+            return Elementwise(name, shape, self._prior(dist), Affine())
+        if isinstance(dist, LogNormal):
+            return Elementwise(name, shape, Affine(), self._prior(dist))
+        if isinstance(dist, Scaled):
+            (sigma,) = self._bound(dist.sigma[(..., *[None] * (len(shape) - dist.sigma.ndim))])
+            return Elementwise(name, shape, Affine(scale=as_tensor(dist.free_scales())), Affine(scale=sigma))
+        if isinstance(dist, Elliptical):
+            mu, factor = self._bound(dist.mu, dist.factor)
+            matrix = transposed(linalg.inv(factor)) if dist.form == "tau" else factor
+            outer = self._follow(name, value).affine.after(Affine(mu))
+            return Correlated(name, shape, Affine(), outer, Affine(), matrix, -1)
+        if isinstance(dist, AR):
+            return self._series(name, shape, dist, value)
+        return self._followed(name, value, Affine(), self._prior(dist))
+
+    def _series(self, name: str, shape: Shape, dist: AR, value: Node) -> Coordinates:
+        first, later = self._prior(dist.init_dist), np.arange(shape[-1]) >= dist.order
+        steps = np.minimum(np.arange(shape[-1]), dist.order - 1)
+
+        def along_time(x: Tensor) -> Tensor:
+            """With one lag, an array of first values is one for each series. With more, its last axis is time."""
+            return x[..., None] if dist.order == 1 or not x.ndim else x[..., steps % x.shape[-1]]
+
+        intercept, sigma, *weights = self._bound(dist.intercept, dist.sigma, *dist.weights)
+        prior = Affine(*(fn.where(later, rest, along_time(own)) for rest, own in zip(Affine(), first)))
+        inner = Affine(fn.where(later, intercept[..., None], 0.0), fn.where(later, sigma[..., None], 1.0))
+        return Autoregressive(name, shape, prior, self._follow(name, value).affine, inner, weights, value)
+
+    def _followed(self, name: str, start: Node, prior: Affine, before: Affine = Affine()) -> Coordinates:  # noqa: B008
+        """`before` takes the prior's value to the start."""
+        shape, stretch = start.shape, self._follow(name, start)
+        inner = stretch.affine.after(before)
+        if stretch.rearranged:
+            return Elementwise(name, shape, prior, inner)
+        if series := self.uses.running_sum(name, stretch.end):
+            return Autoregressive(
+                name, shape, prior, self._follow(name, series).affine, inner, [as_tensor(1.0)], series
+            )
+        product = self.uses.product(name, stretch.end)
+        if product and not self.uses.sources(product[1]) & {*self.fixed}:
+            total, matrix, axis = product
+            if _is_affordable(self.model, matrix, shape):
+                outer = self._follow(name, total).affine
+                return Correlated(name, shape, prior, outer, inner, matrix, axis)
+        return Elementwise(name, shape, prior, inner)

@@ -1,0 +1,140 @@
+"""`sample` learns coordinates unasked, and everything that the user sees stays in the declared variables."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import ppl
+from ppl.diagnostics import mcse
+from ppl.engine.assignment import assign
+from ppl.engine.learning import fit_site, learning_space
+
+QUIET = dict(seed=1, cores=1, progress=False)
+Y, SD = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
+
+
+@ppl.model
+def schools(sd=SD, **form):
+    mu, tau = ppl.prior("mu", ppl.Normal(0, 5)), ppl.prior("tau", ppl.HalfCauchy(5))
+    ppl.likelihood("y", ppl.Normal(ppl.prior("theta", ppl.Normal(mu, tau), shape=8, **form), sd), Y)
+
+
+def log_evidence_given(taus, sd):
+    return np.array([stats.multivariate_normal(cov=25 + np.diag(sd**2 + tau**2)).logpdf(Y) for tau in taus])
+
+
+def assert_mean(draws, truth):
+    assert abs(np.mean(draws) - truth) < 4 * mcse(np.asarray(draws, float))
+
+
+@pytest.mark.filterwarnings("error::ppl.diagnostics.SamplingWarning")
+@pytest.mark.parametrize("sd", [SD, SD / 2, SD / 10])
+def test_the_centred_eight_schools_agree_with_quadrature(sd):
+    logs = np.linspace(-8, 6, 561)
+    weights = np.exp(
+        log_evidence_given(np.exp(logs), sd) + stats.halfcauchy(0, 5).logpdf(np.exp(logs)) + logs
+    )
+    weights /= weights.sum()
+    idata = ppl.sample(schools(sd), **QUIET)
+    draws = np.log(idata["posterior"]["tau"].values)
+    assert not idata["sample_stats"]["diverging"].any()
+    assert_mean(draws, mean := weights @ logs)
+    assert_mean((draws - mean) ** 2, weights @ (logs - mean) ** 2)
+    assert_mean(draws < np.interp(0.05, weights.cumsum() - weights / 2, logs), 0.05)
+
+
+@pytest.mark.parametrize("y", [None, np.array([0.0, 0.3, 0.6])])
+def test_a_centred_spike_and_slab_weighs_its_switches(y):
+    @ppl.model
+    def selection():
+        z = ppl.prior("z", ppl.Bernoulli(0.5), shape=3)
+        beta = ppl.prior("beta", ppl.Normal(0, np.where(z, 1, 1e-3)))
+        if y is not None:
+            ppl.likelihood("y", ppl.Normal(beta, 0.2), y)
+
+    z = ppl.sample(selection(), **QUIET)["posterior"]["z"].values
+    on, off = (np.ones(3) if y is None else stats.norm(0, np.hypot(s, 0.2)).pdf(y) for s in (1, 1e-3))
+    for k in range(3):
+        assert_mean(z[..., k], on[k] / (on[k] + off[k]))
+
+
+class Still(ppl.Sampler):
+    """Never moves, and notes the density's gradient at its start."""
+
+    def init(self, target, position, rng):
+        self.seen = position, target.log_density_and_gradient(position)[1]
+        return {"position": position}
+
+    def step(self, target, state, rng, tune):
+        return state, {}
+
+
+@pytest.mark.filterwarnings("ignore::ppl.diagnostics.SamplingWarning")
+def test_a_plugin_starts_at_init_in_coordinates_that_are_already_learnt():
+    model, sampler, init = schools(), Still(), {"mu": 1.0, "tau": 30.0, "theta": np.arange(8.0)}
+    idata = ppl.sample(model, sampler, init=init, draws=2, warmup=2, chains=1, save_warmup=True, **QUIET)
+    position, gradient = sampler.seen
+    assert gradient[2:] == pytest.approx(-position[2:], abs=1e-6)
+    for group in ("posterior", "warmup_posterior"):
+        assert idata[group]["theta"].values[0, 0] == pytest.approx(init["theta"], abs=1e-9)
+    assert idata["sample_stats"]["lp"].values[0, 0] == pytest.approx(model.log_density(init))
+
+
+def learnt(model, sampler=None):
+    return [*learning_space(model, assign(model, sampler)).coordinates]
+
+
+def test_a_fixed_form_and_a_sampler_on_the_user_s_scale_are_respected():
+    assert learnt(schools()) == ["theta"]
+    assert learnt(schools(noncentered=True)) == learnt(schools(noncentered=False)) == []
+    for name in ("theta", "tau"):
+        assert learnt(schools(), {name: ppl.samplers.Metropolis(lambda x: ppl.Normal(x, 1))}) == []
+
+
+def test_a_plain_regression_has_nothing_to_learn():
+    @ppl.model
+    def regression(x):
+        mean = x @ ppl.prior("beta", ppl.Normal(0, 1), shape=x.shape[1])
+        mean = mean + ppl.prior("level", ppl.Normal(0, 1), shape=4)[np.arange(len(x)) % 4]
+        ppl.likelihood("y", ppl.Normal(mean, ppl.prior("sigma", ppl.HalfNormal(1))), x[:, 0])
+
+    for columns in (3, 9):
+        assert learnt(regression(np.random.default_rng(0).normal(size=(20, columns)))) == []
+
+
+def test_an_effect_that_hardly_moved_gets_no_narrow_site_from_the_noise_of_others():
+    x, g = np.random.default_rng(0).normal(size=(2, 75, 1)) * [[[1e-9]], [[1]]]
+    assert fit_site(x, g, np.ones(x.shape, bool), False)[0] < 5
+
+
+@pytest.mark.filterwarnings("ignore::ppl.diagnostics.SamplingWarning")
+def test_a_checkpoint_and_an_executor_change_no_draw(tmp_path, monkeypatch):
+    def theta(draws, **options):
+        return ppl.sample(schools(), draws=draws, chains=2, **QUIET, **options)["posterior"]["theta"].values
+
+    whole = theta(60)
+    with ThreadPoolExecutor(1) as executor:
+        assert (theta(60, executor=executor) == whole).all()
+    theta(30, checkpoint=tmp_path / "run")
+    monkeypatch.delattr("ppl.runner.job.learn_sites")  # The pilot is not run again.
+    assert (theta(60, checkpoint=tmp_path / "run") == whole).all()
+
+
+@pytest.mark.slow
+def test_another_process_finds_the_same_coordinates():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        here, there = (ppl.sample(schools(), executor=own, **QUIET) for own in (None, executor))
+    assert here["posterior"]["theta"].equals(there["posterior"]["theta"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", ["tempering", "smc"])
+def test_hotter_copies_give_the_evidence(sampler):
+    logs = np.linspace(-8, 6, 561)
+    terms = log_evidence_given(np.exp(logs), SD / 2) + stats.halfcauchy(0, 5).logpdf(np.exp(logs)) + logs
+    attrs = ppl.sample(schools(SD / 2), sampler, **QUIET)["posterior"].attrs
+    truth = np.log(np.trapezoid(np.exp(terms), logs))
+    assert abs(attrs["log_evidence"] - truth) < 4 * attrs["log_evidence_error"]
