@@ -160,6 +160,20 @@ def test_a_mixture_gives_its_labels(stacked):
     assert_mean(idata, "second", exact)
 
 
+@short_run
+def test_a_checkpoint_that_sampled_the_labels_goes_on_with_them_summed_out(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(assignment, "worth_summing", lambda *_: [])
+        first = ppl.sample(occupancy(), **SHORT | {"draws": 25}, average="z", checkpoint=tmp_path / "run")
+    with pytest.warns(ppl.SamplingWarning, match="went on from the stored values"):
+        later = ppl.sample(occupancy(), **SHORT, average="z", checkpoint=tmp_path / "run")
+    assert (summed(first), summed(later)) == ([], ["z"])
+    assert later["posterior"].isel(draw=slice(25)).equals(first["posterior"])
+    np.testing.assert_allclose(
+        later["posterior_mean"]["z"].sum("site"), later["posterior"]["occupied"].mean("draw")
+    )
+
+
 def mixture():
     w, mu = prior("w", ppl.Dirichlet([2, 2, 2])), prior("mu", ppl.Normal([-2, 0, 2], 0.5))
     likelihood("y", ppl.Normal(mu[prior("z", ppl.Categorical(w), shape=8)], 1), None)

@@ -23,6 +23,7 @@ from ppl.modeling.rewrites.summing.tables import (
     given,
     stacked_totals,
     totals,
+    with_values,
 )
 from ppl.native.memory import Array
 
@@ -65,9 +66,7 @@ def eliminate(variable: Node, terms: Sequence[Node], probe: Mapping[Node, Array]
         logs = []
         for value in values:
             known = given([rows.values for rows in singles], variable, value)
-            logs.append(
-                Tensor(totals([Rows(x, rows.entries) for x, rows in zip(known, singles)], variable.size))
-            )
+            logs.append(Tensor(totals(with_values(singles, known), variable.size)))
         if pairs:
             choice = summed_chain(variable, values, logs, pairs, probe, rng)
         else:

@@ -4,6 +4,7 @@ Each row of such a term has one value before some step j and another from there 
 j, the table over all values of the scalar is two cumulative sums.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,7 +13,7 @@ from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import Node, const, evaluate, inputs_of, placeholder, substitute, walk
 from ppl.expressions.graph.routines import CumulativeSum
 from ppl.modeling.rewrites.summing.scopes import scopes
-from ppl.modeling.rewrites.summing.tables import Rows, given, totals
+from ppl.modeling.rewrites.summing.tables import Rows, given, totals, with_values
 from ppl.native.memory import Array
 
 _MONOTONE = (ops.add, ops.subtract, ops.negative, ops.multiply, ops.to_float, ops.less, ops.less_equal)
@@ -35,16 +36,37 @@ def stepped_totals(terms: Sequence[Node], variable: Node, values: Array) -> tupl
             stepped.append(Rows(new, np.maximum(scope.last, 0)))  # Step 0 is always passed.
     if not stepped:
         return const(np.zeros((count, 1))), others
-    before, after = (
-        totals(
-            [Rows(x, own.entries) for x, own in zip(given([x.values for x in stepped], passed, k), stepped)],
-            count + 1,
-        )
-        for k in (0, 1)
-    )
-    behind = movement.view(CumulativeSum(0)(after), lambda x: x[:-1, None])
-    ahead = movement.view(CumulativeSum(0, backwards=True)(before), lambda x: x[1:, None])
-    return ops.add(behind, ahead), others
+    sides = []
+    for is_passed in (False, True):
+        known = given([rows.values for rows in stepped], passed, int(is_passed))
+        sides.append(_cumulative(totals(with_values(stepped, known), count + 1), ahead=not is_passed))
+    return movement.reshape(ops.add(*sides), (count, 1)), others
+
+
+def _cumulative(steps: Node, ahead: bool) -> Node:
+    """For each value, the sum over the steps that it has passed, or over those `ahead`.
+
+    Parts that are data times a scalar are summed once and for all.
+    """
+    done, rest, pending = [], [], [steps]
+
+    def summed(node: Node) -> Node:
+        full = movement.broadcast(node, steps.shape)
+        return movement.view(CumulativeSum(0, ahead)(full), lambda x: x[1:] if ahead else x[:-1])
+
+    while pending:
+        node = pending.pop()
+        data = [arg for arg in node.args if arg.constant and arg.shape]
+        scalars = [arg for arg in node.args if not arg.shape]
+        if node.op is ops.add and node.shape:
+            pending += node.args
+        elif node.constant:
+            done.append(summed(node))
+        elif node.op in (ops.multiply, ops.strong_multiply) and data and scalars:
+            done.append(ops.strong_multiply(summed(data[0]), scalars[0]))
+        else:
+            rest.append(movement.broadcast(node, steps.shape))
+    return functools.reduce(ops.add, done + ([summed(functools.reduce(ops.add, rest))] if rest else []))
 
 
 def _comparisons(terms: Sequence[Node], variable: Node) -> list[Node]:

@@ -43,6 +43,10 @@ class Rows(NamedTuple):
     entries: Array
 
 
+def with_values(terms: Sequence[Rows], values: Sequence[Node]) -> list[Rows]:
+    return [Rows(own, rows.entries) for own, rows in zip(values, terms)]
+
+
 def given(terms: Sequence[Node], variable: Node, value: Array | int) -> list[Node]:
     """The terms at one value of the variable."""
     known = movement.broadcast(const(value, variable.dtype), variable.shape)
@@ -74,7 +78,7 @@ def totals(terms: Sequence[Rows], size: int) -> Node:
             parts.append(ops.strong_multiply(selected(const(counts), np.arange(size)), same))
         elif values.constant:
             parts.append(movement.scatter(movement.take(values, const(rows)), entries[rows], (size,)))
-        elif counts.max() > 1 and (linear := linear_by_group(values, entries, size)):
+        elif linear := linear_by_group(values, entries, size):
             parts.append(linear)
         else:
             alike.setdefault((values.shape, entries.tobytes()), []).append(Rows(values, entries))
