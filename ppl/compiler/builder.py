@@ -12,7 +12,7 @@ Operand: TypeAlias = "Value | float"
 def _operator(on_floats: str, on_integers: str = "", flipped: bool = False) -> Callable[..., "Value"]:
     def apply(self: "Value", other: Operand) -> "Value":
         a, b = (self.like(other), self) if flipped else (self, self.like(other))
-        instruction = on_floats if self.kind == "double" else on_integers
+        instruction = on_floats if self.kind in ("double", "float") else on_integers
         kind = "i1" if "cmp" in instruction else self.kind
         return self.builder.emit(kind, self.lanes, f"{instruction} {a}, {b.name}")
 
@@ -62,7 +62,9 @@ class Value:
 
     @property
     def suffix(self) -> str:
-        return ("" if self.lanes == 1 else f"v{self.lanes}") + self.kind.replace("double", "f64")
+        return ("" if self.lanes == 1 else f"v{self.lanes}") + self.kind.replace("double", "f64").replace(
+            "float", "f32"
+        )
 
     def cast(self, instruction: str, kind: str) -> "Value":
         return self.builder.emit(kind, self.lanes, f"{instruction} {self} to {vector_type(kind, self.lanes)}")
@@ -125,7 +127,7 @@ class Value:
             )
 
 
-_ALIGNMENT = {"double": 8, "i64": 8, "ptr": 8, "i32": 4, "i8": 1}
+_ALIGNMENT = {"double": 8, "i64": 8, "ptr": 8, "float": 4, "i32": 4, "i16": 2, "i8": 1}
 
 
 def vector_type(kind: str, lanes: int) -> str:
@@ -224,7 +226,9 @@ class Builder:
         return value
 
     def constant(self, number: float, kind: str = "double", lanes: int = 1) -> Value:
-        text = "0x" + struct.pack(">d", number).hex() if kind == "double" else str(int(number))
+        if kind == "float":  # LLVM wants it written as the double of the same value.
+            (number,) = struct.unpack("f", struct.pack("f", number))
+        text = "0x" + struct.pack(">d", number).hex() if kind in ("double", "float") else str(int(number))
         return Value(self, kind, lanes, text if lanes == 1 else f"splat ({kind} {text})")
 
     def iota(self, lanes: int) -> Value:

@@ -16,6 +16,7 @@ if FEATURES is None:
     FEATURES = llvm.get_host_cpu_features().flatten()
 WIDTH = 8 if "+avx512f" in FEATURES else 4 if "+avx" in FEATURES else 2
 """How many float64 a vector register holds."""
+ARM = llvm.get_default_triple().startswith(("aarch64", "arm64"))
 
 SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_uint64, *[ctypes.c_void_p] * 4)
 

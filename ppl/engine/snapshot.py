@@ -68,6 +68,8 @@ def restore(current: Any, saved: Any) -> Any:
         return contents[()]
     if kind == "generator":
         return _restore_generator(current, restore(None, contents[0]), contents[1])
+    if isinstance(current, Workspace):  # An earlier release may have saved what is now made again.
+        return current
     if kind == "dict":
         return _restore_mapping(current, {restore(None, key): item for key, item in contents})
     if kind in ("list", "tuple", "deque"):

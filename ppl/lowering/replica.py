@@ -29,7 +29,10 @@ class Replica:
         self.order = list(raws)
         reals, codes = (sum(r.size for r in raws.values() if is_coded(r) == coded) for coded in (False, True))
         boundary = 8 * reals + (-8 * reals % CACHE_LINE if codes else 0)
-        self.buffer = aligned(boundary + codes + -codes % 8, np.uint8)
+        # Vector code reads and rewrites up to a cache line beyond either end of a field.
+        self.buffer = aligned(boundary + codes + -codes % 8 + 2 * CACHE_LINE, np.uint8)[
+            CACHE_LINE:-CACHE_LINE
+        ]
         self.reals, self.codes = self.buffer[: 8 * reals].view(float), self.buffer[boundary:][:codes]
         self.slices: dict[str, slice] = {}
         """Where each variable lies, in `reals` or in `codes`."""

@@ -15,6 +15,7 @@ from ppl.lowering.discrete.conditionals import (
 )
 from ppl.lowering.discrete.forms import FormState, FormUpdate, Pairwise
 from ppl.lowering.discrete.pairs import pairwise_form
+from ppl.lowering.discrete.stencil.sweep import StencilSweep, stencil_sweep_of, sweep_stencil
 from ppl.modeling.graphs import Graph, Lattice
 
 
@@ -27,3 +28,15 @@ def pairwise(target: Target) -> Pairwise | None:
 def conditionals(target: Target) -> Sites:
     """The sites of a field, or of a block of discrete priors, to keep in a kernel's state."""
     return sites_of(target.replica, target.names)
+
+
+def stencil(target: Target, metropolis: bool, laziness: float) -> StencilSweep | None:
+    """A sweep of a block of one field in vector code; None unless its energy repeats over a regular graph.
+
+    It is the heat bath, or if `metropolis` it proposes another value and accepts that with `laziness` times
+    Metropolis's probability. Under a function of totals, a field of more than two values always does the latter.
+    """
+    (part, *others) = target.parts
+    if others or part.name not in target.replica.space.levels:
+        return None
+    return stencil_sweep_of(target.replica, part.name, metropolis, laziness, target.threads)

@@ -11,12 +11,12 @@ from ppl.samplers.discrete.constraints import may_trap
 from ppl.samplers.discrete.local import local_sweep
 from ppl.samplers.discrete.moves import Move, MoveSampler, Structure
 from ppl.samplers.discrete.permutations import permutation
+from ppl.samplers.discrete.stencil_sweep import Stencil
 from ppl.samplers.discrete.swap import Swap
 from ppl.samplers.discrete.swendsen_wang import cluster_sweep
-from ppl.samplers.discrete.threshold_sweep import Thresholds
 
 CHEAP_SWEEPS = 12
-"""Sweeps by thresholds for each cluster sweep, which costs as much as dozens of them."""
+"""Sweeps by one threshold that go with each of the other moves, which cost as much as dozens. q values have q - 1."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,14 @@ class FieldSampler(MoveSampler):
         if block.is_pairwise and block.form.has_total and not may_trap(block.form):
             return [*Swap(conserve=False).moves(block), permutation(block)]
         local = local_sweep(block, HEAT_BATH)
+        least_size = 1.0
+        if (
+            isinstance(local.state, Stencil)
+            and local.name == "stencil thresholds"
+            and self.cluster is not False
+        ):
+            local.state.repeats = max(CHEAP_SWEEPS // int(block.target.parts[0].bounds[1]), 1)
+            least_size = min(max(block.position.size / 1024, 1), 32)
         if self.cluster is False or obstacle_to_clusters(block) or not len(block.form.tables):
             return [local, permutation(block)]
-        least_size = 1.0
-        if isinstance(local.state, Thresholds):
-            local.state.repeats, least_size = CHEAP_SWEEPS, min(max(block.position.size / 1024, 1), 32)
         return [local, cluster_sweep(block, 0 if self.cluster else least_size), permutation(block)]

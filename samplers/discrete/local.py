@@ -9,12 +9,10 @@ from ppl.samplers.discrete.constraints import require_free_total
 from ppl.samplers.discrete.graph_sweeps import binary_sweep, pairwise_sweep
 from ppl.samplers.discrete.moves import Move, MoveSampler, Structure
 from ppl.samplers.discrete.permutations import permutation
-from ppl.samplers.discrete.threshold_sweep import threshold_sweep
-from ppl.samplers.discrete.vector_sweep import vector_sweep
+from ppl.samplers.discrete.stencil_sweep import Stencil, stencil_sweep
 
 SWEEPS: tuple[Callable[[Structure, int], Move | None], ...] = (
-    threshold_sweep,
-    vector_sweep,
+    stencil_sweep,
     binary_sweep,
     pairwise_sweep,
     conditional_sweep,
@@ -37,9 +35,10 @@ class Gibbs(MoveSampler):
     rule = HEAT_BATH
 
     def moves(self, block: Structure) -> list[Move]:
-        if block.is_pairwise:
-            require_free_total(block.form)
         sweep = local_sweep(block, self.rule)
+        unconstrained = isinstance(sweep.state, Stencil) and not sweep.state.sweep.constrained
+        if not unconstrained and block.is_pairwise:
+            require_free_total(block.form)
         of_priors = block.target.parts[0].kind == "finite"
         if of_priors and isinstance(sweep.state, Conditionals) and sweep.state.sites.interacting:
             return [sweep, permutation(block)]

@@ -10,8 +10,7 @@ import numpy as np
 
 from ppl import plugin
 from ppl.plugin import Array, Kernel, Pairwise, Record, Sampler, State, Stream, Sweep, Target, Workspace
-from ppl.plugin.discrete import FormUpdate, Lattice
-from ppl.samplers.discrete.checkerboard import Checkerboard, checkerboard_of
+from ppl.plugin.discrete import FormUpdate
 from ppl.samplers.discrete.neighbours import Adjacency, adjacency_of
 
 T = TypeVar("T")
@@ -26,15 +25,26 @@ class Structure:
 
     def __init__(self, target: Target) -> None:
         self.target, self.position = target, target.position
-        self._form = form = plugin.pairwise(target)
-        self.is_pairwise = form is not None
-        self.has_one_table = bool(
-            form and len(form.tables) == 1 and not form.has_total and np.isfinite(form.tables).all()
-        )
+
+    @functools.cached_property
+    def _form(self) -> Pairwise | None:
+        return plugin.pairwise(self.target)
+
+    @property
+    def is_pairwise(self) -> bool:
+        return self._form is not None
+
+    @property
+    def has_one_table(self) -> bool:
         """Whether it has site terms, one table of pair terms that forbids nothing, and no more."""
-        self.update = FormUpdate(
-            refresh=form.refresh if form else None, out=form.out if form else np.zeros(0)
-        )
+        form = self._form
+        return bool(form and len(form.tables) == 1 and not form.has_total and np.isfinite(form.tables).all())
+
+    @property
+    def update(self) -> FormUpdate:
+        """What keeps the pairwise form up to date, if any move has asked for that."""
+        form = vars(self).get("_form")
+        return FormUpdate(refresh=form.refresh if form else None, out=form.out if form else np.zeros(0))
 
     @property
     def form(self) -> Pairwise:
@@ -51,16 +61,6 @@ class Structure:
     @functools.cached_property
     def adjacency(self) -> Adjacency:
         return adjacency_of(self.form)
-
-    @functools.cached_property
-    def checkerboard(self) -> Checkerboard | None:
-        """None unless it has one table, which is symmetric, on a lattice."""
-        if not self.has_one_table:
-            return None
-        graph, table = self.form.graph, self.form.tables[0]
-        if isinstance(graph, Lattice) and graph.n_edges and np.array_equal(table, table.T):
-            return self.shared(checkerboard_of, graph, self.form.weights[0])
-        return None
 
 
 class MoveState(Record):

@@ -14,12 +14,12 @@ SIGNS, Q = RNG.choice([-1.0, 1.0], GRID.n_edges), RNG.normal(size=(8, 8))
 
 # Each has its graph, its values, its energy, and the path that the heat bath should take.
 ENERGIES = {
-    "field": (GRID, (-1, 1), lambda x, u, v: -(u * v).sum() - 0.3 * x.sum(), "lattice thresholds"),
-    "lattice gas": (GRID, (0, 1), lambda x, u, v: -3 * (u * v).sum() + 4 * x.sum(), "lattice thresholds"),
-    "glass": (GRID, (-1, 1), lambda x, u, v: -(SIGNS * u * v).sum(), "lattice thresholds"),
-    "potts": (TORUS, range(3), lambda x, u, v: 2 * (u != v).sum(), "lattice vectors"),
-    "clock": (TRIANGLES, range(5), lambda x, u, v: -np.cos(0.4 * np.pi * (u - v)).sum(), "lattice vectors"),
-    "blume-capel": (TORUS, (-1, 0, 1), lambda x, u, v: (x**2).sum() - (u * v).sum(), "lattice vectors"),
+    "field": (GRID, (-1, 1), lambda x, u, v: -(u * v).sum() - 0.3 * x.sum(), "stencil thresholds"),
+    "lattice gas": (GRID, (0, 1), lambda x, u, v: -3 * (u * v).sum() + 4 * x.sum(), "stencil thresholds"),
+    "glass": (GRID, (-1, 1), lambda x, u, v: -(SIGNS * u * v).sum(), "stencil thresholds"),
+    "potts": (TORUS, range(3), lambda x, u, v: 2 * (u != v).sum(), "stencil"),
+    "clock": (TRIANGLES, range(5), lambda x, u, v: -np.cos(0.4 * np.pi * (u - v)).sum(), "stencil"),
+    "blume-capel": (TORUS, (-1, 0, 1), lambda x, u, v: (x**2).sum() - (u * v).sum(), "stencil"),
     "qubo": (8, (0, 1), lambda x, u, v: x @ Q @ x, "binary graph"),
     "graph potts": (GRAPH, range(3), lambda x, u, v: (GRAPH.weights * (u == v)).sum(), "pairwise graph"),
 }
@@ -75,7 +75,7 @@ def test_plaquettes(sampler):
     def energy(x, u, v):
         return -(x[1:, 1:] * x[1:, :-1] * x[:-1, 1:] * x[:-1, :-1]).sum() - 0.5 * x.sum()
 
-    assert "general conditionals" in check(declared(GRID, (-1, 1), energy), sampler)
+    assert "stencil thresholds" in check(declared(GRID, (-1, 1), energy), sampler)
 
 
 def test_an_energy_that_ignores_edge_weights_is_pointed_out(recwarn):

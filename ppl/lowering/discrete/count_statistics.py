@@ -14,6 +14,7 @@ from ppl.expressions.graph.node import Node, Shape, const, substitute, value_of,
 from ppl.expressions.graph.sums import WeightedTerm
 from ppl.lowering.discrete.mismatches import Mismatches, Pairs
 from ppl.lowering.discrete.products import Expansion, Product
+from ppl.lowering.discrete.stencil.sums import stencil_sum
 from ppl.lowering.discrete.terms import Reader, Slot, Term, levels_of
 from ppl.lowering.space import Space
 from ppl.modeling.graphs import Graph, Lattice
@@ -53,6 +54,8 @@ class _Counter:
     def _cheaper(self, values: Node) -> Node | None:
         if not values.shape or not self.reader.moves(values):
             return None
+        if found := self.space.model.cached(("stencil sum", values), lambda: stencil_sum(self.space, values)):
+            return found
         constants: list[Node] = []
         products = self.expansion.products(WeightedTerm(const(1), values), constants) or []
         # Multiplied out, the square of a row's total has many more terms than it had.

@@ -14,6 +14,7 @@ from ppl.lowering.discrete.products import Expansion, Product, Scale, site_table
 from ppl.lowering.discrete.terms import Reader, levels_of
 from ppl.lowering.discrete.totals import take_total
 from ppl.modeling.graphs import Graph, Lattice
+from ppl.modeling.variables import EdgeEnds
 from ppl.native.memory import address_of, aligned, aligned_copy
 
 if TYPE_CHECKING:
@@ -44,6 +45,29 @@ def pairwise_form(replica: "Replica", name: str) -> Pairwise | None:
     if refresh:
         refresh(0, address_of(out))
     return Pairwise(**analysis.fixed, **arrays, refresh=refresh, out=out, shared=shared)  # type: ignore[arg-type]
+
+
+def pairwise_terms(density: "Density", name: str) -> tuple[Lattice | Graph, list[sums.WeightedTerm]] | None:
+    """The form's graph, and the form as an expression. None if there is none, or if it has a total."""
+    analysis = density.cached(("pairwise", name), lambda: _analyse(density, name))
+    if analysis is None or "scores" in analysis.fixed:
+        return None
+    codes, graph, site = (
+        movement.ravel(density.space.raw[name]),
+        analysis.fixed["graph"],
+        analysis.changing["site"],
+    )
+    u, v = (
+        movement.take(density.space.raw[name], Node(EdgeEnds(graph, side), (), (graph.n_edges,), "int"))
+        for side in (0, 1)
+    )
+    rows, q = site.shape
+    terms = [sums.WeightedTerm(const(1), movement.take(site, ops.add(codes, const(q * np.arange(rows)))))]
+    for k, (weights, table) in enumerate(zip(analysis.fixed["weights"], analysis.fixed["tables"])):
+        strength = movement.read(analysis.changing["strengths"], movement.Strided(k, ()), ())
+        entries = movement.take(const(table), ops.add(ops.multiply(u, q), v))
+        terms.append(sums.WeightedTerm(strength, ops.strong_multiply(const(weights), entries)))
+    return graph, terms
 
 
 def _analyse(density: "Density", name: str) -> _Analysis | None:

@@ -10,7 +10,17 @@ import numpy as np
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import Node, Shape, const, value_of, walk
 from ppl.expressions.graph.sums import WeightedTerm
-from ppl.lowering.discrete.terms import Reader, Slot, Term, levels_of, step_of, step_to, summands
+from ppl.expressions.linalg.matrix_ops import Product as MatrixProduct
+from ppl.lowering.discrete.terms import (
+    LARGEST_PRODUCT,
+    Reader,
+    Slot,
+    Term,
+    levels_of,
+    step_of,
+    step_to,
+    summands,
+)
 from ppl.native.memory import Array
 
 LARGEST_EXPANSION = 2**21
@@ -53,6 +63,7 @@ class Expansion:
         """
         graph = walk(weighted)
         largest = max(LARGEST_EXPANSION, *(node.size for node in graph))
+        largest = max(largest, LARGEST_PRODUCT * any(isinstance(node.op, MatrixProduct) for node in graph))
         pending, found = [(weighted.values.shape, list(weighted))], list[Product]()
         for _ in range(2000 + 20 * len(graph)):
             if not pending:

@@ -5,7 +5,7 @@ Slices, rolls and gathers move down to the leaves, so the formula is the same ho
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,10 +17,13 @@ from ppl.expressions.graph.movement import Accumulate, Indexed, Matrix, Placemen
 from ppl.expressions.graph.node import Input, Node, Op, Shape, const, placeholder, substitute, value_of, walk
 from ppl.expressions.graph.routines import ArgMax
 from ppl.expressions.graph.sums import WeightedTerm
+from ppl.expressions.linalg.matrix_ops import Product
 from ppl.modeling.variables import EdgeEnds
 from ppl.native.memory import Array
 
 LONGEST_UNROLLED = 64
+LARGEST_PRODUCT = 2**24
+"""Multiplications in a product with a matrix of data, up to which it is read as sums."""
 
 
 class Step(NamedTuple):
@@ -182,9 +185,13 @@ class _Opaque(Exception):
 
 
 class Reader:
-    """Reads arrays as terms in the given raw variables."""
+    """Reads arrays as terms in the given raw variables.
 
-    def __init__(self, raws: Sequence[Node]) -> None:
+    With `padding`, an array that is joined to others that do not move is read as a choice between the two.
+    """
+
+    def __init__(self, raws: Sequence[Node], padding: bool = False) -> None:
+        self.padding = padding
         self._moves = dict.fromkeys(raws, True)
         self._terms: dict[Node, Term] = {}
 
@@ -212,7 +219,7 @@ class Reader:
 
 class _Reading:
     def __init__(self, reader: Reader, root: Node) -> None:
-        self.moves, self.root = reader.moves, root
+        self.moves, self.padding, self.root = reader.moves, reader.padding, root
         self.names: dict[Slot, Node] = {}
         self.tables: dict[Node, None] = {}
 
@@ -255,7 +262,7 @@ class _Reading:
                 position = ops.add((yield place.below(key)), op.placement.offset)
                 limits = (Slot(end, place.steps).node() for end in _limits(key, op.placement.offset))
                 return (yield _Place(source, (), _Pick(position, *limits)))
-        if plainer := _respelt(node):
+        if plainer := _respelt(node) or (self.padding and _unpadded(node, self.moves)):
             return (yield place.below(plainer))
         return self._leaf(place)
 
@@ -312,12 +319,48 @@ def _respelt(node: Node) -> Node | None:
     return movement.take(sources.pop(), const(found[0].reshape(node.shape), "int")) if once else None
 
 
+def _unpadded(node: Node, moves: Callable[[Node], bool]) -> Node | None:
+    """A concatenation, as `np.pad` makes, as `where(inside, a gather of what moves, the rest)`."""
+    if not isinstance(node.op, Accumulate) or sum(arg.size for arg in node.args) != node.size:
+        return None
+    parts = movement.deposits_of(node)
+    if not all(isinstance(part.placement, Strided) for part in parts):
+        return None
+    found: dict[Node, Array] = {}  # For each source, its positions and whether it fills each element.
+    for placement, values, _ in (part for part in parts if moves(part.values)):
+        step = step_of(values)
+        slot = Slot(values.args[0], (step,)) if step else Slot(values)
+        positions = slot.positions(values.shape).reshape(values.shape)
+        own = found.setdefault(slot.source, np.zeros((2, node.size)))
+        placement.add(own, np.stack([positions, np.ones(values.shape)]))
+    fixed = [part for part in parts if not moves(part.values)]
+    filled = sum((own[1] for own in found.values()), np.zeros((1, node.size)))
+    for placement, values, _ in fixed:
+        placement.add(filled, np.ones((1, *values.shape)))
+    if len(found) > 4 or (filled != 1).any():
+        return None
+    result = movement.accumulate(node.shape, fixed, node.dtype)
+    for source, (positions, inside) in found.items():
+        taken = movement.take(source, const(positions.reshape(node.shape), "int"))
+        result = ops.where(const(inside.reshape(node.shape) == 1), taken, result)
+    return result
+
+
 def summands(node: Node) -> list[tuple[Node, Any]] | None:
     """A sum, join or matrix product at fixed positions, as arrays, each with the sparse matrix that multiplies it."""
     if not is_total(node) or any(not key.constant for key in _keys(node)):
         return None
     from scipy import sparse
 
+    if isinstance(node.op, Product):
+        a, b = (
+            movement.view(x, np.transpose) if flip else x
+            for x, flip in zip(node.args, (node.op.flip_left, node.op.flip_right))
+        )
+        factors = (
+            (value_of(a), sparse.eye(b.shape[1])) if a.constant else (sparse.eye(a.shape[0]), value_of(b).T)
+        )
+        return [(b if a.constant else a, sparse.csr_array(sparse.kron(*map(sparse.coo_array, factors))))]
     if isinstance(node.op, Read):
         source, matrix = node.args
         part = movement.read(source, Strided(node.op.placement.offset, (1,)), matrix.shape[1:])
@@ -331,6 +374,11 @@ def summands(node: Node) -> list[tuple[Node, Any]] | None:
 
 
 def is_total(node: Node) -> bool:
+    if isinstance(node.op, Product) and len(node.shape) == 2:
+        sides = zip(node.args, node.shape[::-1])
+        return any(
+            x.constant and np.count_nonzero(value_of(x)) * copies <= LARGEST_PRODUCT for x, copies in sides
+        )
     if isinstance(node.op, Accumulate):
         return not any(isinstance(placement, Matrix) for placement in node.op.placements)
     return isinstance(node.op, Read) and isinstance(node.op.placement, Matrix)

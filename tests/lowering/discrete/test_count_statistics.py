@@ -8,7 +8,7 @@ import ppl
 from ppl.compiler.program import Program
 from ppl.expressions.graph.node import walk
 from ppl.lowering.discrete.count_statistics import with_counts
-from ppl.lowering.discrete.mismatches import Mismatches
+from ppl.lowering.discrete.stencil.sums import StencilSums
 
 GRAPHS = [
     ppl.Lattice((9, 15), periodic=True),
@@ -76,6 +76,6 @@ def test_recording_shares_two_counts_and_builds_no_list_of_edges():
     model = ising()
     space = target_of(model).replica.space
     nodes = with_counts(space, [space.recorded("H"), space.recorded("m"), space.user_terms["H"]])
-    assert sum(isinstance(node.op, Mismatches) for node in walk(nodes)) == 2
+    assert sum(isinstance(node.op, StencilSums) for node in walk(nodes)) == 2
     ppl.sample(model, "gibbs", draws=5, warmup=0, chains=1, progress=False)
     assert "edges" not in vars(lattice)

@@ -94,7 +94,7 @@ def test_tempering_names_its_path():
     def ring():
         ppl.energy("H", np.multiply(*ppl.field("x", ppl.Lattice((6,), periodic=True)).pairs()), beta=0.4)
 
-    assert ppl.sample(ring(), ppl.samplers.Tempering("gibbs"), **QUIET).attrs["path"] == "lattice thresholds"
+    assert ppl.sample(ring(), ppl.samplers.Tempering("gibbs"), **QUIET).attrs["path"] == "stencil thresholds"
 
 
 def reports_classes(model, start, sampler=None):

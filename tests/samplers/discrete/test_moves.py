@@ -26,16 +26,29 @@ def flat_density(n, q):
     return density_of(space_of(ppl.model(lambda: ppl.field("x", n, values=range(q)))()))
 
 
-class Chain:
-    """A chain on a field of the right size, whose sampler is handed the form."""
+@ppl.model
+def written_out(form):
+    x = ppl.field("x", form.graph, values=range(form.q))
+    u, v = x.pairs()
+    rows = np.arange(len(form.site)).reshape(x.shape) if len(form.site) > 1 else 0
+    allowed = np.isfinite(form.site)
+    own = ppl.constant(np.where(allowed, form.site, 0))[rows, x]
+    ppl.factor("sites", own if allowed.all() else np.where(ppl.constant(allowed)[rows, x], own, -np.inf))
+    ppl.factor("pairs", form.strengths[0] * form.weights[0] * ppl.constant(form.tables[0])[u, v])
 
-    def __init__(self, sampler, form, start, seed=0, threads=1):
+
+class Chain:
+    """A chain on a field of the right size, whose sampler is handed the form. A `stencil` needs it written out."""
+
+    def __init__(self, sampler, form, start, seed=0, threads=1, stencil=False):
         density, seed = flat_density(form.graph.n, max(form.q, 2)), np.random.SeedSequence(seed)
+        if stencil:
+            density, start = density_of(space_of(written_out(form))), np.reshape(start, form.graph.shape)
         with mock.patch("ppl.plugin.pairwise", return_value=form):
             self.chain = start_chain(
                 density, [Assigned(("x",), sampler)], seed, {"x": np.array(start)}, threads
             )
-        self.x, self.state = self.chain.replica["x"], self.chain.sweep.blocks[0].state
+        self.x, self.state = self.chain.replica["x"].ravel(), self.chain.sweep.blocks[0].state
         self.path = reports([self.chain.sweep])[0]["path"]
 
     def run(self, sweeps, tune=False):
@@ -62,7 +75,7 @@ def worst_error(sampler, form, sweeps=20_000, allowed=None, path=""):
     """The largest error, in standard errors, among the probabilities of values at pairs of sites."""
     states, logs = enumerate_form(form)
     logs = logs if allowed is None else np.where(allowed(states), logs, -np.inf)
-    chain = Chain(sampler, form, states[logs.argmax()])
+    chain = Chain(sampler, form, states[logs.argmax()], stencil="stencil" in path)
     assert path in chain.path
     chain.run(200, tune=True)
     draws, law = chain.run(sweeps), special.softmax(logs)
@@ -170,19 +183,19 @@ def test_thresholds(lattice, sampler):
         (signs, np.array([[[0.0, 0], [0, 3]]])),
     ]:
         form = Pairwise(lattice, np.array([[0.0, 0.2]]), np.array([0.2]), weights, tables)
-        assert worst_error(sampler, form, 10_000, path="thresholds") < LIMIT
+        assert worst_error(sampler, form, 10_000, path="stencil thresholds") < LIMIT
 
 
 @pytest.mark.parametrize("lattice", LATTICES[:2], ids=repr)
 @pytest.mark.parametrize("q", [2, 3])
-def test_vectors(lattice, q):
+def test_weights(lattice, q):
     rng = np.random.default_rng(q)
     site, table = rng.normal(0, 0.5, (lattice.n, q)), rng.normal(size=(q, q))
     site[1, 0] = site[2, -1] = -np.inf
     form = Pairwise(
         lattice, site, np.array([0.2]), rng.normal(size=(1, lattice.n_edges)), (table + table.T)[None]
     )
-    assert worst_error(Gibbs(), form, path="vectors") < LIMIT
+    assert worst_error(Gibbs(), form, path="stencil weights") < LIMIT
 
 
 @pytest.mark.parametrize("shape", [(7, 19), (64, 3), (5, 128), (131,), (4, 5, 9)])
@@ -195,7 +208,7 @@ def test_each_site_of_a_large_lattice_sees_its_own_neighbours(shape, q):
         lattice = Lattice(shape, periodic=periodic, kind=kind)
         weights = np.ones((1, 1)) if alike else rng.choice([-1.0, 1.0], (1, lattice.n_edges))
         form = Pairwise(lattice, 100.0 * np.arange(q)[None], np.array([1e3]), weights, np.eye(q)[None])
-        x = Chain(Gibbs(), form, rng.integers(q, size=lattice.n)).run(300)[-1]
+        x = Chain(Gibbs(), form, rng.integers(q, size=lattice.n), stencil=True).run(300)[-1]
         odds = np.tile(form.site, (lattice.n, 1))
         for own, other in (lattice.edges.T, lattice.edges.T[::-1]):
             np.add.at(odds, (own, x[other]), 1e3 * weights[0])
@@ -205,17 +218,23 @@ def test_each_site_of_a_large_lattice_sees_its_own_neighbours(shape, q):
 def test_threads_share_a_large_lattice_and_change_nothing():
     lattice = Lattice((2049, 2049), periodic=True)
     form = Pairwise(lattice, np.zeros((1, 2)), np.array([0.2]), np.ones((1, 1)), ISING)
-    one, five = (Chain(Gibbs(), form, np.zeros(lattice.n), threads=threads).run(30)[-1] for threads in (1, 5))
+    one, five = (
+        Chain(Gibbs(), form, np.zeros(lattice.n), threads=threads, stencil=True).run(30)[-1]
+        for threads in (1, 5)
+    )
     np.testing.assert_array_equal(one, five)
     picture = 2 * one.reshape(lattice.shape).astype(np.int8) - 1
     onsager = 0.2141144  # The correlation of neighbours.
     assert abs((picture * np.roll(picture, 1, 0)).mean() - onsager) < 5 / np.sqrt(lattice.n)
 
 
-def test_probabilities_below_sixteen_bits_are_not_rounded():
-    lattice, p, sweeps = Lattice((1000, 1000), periodic=True), 0.4 / 65536, 100
-    form = Pairwise(lattice, np.array([[0, special.logit(p)]]), np.zeros(1), np.ones((1, 1)), ISING)
-    chain = Chain(Gibbs(), form, np.zeros(lattice.n))
+@pytest.mark.parametrize("disorder", [0, 1e-9])
+def test_probabilities_below_sixteen_bits_are_not_rounded(disorder):
+    lattice, p, sweeps = Lattice((250, 400), periodic=True), 0.4 / 65536, 1000
+    weights = disorder * np.random.default_rng(0).normal(size=(1, lattice.n_edges if disorder else 1))
+    form = Pairwise(lattice, np.array([[0, special.logit(p)]]), np.ones(1), weights, ISING)
+    chain = Chain(Gibbs(), form, np.zeros(lattice.n), stencil=True)
+    assert chain.path == ("stencil weights" if disorder else "stencil thresholds")
     count, expected = sum(np.count_nonzero(chain.run(1)) for _ in range(sweeps)), p * lattice.n * sweeps
     assert abs(count - expected) < 4 * np.sqrt(expected)
 

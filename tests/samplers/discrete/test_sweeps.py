@@ -41,7 +41,7 @@ def test_spellings(name, sampler):
         ppl.energy("lean", x * noise(*x.shape) + x, beta=0.2)
 
     path = assert_matches_enumeration(model(), sampler)
-    assert ("general conditionals" in path) == (layers is None and name != "latent table")
+    assert ("general conditionals" in path) == (layers is None and name not in ("latent table", "plaquettes"))
 
 
 @pytest.mark.parametrize("seed", range(9))
@@ -108,7 +108,7 @@ def test_the_default_crosses_between_the_phases_of_any_field():
         ppl.derived("m", x.mean())
 
     idata = ppl.sample(model(), init={"x": -1}, keep=["m"], **QUIET)
-    assert idata.attrs["path"] == "general conditionals"
+    assert idata.attrs["path"] == "stencil thresholds"
     assert_mean(idata, "m", 0)
 
 

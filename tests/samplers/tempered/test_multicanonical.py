@@ -56,7 +56,7 @@ def test_real_energies_are_binned(pull):
     x = np.array(list(itertools.product((-1, 0, 1), repeat=9))).reshape(-1, 3, 3)
     energies = (couplings * x * np.roll(x, 1, 1) + 0.7 * x * np.roll(x, 1, 2)).sum((1, 2))
     rest = pull * x.sum((1, 2))
-    idata = ppl.sample(glass(couplings, pull), Multicanonical(sweeps=8), draws=3000, **QUICK)
+    idata = ppl.sample(glass(couplings, pull), Multicanonical(sweeps=40), draws=3000, **QUICK)
     table = idata["density_of_states"]
     assert not table.attrs["discrete"] and table.attrs["absolute"] == (not pull) == ("log_z" in idata.attrs)
     inside = abs(energies - table["energy"].values[:, None]) < table.attrs["bin_width"] / 2

@@ -1,0 +1,123 @@
+"""What the three ways to decide a block's new codes have in common: lanes, random bits and scratch memory.
+
+A lane is two neighbouring bytes of a block, at most one of which has the colour that is being updated. The compiled
+function decides a batch of visits and leaves the new codes in scratch memory. They are stored afterwards, since a
+load that straddles a fresh store stalls. It returns how many visits have ties: lanes that it could not decide.
+"""
+
+import functools
+from collections.abc import Hashable
+
+import numpy as np
+
+from ppl.compiler.builder import Value
+from ppl.compiler.lanes import reinterpret
+from ppl.compiler.machine import MachineCode
+from ppl.expressions.graph.node import Node
+from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, MULTIPLIERS, BlockCode, Blocks
+from ppl.lowering.discrete.stencil.layers import Layer
+from ppl.lowering.discrete.terms import levels_of
+from ppl.native.memory import Array
+from ppl.native.random import xoshiro
+
+LANES, BATCH = 32, 128
+# Where these lie in the scratch memory, in bytes. From RESULTS on there is an entry for each visit of a batch.
+STREAMS, TIE_STREAM, RESULTS = 0, 128, 192
+NOISE = RESULTS + LANES * BATCH
+CASES = NOISE + 2 * LANES * BATCH
+TIES = CASES + 2 * LANES * BATCH  # Each is a visit times 2**32, plus a bit for each lane.
+WORK = TIES + 8 * BATCH + 64
+
+step_stream = xoshiro.py_func  # type: ignore[attr-defined]
+
+
+class Decider(BlockCode):
+    """`laziness` is 0 for the heat bath. Otherwise another value is proposed, and accepted with that multiple of
+    Metropolis's probability. A subclass writes `decide`, and calls `compile`.
+    """
+
+    name: str
+    code: MachineCode
+
+    def __init__(self, blocks: Blocks, laziness: float) -> None:
+        super().__init__(blocks)
+        self.laziness, self.q = laziness, len(levels_of(blocks.stencil.field))
+        self.scratch, self.scratch_size = self.argument("scratch"), WORK
+        self.nodes: dict[Node, None] = {}
+        """Whose values it reads, by `value`."""
+
+    def decide(self) -> tuple[Value, Value | None]:
+        """Each lane's new code, and whether it is a tie."""
+        raise NotImplementedError
+
+    def compile(self) -> None:
+        places = [self.scratch.at(STREAMS + 32 * k, "i8") for k in range(4)]
+        first = [place.load("i64", 4) for place in places]
+        loop = self.begin()
+        self.visit, carried = loop.index, [loop.carry(words) for words in first]
+        self._streams, count = carried, loop.carry(self.builder.constant(0, "i64"))
+        codes, ties = self.decide()
+        self.entry_of(RESULTS, LANES).store(codes)
+        if (
+            ties is not None
+        ):  # Always written, and kept only if there is a tie: a branch would be mispredicted.
+            lanes = reinterpret(ties, "i32").cast("zext", "i64")
+            self.scratch.at(TIES, "i8").at(count, "i64").store(self.visit << 32 | lanes)
+            count = loop.update(count, count + lanes.differs(0).cast("zext", "i64"))
+        for old, new in zip(carried, self._streams):
+            loop.update(old, new)
+        loop.close(self.argument("count", "i64"))
+        for place, words in zip(places, self._streams):
+            place.store(words)
+        self.code = self.finish("ptr %addresses, ptr %visits, i64 %count, ptr %scratch, i64 %first", count)
+
+    def entry_of(self, start: int, size: int) -> Value:
+        """The current visit's part of some scratch memory."""
+        return self.scratch.at(self.visit * size + start, "i8")
+
+    def work(self, size: int) -> Value:
+        """A pointer to further bytes of scratch memory."""
+        self.scratch_size += size
+        return self.scratch.at(self.scratch_size - size, "i8")
+
+    def value(self, node: Node) -> Value:
+        """A pointer to the current value of an expression that does not depend on the field."""
+        self.nodes[node] = None
+        return self.address(node)
+
+    def by_visit(self, key: Hashable, size: int, kind: str) -> Value:
+        """The current visit's part of an array that has so many numbers for each visit of a sweep."""
+        return self.address(key).at((self.argument("first", "i64") + self.visit) * size, kind)
+
+    def random_bytes(self) -> Value:
+        """One for each lane, from four streams."""
+        bits, *self._streams = step_stream(*self._streams)
+        return reinterpret(bits, "i8")
+
+    def compact(self, block: Value) -> Value:
+        """A byte for each lane, or 0 if it is idle. Even lanes come from the first half of the block."""
+        multipliers = self.pattern.at(MULTIPLIERS, "i8").load("i16", LANES)
+        first, second = (reinterpret(block, "i16") * multipliers).parts(LANES // 2)
+        return reinterpret(first >> 8 | second & 0xFF00, "i8")
+
+    def own(self) -> Value:
+        """The block's own codes."""
+        return self.address(self.stencil.field).at(self.start, "i8").load("i8", BLOCK)
+
+    def lane_digits(self, layer: Layer, neighbours: list[Value]) -> list[tuple[Value, int]]:
+        """As `digits`, from neighbours that are already compact."""
+        digits = self.digits(layer, neighbours)
+        return [(self.compact(digit) if digit.lanes == BLOCK else digit, radix) for digit, radix in digits]
+
+    def lane_elements(self, layer: Layer) -> Array:
+        """Each lane's element of a layer, as (visit, lane). An idle lane has some element."""
+        assert layer.elements is not None
+        return layer.elements.take(self._lane_sites, mode="clip")
+
+    @functools.cached_property
+    def _lane_sites(self) -> Array:
+        (starts, places), patterns = self.blocks.visits.T, self.blocks.patterns
+        pairs = np.arange(LANES).reshape(2, -1).T.ravel()
+        within = (2 * pairs + (patterns[:, ACTIVE + 2 * pairs + 1] > 0)).astype(np.int32)
+        sites: Array = starts[:, None] + within[places // patterns.shape[1]]
+        return sites

@@ -1,0 +1,236 @@
+"""Adding up a local energy over a whole field, 64 sites at a time, as fast as a sweep needs it recorded.
+
+The entries of its tables are multiples of a few numbers. The multiples are added as bytes, or times each element's
+weight, and the graph multiplies those sums by the numbers.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ppl.compiler import machine
+from ppl.compiler.builder import Value
+from ppl.compiler.lanes import resized
+from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph.gradient import add_all
+from ppl.expressions.graph.movement import Read
+from ppl.expressions.graph.node import Node, const, evaluate, is_coded, value_of
+from ppl.expressions.graph.routines import Routine
+from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, BlockCode, Blocks, in_blocks
+from ppl.lowering.discrete.stencil.cases import coordinates_of
+from ppl.lowering.discrete.stencil.layers import Layer, Stencil
+from ppl.lowering.discrete.stencil.pieces import Irregular, Piece, pieces_of
+from ppl.lowering.discrete.terms import Reader
+from ppl.lowering.space import Space
+from ppl.native.memory import Array, address_of, aligned_copy
+
+FEWEST_SITES = 256
+MOST_GENERATORS = 12
+_ENDS = 4 * BLOCK  # A field's first and last blocks are copied to the middle of this many bytes.
+
+
+def stencil_sum(space: Space, values: Node) -> Node | None:
+    """The sum of an array's elements. None unless it is a stencil whose tables and weights are data."""
+    reader = Reader([space.raw[name] for name in space.levels], padding=True)
+    term = reader.term(values)
+    fields = list(dict.fromkeys(slot.source for slot in term.moving))
+    if not fields or min(term.size, fields[0].size) < FEWEST_SITES or 8 * term.size < fields[0].size:
+        return None
+    try:
+        stencil, pieces = Stencil(fields[0]), pieces_of(const(1.0), term)
+        for piece in pieces:
+            if piece.by_element or not all(node.constant for node in (piece.table, piece.weights) if node):
+                return None
+            if piece.ends:
+                stencil.add_sum(piece)
+        if not stencil.layers:
+            return None
+        code = _SumCode(Blocks(stencil, np.zeros(stencil.n, np.uint8)), fields)
+    except Irregular:
+        return None
+    sums = StencilSums(code, (0,) * len(fields))(fields)
+    parts = [_siteless(piece, term.size) for piece in pieces]
+    for k, (scale, generator) in enumerate(code.generators):
+        parts.append(
+            ops.multiply(ops.multiply(scale, generator), movement.read(sums, movement.Strided(k, ()), ()))
+        )
+    return add_all([*parts, *code.origins])
+
+
+def _siteless(piece: Piece, size: int) -> Node:
+    """The sum of the elements that read no site, such as bonds within a fixed boundary."""
+    if piece.sites is None and piece.ends:
+        return const(0.0)
+    entries = value_of(piece.table).reshape(piece.table.shape[0], -1)[:, 0]
+    elements = np.flatnonzero(
+        functools.reduce(np.logical_and, (own < 0 for own in piece.sites or ()), np.ones(size, bool))
+    )
+    found = entries[elements * 0 if piece.classes is None else piece.classes[elements]]
+    found = found * value_of(piece.weights)[elements] if piece.weights else found
+    return functools.reduce(ops.multiply, piece.scale, const(found.sum()))
+
+
+class _SumCode(BlockCode):
+    """The sum is that of `origins`, plus each of its results times a scale and a number from `generators`."""
+
+    def __init__(self, blocks: Blocks, fields: Sequence[Node]) -> None:
+        super().__init__(blocks)
+        self.fields, self.origins = fields, list[Node]()
+        self.generators: list[tuple[Node, float]] = []
+        self._results: list[tuple[list[tuple[Layer, Array]], Array | None]] = []  # Each: tables, and weights.
+        groups: dict[tuple[Node, int], list[Layer]] = defaultdict(list)
+        for k, layer in enumerate(self.stencil.layers):
+            groups[layer.scale, k if layer.weights else -1].append(layer)
+        for (scale, _), layers in groups.items():
+            found = coordinates_of(
+                [value_of(layer.table).reshape(-1, 1) for layer in layers], MOST_GENERATORS
+            )
+            if not found or max(found.radices, default=1) > 256:
+                raise Irregular
+            first = layers[0]
+            weights = value_of(first.weights)[first.elements] if first.weights else None
+            count = self.stencil.n if weights is None else weights.sum()
+            self.origins.append(ops.multiply(scale, float(np.sum(found.origins) * count)))
+            weights = None if weights is None else aligned_copy(in_blocks(weights))
+            for k, (generator,) in enumerate(found.generators):
+                self.generators.append((scale, float(generator)))
+                tables = [
+                    (layer, digits[:, k]) for layer, digits in zip(layers, found.digits) if digits[:, k].any()
+                ]
+                self._results.append((tables, weights))
+        if not self._results:
+            raise Irregular
+        self._compile()
+        self.addresses = self.bind({})
+
+    def _compile(self) -> None:
+        builder, width = self.builder, 4 * machine.WIDTH
+        for field in self.fields:
+            for place, start in (
+                (BLOCK, builder.constant(0, "i64")),
+                (2 * BLOCK, self.argument("last", "i64")),
+            ):
+                self._ends(field).at(place, "i8").store(self._field(field).at(start, "i8").load("i8", BLOCK))
+        loop = self.begin()
+        zeros = [
+            builder.constant(0, *(("i64", 1) if weights is None else ("double", width)))
+            for _, weights in self._results
+        ]
+        totals, active = [loop.carry(zero) for zero in zeros], self.pattern.at(ACTIVE, "i8").load("i8", BLOCK)
+        for k, multiples in enumerate(self.with_neighbours(self._multiples)):
+            total, weights = totals[k], self._results[k][1]
+            if weights is None:
+                wide = resized(multiples & active, "i32")
+                total += resized(builder.call(f"llvm.vector.reduce.add.{wide.suffix}", "i32", 1, wide), "i64")
+            else:
+                self.arrays[k] = weights
+                for j, part in enumerate(multiples.parts(width)):
+                    own = self.address(k).at(self.start + j * width).load("double", width)
+                    total += resized(part, "i32").cast("sitofp", "double") * own
+            totals[k] = loop.update(totals[k], total)
+        loop.close(self.argument("count", "i64"))
+        for k, total in enumerate(totals):
+            self.argument("out").at(k).store(
+                total.total() if total.lanes > 1 else total.cast("sitofp", "double")
+            )
+        numbered = range(len(self.fields))
+        header = ["ptr %out", *(f"ptr %field{k}" for k in numbered), *(f"i64 %start{k}" for k in numbered)]
+        header += ["ptr %addresses", "ptr %visits", "i64 %count", "i64 %last", "ptr %scratch"]
+        self.code = self.finish(", ".join(header), builder.constant(0, "i64"))
+
+    def _multiples(self, neighbours: list[Value]) -> list[Value]:
+        found = [
+            [self.mapped(table, self.number(self.digits(layer, neighbours))) for layer, table in tables]
+            for tables, _ in self._results
+        ]
+        return [sum(others, first) for first, *others in found]
+
+    def _field(self, field: Hashable) -> Value:
+        k = self.fields.index(field)
+        with self.builder.inside(self.entry):
+            return self.argument(f"field{k}").at(self.argument(f"start{k}", "i64"), "i8")
+
+    def _ends(self, field: Hashable) -> Value:
+        return self.argument("scratch").at(_ENDS * self.fields.index(field), "i8")
+
+    def window(self, field: Hashable, start: Value, outer: bool) -> Value:
+        """The argument can be any array, so a load that would pass one of its ends reads a copy of that end."""
+        place, last = self._field(field).at(start, "i8"), self.argument("last", "i64")
+        if outer:
+            place = (start < 0).choose(self._ends(field).at(start + BLOCK, "i8"), place)
+            place = (start > last).choose(self._ends(field).at(start - last + 2 * BLOCK, "i8"), place)
+        return place.load("i8", BLOCK)
+
+    def plainly(self, fields: Sequence[Node]) -> Node:
+        """The same results from any flat arrays of codes, by gathers."""
+        stencil, results = self.stencil, []
+        sites, offsets = np.arange(stencil.n), np.array(stencil.offsets)
+        for tables, weights in self._results:
+            parts = []
+            for layer, table in tables:
+                row = const(0 if layer.classes is None else stencil.classes[layer.classes])
+                for k, radix in zip(layer.neighbours, stencil.radices(layer)):
+                    field, links = stencil.neighbours[k]
+                    codes = movement.take(fields[self.fields.index(field)], const(sites + offsets[links]))
+                    row = ops.add(ops.multiply(row, radix), codes)
+                parts.append(movement.take(const(table), row))
+            total = ops.multiply(
+                add_all(parts), const(1.0 if weights is None else weights.ravel()[: stencil.n])
+            )
+            results.append(movement.reshape(movement.sum_over(total), (1,)))
+        return movement.concatenate(results)
+
+
+@dataclass(frozen=True)
+class StencilSums(Routine):
+    """The results of a `_SumCode`. Each field begins at one of `starts` in its argument."""
+
+    code: _SumCode
+    starts: tuple[int, ...]
+    reads_codes = True
+
+    def __call__(self, fields: Sequence[Node]) -> Node:
+        """Only an Input itself reaches a routine as bytes. For other arrays these are the plain sums."""
+        fields, starts = list(fields), list(self.starts)
+        for k, field in enumerate(fields):
+            if isinstance(field.op, Read) and movement.is_contiguous(field.op.placement, field.shape):
+                fields[k], starts[k] = field.args[0], starts[k] + field.op.placement.offset
+        moved = replace(self, starts=tuple(starts))
+        if all(map(is_coded, fields)):
+            return Node(moved, fields, (len(self.code.generators),), "float")
+        return moved._plainly(fields)
+
+    def _plainly(self, fields: Sequence[Node]) -> Node:
+        shape = (self.code.stencil.n,)
+        return self.code.plainly(
+            [movement.read(f, movement.contiguous(shape, k), shape) for f, k in zip(fields, self.starts)]
+        )
+
+    def rebuild(self, node: Node, args: Sequence[Node]) -> Node:
+        return self(args)
+
+    def evaluate(self, node: Node, *values: Any) -> Array:
+        return evaluate([self._plainly(node.args)], dict(zip(node.args, values)), batched=True)[0]
+
+    def cost(self, node: Node) -> float:
+        return self.code.stencil.n * len(self.code.stencil.neighbours) / 4
+
+    def address(self, node: Node) -> int:
+        return self.code.code.address
+
+    def sizes(self, node: Node) -> tuple[int, ...]:
+        code, visits = self.code, self.code.blocks.visits
+        return (
+            *self.starts,
+            address_of(code.addresses),
+            address_of(visits),
+            len(visits),
+            code.stencil.n - BLOCK,
+        )
+
+    def workspace(self, node: Node) -> int:
+        return _ENDS // 8 * len(self.starts)

@@ -1,0 +1,121 @@
+"""Sweeps of stencils against the model's own density, as NumPy evaluates it."""
+
+import numpy as np
+import pytest
+from scipy import special, stats
+from spellings import enumerated, target_of
+from stencils import STENCILS, declared
+
+import ppl
+from ppl.expressions.graph.node import evaluate
+from ppl.native.jit import entry
+from ppl.native.random import new_stream
+from ppl.plugin.discrete import stencil, sweep_stencil
+
+
+@entry
+def record(sweep, position, rows, rng):
+    for row in range(len(rows)):
+        sweep_stencil(sweep, False, rng)
+        for i in range(position.size):
+            rows[row, i] = position[i]
+
+
+def swept(name, lattice, metropolis, count):
+    target = target_of(declared(name, lattice), a=0.6)
+    sweep = stencil(target, metropolis, 7 / 8)
+    assert sweep is not None
+    rows = np.empty((count, target.dim), np.uint8)
+    record(sweep, target.position, rows, new_stream(np.random.SeedSequence(1)))
+    return target, sweep, rows
+
+
+def log_densities(target, states):
+    replica = target.replica
+    inputs = {node: np.asarray(array, float)[None] for node, array in replica.arrays.items()}
+    inputs[replica.space.raw["x"]] = states.reshape(-1, *replica["x"].shape).astype(float)
+    return sum(
+        term.reshape(len(term), -1).sum(1) for term in evaluate(replica.density.terms, inputs, batched=True)
+    )
+
+
+def check_against_enumeration(name, periodic, metropolis):
+    q = len(STENCILS[name][0])
+    lattice = ppl.Lattice({2: (3, 4), 3: (3, 3), 4: (2, 3)}.get(q, (2, 2)), periodic=periodic)
+    target, _, rows = swept(name, lattice, metropolis, 100_000)
+    states, exact = enumerated(target)
+    law, rows = special.softmax(exact), rows[1000:]
+    visited = rows @ q ** np.arange(lattice.n)[::-1]
+    assert np.isfinite(exact[visited]).all()
+    rng = np.random.default_rng(0)
+    for function in [np.where(law > 0, exact, 0), *np.cos(rng.normal(size=(4, lattice.n)) @ states.T / 2)]:
+        means = function[visited].reshape(50, -1).mean(1)
+        assert abs(means.mean() - law @ function) < 5 * stats.sem(means)
+
+
+def check_one_site_laws(name, lattice, metropolis, sweeps=60):
+    """Replay the sweeps a colour at a time. Each new code must follow the law that the whole density gives it."""
+    target, sweep, rows = swept(name, lattice, metropolis, sweeps + 1)
+    assert sweep.path == f"stencil {STENCILS[name][2]}" or not STENCILS[name][2] or metropolis
+    q, order = len(STENCILS[name][0]), order_of(sweep)
+    assert sorted(order) == list(range(lattice.n))
+    rank, rng = np.argsort(order), np.random.default_rng(0)
+    sweep_of, site = rng.integers(sweeps, size=1500), rng.integers(lattice.n, size=1500)
+    before = np.where(rank < rank[site, None], rows[sweep_of + 1], rows[sweep_of])
+    options = np.repeat(before[:, None], q, 1)
+    options[np.arange(len(site)), :, site] = np.arange(q)
+    logs = log_densities(target, options).reshape(-1, q)
+    old, new = np.eye(q, dtype=bool)[rows[sweep_of, site]], np.eye(q, dtype=bool)[rows[sweep_of + 1, site]]
+    law = special.softmax(logs, 1)
+    if metropolis or (q > 2 and "sequence" in sweep.path):
+        law = ~old * np.exp(np.minimum(logs - logs[old][:, None], 0)) * 7 / 8 / (q - 1)
+        law[old] = 1 - law.sum(1)
+    assert (law[new] > 0).all()
+    scores = np.log(np.maximum(law, 1e-300))
+    mean = (law * scores).sum(1)
+    assert abs((scores[new] - mean).sum()) < 5 * np.sqrt((law * (scores - mean[:, None]) ** 2).sum())
+
+
+def order_of(sweep):
+    """The sites in the order of their updates: by visit, and then by lane."""
+    schedule, lanes = sweep.schedule, np.arange(64).reshape(2, 16, 2).transpose(1, 0, 2).ravel()
+    active = schedule.patterns[schedule.visits[:, 1] // schedule.patterns.shape[1]][:, lanes] > 0
+    return (schedule.visits[:, :1] + lanes)[active]
+
+
+@pytest.mark.parametrize("name", STENCILS)
+def test_against_enumeration(name):
+    index = list(STENCILS).index(name)
+    check_against_enumeration(name, periodic=index % 2 == 0, metropolis=index % 3 == 0)
+
+
+LATTICES = [
+    ppl.Lattice((15, 21), periodic=True),
+    ppl.Lattice((6, 70), periodic=(False, True)),
+    ppl.Lattice((3, 140), periodic=False, kind="triangular"),
+    ppl.Lattice((16, 18), periodic=True, kind="honeycomb"),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("metropolis", [False, True])
+@pytest.mark.parametrize("name", STENCILS)
+def test_every_path(name, metropolis):
+    for periodic in (False, True):
+        check_against_enumeration(name, periodic, metropolis)
+    for lattice in LATTICES[metropolis : 2 + 2 * metropolis]:
+        check_one_site_laws(name, lattice, metropolis)
+
+
+@pytest.mark.parametrize("name", STENCILS)
+def test_sums(name):
+    lattice = LATTICES[list(STENCILS).index(name) % len(LATTICES)]
+    target = target_of(declared(name, lattice), a=0.6)
+    states = np.random.default_rng(0).integers(len(STENCILS[name][0]), size=(3, lattice.n), dtype=np.uint8)
+    density, found = target.replica.density, []
+    for state in states:
+        target.position[:] = state
+        found.append(target.replica.bind(density.total())())
+    np.testing.assert_allclose(found, log_densities(target, states), rtol=1e-12)
+    (by_numpy,) = target.replica.evaluate([density.summed(density.weighted_terms)])
+    np.testing.assert_allclose(by_numpy, found[-1], rtol=1e-12)

@@ -1,0 +1,124 @@
+"""Local energies in many spellings, for any lattice, each with the code that should sweep it."""
+
+import numpy as np
+from spellings import noise
+
+import ppl
+
+SPINS, THREE = (-1, 1), (-1, 0, 1)
+
+
+def shifted(x, *steps):
+    return np.roll(x, steps, tuple(range(len(steps))))
+
+
+def bonds(x, function=np.multiply, couplings=lambda size: 1):
+    u, v = x.pairs()
+    return (couplings(u.size) * function(u, v)).sum()
+
+
+def padded(x, value, function=np.multiply, **options):
+    y = np.pad(x, 1, **(options or {"constant_values": value}))
+    return function(y[1:, 1:-1], y[:-1, 1:-1]).sum() + function(y[1:-1, 1:], y[1:-1, :-1]).sum()
+
+
+def stagger(x):
+    return (-1.0) ** np.indices(x.shape).sum(0)
+
+
+def clock(q):
+    return lambda u, v: -np.cos(2 * np.pi * (u - v) / q)
+
+
+def by_vectors(x, a):
+    angles = 2 * np.pi * np.arange(3) / 3
+    spins = ppl.constant(np.stack([np.cos(angles), np.sin(angles)], 1))[x]
+    return -(spins * (shifted(spins, 1) + shifted(spins, 0, 1))).sum()
+
+
+def diluted(x, a):
+    y = x * (noise(*x.shape) > -0.5)
+    return -(y * (shifted(y, 1) + shifted(y, 0, 1))).sum()
+
+
+def tabulated(x, a):
+    count = bonds(x, np.not_equal)
+    return ppl.constant(np.sin(np.arange(x.graph.n_edges + 1.0)))[count] * a
+
+
+# name: (values, the energy from the field and a latent scalar, the path)
+STENCILS = {
+    "ising": (SPINS, lambda x, a: -bonds(x), "thresholds"),
+    "latent": (SPINS, lambda x, a: -a * bonds(x) + np.sin(a) * x.sum(), "thresholds"),
+    "anisotropic": (SPINS, lambda x, a: -(x * (shifted(x, 1) + 0.37 * shifted(x, 0, 1))).sum(), "thresholds"),
+    "staggered": (SPINS, lambda x, a: -bonds(x) - 0.4 * (stagger(x) * x).sum(), "thresholds"),
+    "j1-j2": (
+        SPINS,
+        lambda x, a: -bonds(x) + 0.3 * (x * (shifted(x, 1, 1) + shifted(x, 1, -1))).sum(),
+        "thresholds",
+    ),
+    "annni": (SPINS, lambda x, a: -bonds(x) + 0.6 * (x * shifted(x, 0, 2)).sum(), "thresholds"),
+    "plaquettes": (
+        SPINS,
+        lambda x, a: -(x * shifted(x, 1) * shifted(x, 0, 1) * shifted(x, 1, 1)).sum(),
+        "thresholds",
+    ),
+    "open triples": (
+        SPINS,
+        lambda x, a: (x[1:, 1:] * x[:-1, :-1] * (x[1:, :-1] + x[:-1, 1:])).sum(),
+        "thresholds",
+    ),
+    "majority": ((0, 1), lambda x, a: abs(x + shifted(x, 1) + shifted(x, 0, 1) - 1.3).sum(), "thresholds"),
+    "±j": (SPINS, lambda x, a: bonds(x, couplings=lambda n: np.sign(noise(n))), "thresholds"),
+    "diluted": (SPINS, diluted, "thresholds"),
+    "fixed boundary": (SPINS, lambda x, a: -padded(x, 1), "thresholds"),
+    "two walls": (range(3), lambda x, a: padded(x, ((0, 2), (1, 1)), np.not_equal), None),
+    "copied boundary": (SPINS, lambda x, a: -padded(x, 0, mode="edge"), "thresholds"),
+    "stacked": (
+        SPINS,
+        lambda x, a: (x * np.stack([shifted(x, 1), shifted(x, 0, 1)] * 5).mean(0)).sum(),
+        "thresholds",
+    ),
+    "hard squares": (
+        (0, 1),
+        lambda x, a: bonds(x, lambda u, v: np.where(u + v > 1, np.inf, 0)) - x.sum(),
+        "thresholds",
+    ),
+    "potts": (range(3), lambda x, a: bonds(x, np.not_equal), None),
+    "potts 4": (range(4), lambda x, a: bonds(x, np.not_equal), None),
+    "blume-capel": (THREE, lambda x, a: -bonds(x) + 0.5 * (x**2).sum(), "thresholds"),
+    "biquadratic": (THREE, lambda x, a: -bonds(x) + 0.7 * bonds(x, lambda u, v: (u * v) ** 2), None),
+    "clock": (range(6), lambda x, a: bonds(x, clock(6)), None),
+    "clock by vectors": (range(3), by_vectors, None),
+    "chiral": (range(3), lambda x, a: bonds(x, lambda u, v: np.cos(2 * (u - v) - a)), None),
+    "gaussian glass": (SPINS, lambda x, a: bonds(x, couplings=noise), "weights"),
+    "random field": (SPINS, lambda x, a: -bonds(x) - (noise(*x.shape) * x).sum(), "weights"),
+    "potts glass": (range(3), lambda x, a: bonds(x, np.equal, noise), "weights"),
+    "gauge glass": (range(3), lambda x, a: bonds(x, lambda u, v: np.cos(u - v - noise(u.size))), "weights"),
+    "image": (
+        range(3),
+        lambda x, a: bonds(x, np.not_equal) + ((noise(*x.shape) - a * x) ** 2).sum(),
+        "weights",
+    ),
+    "latent couplings": (SPINS, lambda x, a: bonds(x, couplings=lambda n: np.tanh(a + noise(n))), "weights"),
+    "squared total": (SPINS, lambda x, a: -bonds(x) + a * x.sum() ** 2 / x.size, "in sequence"),
+    "two totals": (
+        SPINS,
+        lambda x, a: -bonds(x) + (x.sum() ** 2 + (stagger(x) * x).sum() ** 2) / x.size,
+        "in sequence",
+    ),
+    "weighted total": (
+        THREE,
+        lambda x, a: bonds(x, couplings=noise) + np.cos((noise(*x.shape) * x).sum()),
+        "in sequence",
+    ),
+    "umbrella": (SPINS, lambda x, a: -bonds(x) + (bonds(x) - x.size) ** 2 / x.size / 4, "in sequence"),
+    "tabulated energy": (range(3), tabulated, "in sequence"),
+}
+
+
+@ppl.model
+def declared(name, lattice, latent=True):
+    values, energy, _ = STENCILS[name]
+    a = ppl.prior("a", ppl.Normal(0, 1)) if latent else 0.6
+    ppl.factor("H", -0.5 * energy(ppl.field("x", lattice, values=values), a))
