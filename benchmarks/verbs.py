@@ -2,14 +2,17 @@
 
 Each time is the best of three calls on a newly built model, after one call that fills the caches. Both
 libraries get the same 4,000 posterior draws. Where PyMC has no such verb, the unit is one `ppl.sample`.
+The verbs that refit are timed on multilevel models, for each fold or run, on one core.
+
+Words on the command line pick cases, as in `python benchmarks/verbs.py multilevel 1000`.
 """
 
 import logging
+import sys
 import time
 import warnings
 
 import numpy as np
-import pymc as pm
 
 import ppl
 
@@ -21,6 +24,8 @@ def logistic(x, y):
 
 
 def logistic_in_pymc(x, y):
+    import pymc as pm
+
     with pm.Model() as model:
         pm.Bernoulli("y", logit_p=x @ pm.Normal("b", 0, 2, shape=x.shape[1]), observed=y)
     return model
@@ -33,21 +38,39 @@ def linear(x, y):
 
 
 def linear_in_pymc(x, y):
+    import pymc as pm
+
     with pm.Model() as model:
         pm.Normal("y", x @ pm.Normal("b", 0, 2, shape=x.shape[1]), pm.HalfNormal("sigma", 2), observed=y)
     return model
 
 
-def seconds(verb, build, repeats=3):
+@ppl.model
+def multilevel(group, x, y):
+    mu, b = ppl.prior("mu", ppl.Normal(0, 1)), ppl.prior("b", ppl.Normal(0, 1))
+    effect = ppl.prior(
+        "effect", ppl.Normal(mu, ppl.prior("tau", ppl.LogNormal(0, 0.5))), dims={"group": np.unique(group)}
+    )
+    mean = effect.sel(group=group) + b * x
+    if y.dtype == bool:
+        ppl.likelihood("y", ppl.Bernoulli(logit_p=mean), y)
+    else:
+        ppl.likelihood("y", ppl.Normal(mean, ppl.prior("sigma", ppl.LogNormal(0, 0.5))), y)
+
+
+def seconds(verb, build, repeats=3, clock=time.perf_counter):
     times = []
     for _ in range(1 + repeats):
-        model, start = build(), time.perf_counter()
+        model, start = build(), clock()
         verb(model)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times[1:] or times)
 
 
 def compare(label, ours, theirs, slow_verbs):
+    import pymc as pm
+
+    logging.getLogger("pymc").setLevel(logging.ERROR)
     fit = ppl.sample(ours(), seed=1, progress=False)
     quiet = {"progressbar": False}
     pairs = {
@@ -77,8 +100,34 @@ def compare(label, ours, theirs, slow_verbs):
         print(f"| {label} | {verb} | {mine:.3f} | sample {unit:.3f} | {unit / mine:.2f} |", flush=True)
 
 
+def refits(label, group, x, y):
+    """PyMC has none of these. The time of `cross_validate` includes its further fit to all rows."""
+    options, repeats = {"cores": 1, "seed": 1, "progress": False}, 3 if len(y) <= 1000 else 1
+
+    def timed(verb):
+        return seconds(verb, lambda: multilevel(group, x, y), repeats, time.process_time)
+
+    unit, fit = timed(lambda m: ppl.sample(m, **options)), ppl.sample(multilevel(group, x, y), **options)
+    unseen = multilevel(group[:100] + len(y), x[:100], y[:100])
+    for verb, count, call in (
+        ("cross_validate, a fold of rows", 10, lambda m: ppl.cross_validate(m, **options)),
+        (
+            "cross_validate, a fold of groups",
+            10,
+            lambda m: ppl.cross_validate(m, groups=group, folds=10, **options),
+        ),
+        ("calibrate, a run", 8, lambda m: ppl.calibrate(m, runs=8, **options)),
+        ("log_likelihood, 100 rows of new groups", 1, lambda _: ppl.log_likelihood(unseen, fit)),
+    ):
+        mine = timed(call) / count
+        print(f"| {label} | {verb} | {mine:.3f} | sample {unit:.3f} | {unit / mine:.2f} |", flush=True)
+
+
+def chosen(label):
+    return set(sys.argv[1:]) <= set(label.replace(",", "").split())
+
+
 def main():
-    logging.getLogger("pymc").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     rng = np.random.default_rng(0)
     print("| Model | Verb | Seconds | Against | Speed ratio |\n| --- | --- | --- | --- | --- |")
@@ -87,7 +136,14 @@ def main():
         y = x @ rng.normal(size=columns) + rng.logistic(size=rows)
         for own, other, data in ((linear, linear_in_pymc, (x, y)), (logistic, logistic_in_pymc, (x, y > 0))):
             label = f"{own.__name__}, {rows} by {columns}"
-            compare(label, lambda f=own, d=data: f(*d), lambda f=other, d=data: f(*d), own is linear)
+            if chosen(label):
+                compare(label, lambda f=own, d=data: f(*d), lambda f=other, d=data: f(*d), own is linear)
+    for rows, kind in ((100, "normal"), (1000, "normal"), (1000, "binary"), (100_000, "normal")):
+        count = round(1.25 * rows**0.5)
+        group, x = rng.integers(count, size=rows), rng.normal(size=rows)
+        y = rng.normal(size=count)[group] + x + rng.logistic(size=rows)
+        if chosen(label := f"multilevel {kind}, {rows} rows"):
+            refits(label, group, x, y > 0 if kind == "binary" else y)
 
 
 if __name__ == "__main__":

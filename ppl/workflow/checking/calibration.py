@@ -84,7 +84,7 @@ def calibrate(
     alpha: float = 0.01,
     draws: int = 1000,
     warmup: int | None = None,
-    chains: int = 4,
+    chains: int = 2,
     cores: int | None = None,
     progress: bool = True,
     executor: futures.Executor | None = None,

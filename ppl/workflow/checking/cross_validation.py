@@ -25,8 +25,10 @@ from ppl.workflow.predictive.integration import log_mean_exp
 
 BATCHES = 20
 """The draws are cut into this many stretches, whose means give the Monte Carlo error."""
-FIRST_DRAWS, SMALL_ERROR = 400, 0.05
-"""Where effects are integrated out, only this many draws are used, if they bring each score's error below that."""
+FIRST_DRAWS, SMALL_ERROR = 200, 0.05
+"""Integration is costly, so it uses this many draws, and four times more until each score's error is this small."""
+IN_SAMPLE_DRAWS = 400
+"""For scores of fitted rows, which vary little and serve only the effective number of parameters."""
 TOLERANCE = 0.2
 """The error that is aimed for in the integral at one draw. It averages out over the draws."""
 LARGE_ERROR = 0.3
@@ -72,7 +74,7 @@ def cross_validate(
             is the default if a likelihood is a series. Like `folds` and `groups`, it may also be the name of a
             dimension of the rows, or a dict from likelihoods to their labels.
         var_names: The likelihoods to leave out and score. By default all. The others are always fitted.
-        sampler: As for `sample`, and so are `draws`, `warmup` and `chains`. Two chains give ample draws for a score.
+        sampler: As for `sample`, and so are `draws`, `warmup` and `chains`.
         seed: Decides the draws, whatever the `cores` or the `executor`. It does not change the folds.
         cores: How many threads; by default, one for each core. With an executor, how many for each fit.
         progress: Whether to show how many fits are done.
@@ -127,10 +129,10 @@ def _refit(fitter: Fitter, plan: Folds, fold: int | None) -> _Scores:
     values = {name: x.reshape(-1, *x.shape[2:]) for name, x in posterior.items()}
     total, rng, batches = fitter.chains * fitter.draws, fitter.generator(), np.empty((BATCHES, len(points)))
     for scorer in own_scorers:
-        count = min(total, FIRST_DRAWS) if scorer.dimension or fold is None else total
+        count = min(total, IN_SAMPLE_DRAWS if fold is None else FIRST_DRAWS if scorer.dimension else total)
         found = _batches(fitter, scorer, values, count, rng)
-        if count < total and fold is not None and _errors(_deviations(found)).max() > SMALL_ERROR:
-            found = _batches(fitter, scorer, values, total, rng)
+        while count < total and fold is not None and _errors(_deviations(found)).max() > SMALL_ERROR:
+            found = _batches(fitter, scorer, values, count := min(total, 4 * count), rng)
         batches[:, scorer.units] = found
     return _Scores(points, batches, faults)
 

@@ -20,7 +20,7 @@ LogIntegrand: TypeAlias = Callable[[Array, Array, Array, Array], Array]
 """From some draws' indices, `centre` (draw, unit, d), `scale` (draw, unit, d, d) and `points` (draw, point, d), the
 values (draw, unit, point) at centre + scale @ point."""
 
-POINTS = (16, 128, 512)
+POINTS = (8, 32, 128, 512)
 """The sizes that are tried in turn for each of two independent sets of points. Their difference gives the error."""
 _NEWTON_STEPS = 40
 _SPACING = 0.5  # Of the finite differences, in standard deviations.
@@ -35,7 +35,7 @@ _BITS = 12
 
 def numbers_held(d: int) -> int:
     """About how many numbers an integral in d dimensions needs at once."""
-    return max(2 * POINTS[1], 4 * d * d)
+    return max(2 * POINTS[2], 4 * d * d)
 
 
 def log_integrals(
