@@ -6,6 +6,7 @@ reentrant: all that changes is in the context.
 """
 
 import math
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from ppl.native.record import Handle, Workspace
 
 LONGEST_FUNCTION = 1500
 """Instructions, after which a new function starts: compile time then grows as the model does."""
+_COMPILING = threading.Lock()  # Threads that fit models of one form would otherwise each compile the same code.
 
 
 class Program:
@@ -57,7 +59,8 @@ class Program:
         self.ir = _write(
             frame, {**self.inputs, **({argument: Buffer(ARGUMENT)} if argument else {})}, results
         )
-        self.code = machine_code(self.ir)
+        with _COMPILING:
+            self.code = machine_code(self.ir)
         frame.words[CODE] = self.code.address
         self._words = np.array(frame.words, np.int64)
         self._scratch_words = np.array(frame.scratch_words, np.intp)
