@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ppl.samplers.independence import Independence
     from ppl.samplers.metropolis import Metropolis
     from ppl.samplers.nuts import NUTS
+    from ppl.samplers.pathfinder import Pathfinder
     from ppl.samplers.random_walk import RandomWalk
     from ppl.samplers.slice import Slice
     from ppl.samplers.spins.sampler import Spins
@@ -28,6 +29,7 @@ _MODULES = {
     "Metropolis": "metropolis",
     "Multicanonical": "tempered.multicanonical",
     "NUTS": "nuts",
+    "Pathfinder": "pathfinder",
     "RandomWalk": "random_walk",
     "SMC": "tempered.smc",
     "SingleSite": "discrete.local",
@@ -47,6 +49,7 @@ __all__ = [
     "Independence",
     "Metropolis",
     "Multicanonical",
+    "Pathfinder",
     "RandomWalk",
     "SingleSite",
     "Slice",

@@ -11,6 +11,7 @@ from ppl.diagnostics.results import dataset, variables
 from ppl.native.memory import Array
 
 _HARMLESS = 0.1  # Variance between half chains, as a share of that within, that always passes: R-hat 1.05.
+_APART = 2.0  # The same share for chains in different places: R-hat 1.7.
 _FALSE_ALARMS = 0.002
 
 
@@ -28,6 +29,17 @@ def agree(draws: Array) -> bool:
     time = np.fmin(2 * np.maximum(mixing.time_within, 1), mixing.length / max(4, mixing.length**0.5 / 2))
     limit = mixing.between_limit(time, _FALSE_ALARMS / max(1, mixing.between.size))
     return not np.any(mixing.between > np.maximum(limit, _HARMLESS))
+
+
+def separated(draws: Array) -> bool:
+    """Whether chains (chain, draw, ...) have settled apart, so that more time would leave them as they are.
+
+    Each agrees with itself, and in some element each mixes fast within a range that does not overlap the others'.
+    """
+    if not all(agree(chain[None]) for chain in draws):
+        return False
+    mixing = screen(spaced(draws))
+    return bool(np.any((mixing.between > _APART) & (mixing.time_within < mixing.length / 10)))
 
 
 def suggest_burn_in(idata: Any, *, group: str = "posterior") -> int:

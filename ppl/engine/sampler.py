@@ -67,6 +67,10 @@ class Sampler:
     carries: Set[str] = frozenset()
     """State entries besides the position that belong to the chain (a momentum, an ensemble), not to its tuning."""
 
+    approximate: bool = False
+    """Whether its draws are from an approximation, and no Markov chain. The result then says so, and nothing is judged
+    by R-hat or ESS: the sampler's `report` must warn of a poor fit."""
+
     def bytes_per_element(self, is_field: bool) -> int:
         """About how much memory one chain's state takes for each element of a variable, for the check before a run."""
         return 0
@@ -104,6 +108,10 @@ class Sampler:
 
         If the chains do not agree by the end of a stage, another follows, from `done = 0`.
         """
+
+    def may_extend(self, targets: Sequence["Target"], states: Sequence[State], done: int) -> bool:
+        """Whether a further stage of warm-up is worth its cost, when the chains disagree after `done` iterations."""
+        return True
 
     def report(self, targets: Sequence["Target"], states: Sequence[State]) -> Mapping[str, Any]:
         """Numbers, strings or 1-D arrays about the finished run, for the result's attributes.

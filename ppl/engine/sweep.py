@@ -94,6 +94,11 @@ def adapt(sweeps: Sequence[Sweep], done: int, length: int) -> None:
             sampler.adapt(targets, states, done, length)
 
 
+def may_extend(sweeps: Sequence[Sweep], done: int) -> bool:
+    """Whether any block's sampler finds a further stage of warm-up worth its cost."""
+    return any(sampler.may_extend(targets, states, done) for sampler, targets, states in _across(sweeps))
+
+
 def reports(sweeps: Sequence[Sweep]) -> list[dict[str, Any]]:
     """Each block's report on the finished run."""
     return [dict(sampler.report(targets, states)) for sampler, targets, states in _across(sweeps)]

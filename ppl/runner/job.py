@@ -60,6 +60,10 @@ class Job:
         return summed_out(self.model, self.summed)
 
     @property
+    def approximate(self) -> bool:
+        return any(sampler.approximate for _, sampler in self.assigned)
+
+    @property
     def density(self) -> Density:
         """With no warm-up, nothing is learnt."""
         space = space_for if self.warmup == 0 else learning_space
@@ -70,9 +74,11 @@ class Job:
         seed = np.random.SeedSequence(self.seed, spawn_key=(MAX_COUNT,))
         return self._started(lambda given: learn_sites(density, seed, given), seed, self.inits[0])
 
-    def chain(self, density: Density, index: int, threads: int = 1) -> Chain:
+    def chain(self, density: Density, index: int, threads: int = 1, restored: bool = False) -> Chain:
+        """A chain at its start. If a stored state is about to be `restored` into it, any start will do."""
         seed = np.random.SeedSequence(self.seed, spawn_key=(index,))
-        turn = None if self.warmup == 0 else index  # With no warm-up (a quench), every field starts as noise.
+        # With no warm-up (a quench), every field starts as noise.
+        turn = None if restored or self.warmup == 0 else index
         return self._started(
             lambda given: start_chain(density, self.assigned, seed, given, threads, turn, self.sites),
             seed,

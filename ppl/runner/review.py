@@ -62,10 +62,12 @@ def means_of(run: Run) -> dict[str, Array]:
 
 def warnings_of(run: Run, groups: Groups) -> list[str]:
     """A message for each fault of a finished run."""
-    messages = []
+    messages: list[str] = []
+    if run.job.approximate:
+        return messages
     if not run.at.agreed:
         messages.append(
-            f"The chains did not agree after {run.at.warmed:,} iterations of warm-up, which is the cap, so "
+            f"The chains did not agree after {run.at.warmed:,} iterations of warm-up, where it was capped, so "
             "the draws may still depend on where they started. Give a longer warmup=, or use a sampler that "
             'mixes better; if the chains sit in different modes, try "tempering".'
         )

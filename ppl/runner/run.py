@@ -17,8 +17,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from ppl.diagnostics import agree
+from ppl.diagnostics.burn_in import agree, separated
 from ppl.engine.chain import warm_up
+from ppl.engine.sweep import may_extend
 from ppl.native.memory import Array
 from ppl.native.pool import available_cores
 from ppl.runner.executors.remote import Remote
@@ -92,7 +93,7 @@ class Run:
         if layout.density.space.coordinates:
             sites = resuming.stored_sites(checkpoint, layout.density.space) or self.job.learn(layout.density)
             self.job = layout.job = replace(self.job, sites=sites)
-        self._start_chains(self.job)
+        self._start_chains(self.job, restored=bool(checkpoint and checkpoint.state))
         self.averaged = [0] * chains
         """How many draws are in each chain's sums. They differ after Ctrl-C."""
         self.restored = True
@@ -110,8 +111,8 @@ class Run:
         self._executor = Threads(workers, not python) if executor is None else Remote(executor, cores or 1)
         self._progress = Progress(progress, chains * (self.at.warmed + self.at.drawn))
 
-    def _start_chains(self, job: Job) -> None:
-        self.chains = [job.chain(self.layout.density, k, self._threads) for k in range(job.chains)]
+    def _start_chains(self, job: Job, restored: bool = False) -> None:
+        self.chains = [job.chain(self.layout.density, k, self._threads, restored) for k in range(job.chains)]
         self.recorders = [Recorder(self.layout, chain) for chain in self.chains]
         self.sweeps = [chain.sweep for chain in self.chains]
         self._clear_watch()
@@ -144,19 +145,30 @@ class Run:
         if not self.restored:
             self._restart()
         first = self.sweeps[0].warmup() if self.job.warmup is None else self.job.warmup
-        judging = self.job.warmup is None and first > 0 and bool(self.layout.judged)
+        judging = (
+            self.job.warmup is None and first > 0 and bool(self.layout.judged) and not self.job.approximate
+        )
         for stage in range(STAGES if judging else 1):
             length = first << stage
             self._stage_end = 2 * length - first
             if self.at.warmed <= self._stage_end:
                 self._stage(self._stage_end - length, length, judging)
                 self.at.agreed = not judging or agree(self.watch)
-                if self.at.agreed:
+                if self.at.agreed or not self._worth_extending(stage):
                     break
         self.at.warm = True
         self._clear_watch()
         for chain in self.chains:
             chain.control.failures = 0
+
+    def _worth_extending(self, stage: int) -> bool:
+        """Chains that have settled apart get one further stage, in which their jumps may begin to work.
+
+        Fields get all stages, since a metastable phase looks settled until it decays.
+        """
+        if stage and not self.job.model.latent_fields and separated(self.watch):
+            return False
+        return may_extend(self.sweeps, self.at.warmed)
 
     def _stage(self, start: int, length: int, judging: bool) -> None:
         if self.job.save_warmup:
@@ -213,7 +225,7 @@ class Run:
     def _store(self, tape: Tape) -> None:
         span, counts = tape.span, tape.counts()
         end = span.start + min(counts)
-        with _interrupts_held():
+        with _interrupts_held() if self.job.save_warmup or not span.tune else contextlib.nullcontext():
             for key, rows in tape.finish(end).items():
                 self.store.append("warmup_" * span.tune + key, rows)
             self._show(tape)

@@ -81,6 +81,10 @@ def sample(
     job = arguments.checked_job(model, sampler, chains, seed, warmup, keep, init, thin, average, save_warmup)
     checked_count(draws * job.thin, "draws * thin")
     if until is not None:
+        if job.approximate:
+            raise ValueError(
+                "until= needs an exact sampler: more draws do not make an approximate fit more precise."
+            )
         check_precision(until, job)
         draws = min(draws, until.max_draws)
     results.load_container()
@@ -171,7 +175,7 @@ def _complete(run: Run, draws: int, until: Precision | None) -> _Outcome:
     if run.checkpoint and REWARMED in run.checkpoint.about["attrs"]:
         attrs[REWARMED] = run.checkpoint.about["attrs"][REWARMED]
     attrs.update(draws=draws, warmup=run.at.warmed, interrupted=int(interrupted), sampling_time=0.0)
-    if job.warmup is None:
+    if job.warmup is None and not job.approximate:
         attrs["warmup_agreed"] = int(run.at.agreed)
     if until is not None:
         attrs.update(until=repr(until), precision_reached=int(not short and not interrupted))
@@ -197,6 +201,7 @@ def _settings(layout: Layout) -> dict[str, Any]:
     return {
         **({"energy_betas": json.dumps(betas)} if betas else {}),
         **({"varied_energy": varied[0]} if varied else {}),
+        **({"approximate": 1} if job.approximate else {}),
         "inference_library": "ppl",
         "inference_library_version": results.version("ppl-mcmc"),
         "model": job.model.name,

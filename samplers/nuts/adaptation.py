@@ -9,10 +9,10 @@ import numpy as np
 
 from ppl.plugin import Array
 from ppl.plugin.lowlevel import aligned, padded
+from ppl.samplers.adaptation.metric import Budget, fit_metric, whitened_widths
 from ppl.samplers.adaptation.pooling import Pool
 from ppl.samplers.nuts import quarter
 from ppl.samplers.nuts.integrator import laid_out
-from ppl.samplers.nuts.metric import Budget, fit_metric, whitened_widths
 from ppl.samplers.nuts.state import Tuning
 from ppl.samplers.nuts.tuning import LONGEST_STEP, SETTLING
 
@@ -56,24 +56,31 @@ def _padded(vector: Array) -> Array:
     return row
 
 
+@np.errstate(all="ignore")
 def refit(pool: Pool, with_shape: bool, form: str, gradient_cost: float, n_steps: int) -> dict[str, Any]:
     """A new metric, and a step size to start from. `n_steps` is the total of the chains' latest trajectories."""
     dim = pool.draws.shape[-1]
     budget = Budget(gradient_cost, USUAL_DRAWS * n_steps, len(pool.region.basis))
-    with np.errstate(all="ignore"):
-        metric = fit_metric(pool.draws, pool.region.scale[:dim], form, budget)
-        width, misfit = whitened_widths(pool.draws.reshape(2, -1, dim), metric)
-        basis, weights = laid_out(metric.directions, metric.stretches, metric.dense)
-        frequency = (float(metric.curvatures.sum()) / dim) ** 0.5
-        stiffness = float(metric.curvatures @ metric.curvatures) ** 0.25
+    metric = fit_metric(pool.draws, pool.region.scale[:dim], form, budget)
+    width, misfit = whitened_widths(pool.draws.reshape(2, -1, dim), metric)
+    frequency = (float(metric.curvatures.sum()) / dim) ** 0.5
+    stiffness = float(metric.curvatures @ metric.curvatures) ** 0.25
     if not 0 < frequency * stiffness < math.inf:
         frequency = stiffness = 1.0
     shape = (
         dict(axes=np.ascontiguousarray(metric.directions), stretches=metric.stretches) if with_shape else {}
     )
+    fields = metric_fields(*metric[:3], metric.dense, frequency, stiffness)
+    return dict(shape, **fields, width=width, misfit=misfit, from_pathfinder=False)
+
+
+def metric_fields(
+    scale: Array, directions: Array, stretches: Array, dense: bool, frequency: float, stiffness: float
+) -> dict[str, Any]:
+    """The fields of a `Tuning` that takes up a metric. The step's tuning begins afresh, at 1.5 / `stiffness`."""
+    basis, weights = laid_out(directions, stretches, dense)
     return dict(
-        shape,
-        scale=_padded(metric.scale),
+        scale=_padded(scale),
         basis=basis,
         weights=weights,
         frequency=frequency,
@@ -83,8 +90,6 @@ def refit(pool: Pool, with_shape: bool, form: str, gradient_cost: float, n_steps
         tuned=0,
         large_errors=0,
         rejection=0.0,
-        width=width,
-        misfit=misfit,
     )
 
 

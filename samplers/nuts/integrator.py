@@ -15,12 +15,11 @@ from ppl.plugin import Array, Stream, Target, inline, jit
 from ppl.plugin.lowlevel import VECTOR_WIDTH, address, aligned, padded, pointer, sum_vector, zero_vector
 from ppl.plugin.lowlevel import load_vector as load
 from ppl.plugin.lowlevel import store_vector as store
+from ppl.samplers.adaptation.metric import GROUP
 from ppl.samplers.nuts.state import NUTSState, Tuning
 
 GRADIENT, FORCE, MIXED, FIRST_FREE = range(4)
 """The rows that the integrator uses. Rows are padded with zeros to whole vectors."""
-GROUP = 4
-"""The rows of `tuning.basis` are taken this many at a time, and padded with rows of zeros."""
 
 
 @inline
@@ -89,7 +88,10 @@ def _mix(state: NUTSState, tuning: Tuning, source: int) -> int:
 
 
 def laid_out(directions: Array, stretches: Array, dense: bool) -> tuple[Array, Array]:
-    """The `basis` and `weights` of the B that stretches these orthonormal rows. A dense one has no weights."""
+    """The `basis` and `weights` of the B that stretches these orthonormal rows. A dense one has no weights.
+
+    The basis is padded with rows of zeros to a multiple of GROUP.
+    """
     rank, dim = directions.shape
     basis = aligned((-(-(dim if dense else rank) // GROUP) * GROUP, padded(dim)))
     if not dense:

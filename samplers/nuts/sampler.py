@@ -10,10 +10,11 @@ from ppl.plugin import Array, Kernel, Sampler, Target
 from ppl.plugin.lowlevel import aligned, padded
 from ppl.samplers.adaptation.history import new_history, next_end, open_window
 from ppl.samplers.adaptation.jumps import Regions
+from ppl.samplers.adaptation.metric import leapfrog_cost
 from ppl.samplers.adaptation.modes import report_modes
 from ppl.samplers.adaptation.pooling import Pool, drop_unreachable, jumps_begun, learn
-from ppl.samplers.nuts.adaptation import fix_steps, refit, untuned, window_ends
-from ppl.samplers.nuts.metric import leapfrog_cost
+from ppl.samplers.nuts.adaptation import USUAL_DRAWS, fix_steps, refit, untuned, window_ends
+from ppl.samplers.nuts.start import starter
 from ppl.samplers.nuts.state import NUTSState
 from ppl.samplers.nuts.tree import rows_needed
 from ppl.samplers.nuts.tuning import RECENT, nuts
@@ -21,6 +22,8 @@ from ppl.samplers.settings import require_between
 
 METRICS = ("auto", "diagonal", "low-rank", "dense")
 MOST_DENSE = 4096
+CHEAP_STAGE = 2e9
+"""A warm-up that is already longer than the usual draws goes on only if a chain's next stage takes fewer operations."""
 EARLY_DEPTH = 5
 """Trees are this shallow until the first pooled metric: long ones would be wasted on a poor metric."""
 
@@ -68,9 +71,13 @@ class NUTS(Sampler):
         dim, width, depth = target.dim, padded(target.dim), int(self.max_treedepth)
         if self.metric == "dense" and dim > MOST_DENSE:
             raise ValueError(f"A dense metric takes at most {MOST_DENSE} parameters, not {dim}. Use 'auto'.")
+        tuning = untuned(dim)
+        start = starter(target, tuning, self.metric)
         return NUTSState(
+            starter=start,
+            start_pending=start is not None,
             position=position,
-            regions=Regions(target, untuned(dim), new_history(2, max(256, dim), dim)),
+            regions=Regions(target, tuning, new_history(2, max(256, dim), dim)),
             rows=aligned((rows_needed(depth), width)),
             width=width,
             max_treedepth=depth,
@@ -96,6 +103,12 @@ class NUTS(Sampler):
         def fit(pool: Pool, with_shape: bool) -> dict[str, Any]:
             n_steps = sum(states[chain].n_steps for chain in pool.chains)
             pool_sizes.append(len(pool.chains))
+            if (
+                not with_shape
+                and done < ends[-1]
+                and all(chains[k].all[0].from_pathfinder for k in pool.chains)
+            ):
+                return {}  # The few draws of an early window would give a worse one.
             for chain in pool.chains:
                 states[chain].in_transient = False
             return refit(pool, with_shape, self.metric, targets[0].gradient_cost, n_steps)
@@ -121,7 +134,13 @@ class NUTS(Sampler):
             # Far from the mode the plain leapfrog loses energy, and so is accepted, where the fitted one gains energy
             # and would hold a late chain back. So that waits for the last metric, or the one before if none is late.
             for tuning in state.regions.all if remaining > together else ():
-                tuning.frequency = 0.0
+                tuning.frequency *= tuning.from_pathfinder
+
+    def may_extend(self, targets: Sequence[Target], states: Sequence[NUTSState], done: int) -> bool:
+        # The latest trajectories stand for all. The next stage is about as long as those so far together.
+        steps = done * sum(state.n_steps for state in states) / len(states)
+        work = steps * leapfrog_cost(targets[0].gradient_cost, targets[0].dim)
+        return done < USUAL_DRAWS or work < CHEAP_STAGE
 
     def report(self, targets: Sequence[Target], states: Sequence[NUTSState]) -> Mapping[str, Any]:
         tunings = [tuning for state in states for tuning in state.regions.all]

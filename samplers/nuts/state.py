@@ -2,7 +2,7 @@
 
 import math
 
-from ppl.plugin import Array, Record
+from ppl.plugin import Array, Handle, Record
 from ppl.samplers.adaptation.jumps import Region, Regions
 
 
@@ -21,6 +21,8 @@ class Tuning(Region):
     mean_log_step: float
     final_step: float
     """The step size after warm-up."""
+    from_pathfinder: bool = False
+    """Whether the metric is still that of a close approximation by Pathfinder."""
     tuned: int = 0
     """Transitions since the metric was fitted."""
     large_errors: int = 0
@@ -48,6 +50,9 @@ class NUTSState(Record):
     tuning_depth: int
     target_accept: float
 
+    starter: Handle | None
+    start_pending: bool
+    """Whether the first iteration of warm-up has yet to call `starter`, which moves the chain by Pathfinder."""
     in_transient: bool = True
     """Until the first metric is fitted, the chain takes its scales from `recent` points and gradients."""
     recent: Array

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from ppl.plugin import OK, Stream, Target, inline, jit, uniform
-from ppl.plugin.lowlevel import address, pointer
+from ppl.plugin import OK, Stream, Target, inline, jit, random_bits, uniform
+from ppl.plugin.lowlevel import address, call, pointer
 from ppl.samplers.adaptation.history import remember
 from ppl.samplers.adaptation.jumps import confirm, jump
+from ppl.samplers.adaptation.metric import REACH
 from ppl.samplers.nuts import integrator, quarter, tree
 from ppl.samplers.nuts.integrator import GRADIENT, row
 from ppl.samplers.nuts.state import NUTSState, Tuning
@@ -20,8 +21,6 @@ LARGE_ERROR = 3.0
 """An energy error that a Gaussian all but never gives: a sign of places too stiff for the step."""
 PATIENCE, MOST_REPEATS = 5, 30
 """In the initial transient, an iteration makes transitions until PATIENCE in a row find no higher log-density."""
-REACH = 2.0
-"""A scale grows to at most this times the distance covered. A constant gradient would make it infinite."""
 RECENT = 5
 """How many of its latest points a chain takes its scales from, in the initial transient."""
 SETTLING = 8
@@ -81,6 +80,12 @@ def _refresh(state: NUTSState, target: Target) -> None:
 
 def nuts(state: NUTSState, target: Target, rng: Stream) -> int:
     regions, in_transient = state.regions, target.tune and state.in_transient
+    if in_transient and state.start_pending:
+        state.start_pending = False
+        if call(state.starter, (np.int64(random_bits(rng)),)) != OK:
+            return 0
+        target.changed = True
+        in_transient = state.in_transient = not regions.all[0].from_pathfinder
     if target.changed:
         _refresh(state, target)
     if jump(regions, target, rng, state.log_density):

@@ -29,13 +29,14 @@ def test_warm_up_outlasts_a_slow_approach():
 
 
 @pytest.mark.parametrize(
-    ("model", "sampler", "init", "first"),
-    [(two_modes(), Walk(), APART, 100), (ising(0.9), "gibbs", [{"x": -1}, {"x": 1}] * 2, 200)],
+    ("model", "sampler", "init", "cap"),
+    [(two_modes(), Walk(), APART, 3 * 100), (ising(0.9), "gibbs", [{"x": -1}, {"x": 1}] * 2, 31 * 200)],
 )
-def test_chains_that_never_agree_reach_the_cap_and_warn(model, sampler, init, first):
-    with pytest.warns(ppl.SamplingWarning, match=f"did not agree after {31 * first:,} iterations"):
+def test_chains_that_never_agree_reach_the_cap_and_warn(model, sampler, init, cap):
+    """Continuous chains that have settled apart get two stages, and fields all five."""
+    with pytest.warns(ppl.SamplingWarning, match=f"did not agree after {cap:,} iterations"):
         idata = ppl.sample(model, sampler, init=init, seed=1, draws=5, keep=[])
-    assert (idata.attrs["warmup"], idata.attrs["warmup_agreed"]) == (31 * first, 0)
+    assert (idata.attrs["warmup"], idata.attrs["warmup_agreed"]) == (cap, 0)
 
 
 def test_what_is_watched_is_bounded_and_independent_of_rounds(monkeypatch, tmp_path, request):

@@ -443,7 +443,7 @@ def test_what_warm_up_does_to_the_law_is_no_fault():
 
 
 BUILT_IN = [
-    *sorted(ppl.engine.registry._ours()),
+    *sorted(ppl.engine.registry._ours().keys() - {"pathfinder"}),  # That one is approximate.
     ppl.samplers.Metropolis(ppl.Normal(0.2, 0.7)),
     ppl.samplers.Metropolis(ppl.DiscreteUniform(-1, 2)),
     ppl.samplers.RandomWalk(scale=0.5),

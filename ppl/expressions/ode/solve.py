@@ -41,6 +41,10 @@ class Stepping(Looping):
     def evaluate(self, node: Node, *values: Any) -> Array:
         return Stepping.evaluate_compiled(node, values)
 
+    def cost(self, node: Node) -> float:
+        """The number of steps depends on the parameters, so a few hundred are assumed."""
+        return 300 * sum(own.op.cost(own) for own in walk(self.body.results) if own.args)
+
     def stiff_body(self) -> Body:
         raise NotImplementedError
 

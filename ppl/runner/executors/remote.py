@@ -73,7 +73,7 @@ def _advance(
     with one_blas_thread():
         layout = shop.layout
         recorder = shop.idle.pop(index, None) or Recorder(
-            layout, shop.job.chain(layout.density, index, threads)
+            layout, shop.job.chain(layout.density, index, threads, restored=True)
         )
         recorder.restore(state)
         tape, started = Tape([recorder], span), time.perf_counter()

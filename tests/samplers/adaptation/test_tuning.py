@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 import ppl
 from ppl.diagnostics import ess, mcse
 from ppl.samplers import NUTS, RandomWalk, Slice
-from ppl.samplers.nuts.metric import fisher_axes
+from ppl.samplers.adaptation.metric import fisher_axes
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl.diagnostics.SamplingWarning")
 

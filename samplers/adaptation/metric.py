@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.plugin import Array
-from ppl.samplers.nuts.integrator import GROUP
-from ppl.samplers.nuts.tuning import REACH
 
+GROUP = 4
+"""The integrator takes a metric's directions this many at a time."""
+REACH = 2.0
+"""A scale grows to at most this times the distance covered. A constant gradient would make it infinite."""
 STEP_COST, ELEMENT_COST, PRODUCT_COST = 3000.0, 40.0, 2.5
 """In a gradient's operations: a step's fixed work, its work an element, and one multiply-add of the metric."""
 FIT_COST, FIT_SHARE = 100.0, 0.15
