@@ -6,7 +6,7 @@ check is our own. It does not depend on how either model is written, and its siz
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -74,10 +74,9 @@ def _densities(model: Model, draws: Mapping[str, Array]) -> Any:
     """
     small = [n for n in model.latents if n not in model.fields or model.fields[n].node.size <= MOST_SITES]
     values = {name: _spaced(draws[name]) for name in small if name in draws and draws[name].size}
-    names = [*values, *(n for n, own in model.likelihoods.items() if values.keys() & row_effects(model, own))]
+    names, known = model.cached(("probed", *values), lambda: _probed(model, values.keys()))
     values |= {name: value_of(data)[None] for name, data in model.observed.items()}
     arrays = {name: np.full((2, PROBES, *model.variables[name].shape), np.nan) for name in names}
-    known = [name for name in names if values.keys() >= set(parents(model, name))]
     inputs = {model.variables[name].node: value for name, value in values.items()}
     for name, array in arrays.items():
         array[0] = values[name]
@@ -86,6 +85,12 @@ def _densities(model: Model, draws: Mapping[str, Array]) -> Any:
         for name, logs in zip(known, log_densities(model, known, inputs)):
             arrays[name][1] = logs
     return results.dataset(model, arrays, dict(zip(PROBE_DIMS, map(np.arange, (2, PROBES)))))
+
+
+def _probed(model: Model, kept: Set[str]) -> tuple[list[str], list[str]]:
+    """The variables to record, and those of them whose log-density needs only what is kept and the data."""
+    names = [*kept, *(n for n, own in model.likelihoods.items() if kept & set(row_effects(model, own)))]
+    return names, [name for name in names if {*kept, *model.observed} >= set(parents(model, name))]
 
 
 def _spaced(draws: Array) -> Array:

@@ -67,23 +67,27 @@ def labelled(
         name: xr.Variable((*leading, *axes.get(name, ())), np.asarray(array), fastpath=True)
         for name, array in arrays.items()
     }
-    return xr.Dataset(variables, _coordinates(coords) if coords else None, dict(attrs))
+    indexes = {}
+    for dim, own in coords.items():
+        shared = own.dtype == np.int64 and own.size <= 10_000
+        indexes[dim], variable = _numbered(dim, own.tobytes()) if shared else _index(dim, own)
+        variables[dim] = variable.copy(deep=False)
+    # The public constructor aligns and merges what is already consistent, in a tenth of a small run's time.
+    return xr.Dataset._construct_direct(variables, set(coords), attrs=dict(attrs), indexes=indexes)
 
 
-def _coordinates(coords: Mapping[str, Array]) -> Any:
+def _index(dim: str, labels: Array) -> tuple[Any, Any]:
+    """A dimension's index, and its coordinate variable."""
     import xarray as xr
 
-    if all(x.dtype == np.int64 and x.size <= 10_000 for x in coords.values()):
-        return _numbered(*((dim, x.tobytes()) for dim, x in coords.items()))
-    return xr.Coordinates(coords)
+    coords = xr.Coordinates({dim: labels})
+    return coords.xindexes[dim], coords.variables[dim]
 
 
-@functools.lru_cache(maxsize=32)
-def _numbered(*axes: tuple[str, bytes]) -> Any:
-    """Building indexes is a tenth of a small run's time. These are read-only, so results can share them."""
-    import xarray as xr
-
-    return xr.Coordinates({dim: np.frombuffer(labels, np.int64) for dim, labels in axes})
+@functools.lru_cache(maxsize=64)
+def _numbered(dim: str, labels: bytes) -> tuple[Any, Any]:
+    """Building indexes is a tenth of a small run's time too. These are read-only, so results can share them."""
+    return _index(dim, np.frombuffer(labels, np.int64))
 
 
 def read_groups(store: Store, chains: int, draws: int | None = None, prefix: str = "") -> Groups:

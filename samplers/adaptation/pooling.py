@@ -155,12 +155,32 @@ def _clusters(target: Target, groups: Sequence[Group], jumping: bool) -> list[li
         high = [k for k in left if max(groups[k].log_densities) >= floor]
         if not jumping:
             return [[groups[k] for k in high], *([groups[k]] for k in left if k not in high)]
-        members = connected(
-            best, high, lambda a, b: not _apart(target, groups[a].draws[0], groups[b].draws[0])
+        close = _close_together([groups[k].draws for k in high])
+        members = (
+            high
+            if close
+            else connected(
+                best, high, lambda a, b: not _apart(target, groups[a].draws[0], groups[b].draws[0])
+            )
         )
         clusters.append([groups[k] for k in members])
         left = [k for k in left if k not in members]
     return clusters
+
+
+@np.errstate(all="ignore")
+def _close_together(groups: Sequence[Array]) -> bool:
+    """Whether the gradients show, without an evaluation of the density, that no valley parts these groups' draws.
+
+    The mean square of the gradient along a line is the curvature there. So this measures how many of its own standard
+    deviations each group lies from the common centre.
+    """
+    if len(groups[0]) < 2 or len({draws.shape for draws in groups}) > 1:
+        return False
+    positions, gradients = np.stack(groups, axis=1)
+    means = positions.mean(1)
+    along = gradients @ (means - means.mean(0))[..., None]
+    return bool(np.square(along).mean(1).max() < 1)
 
 
 def connected(first: int, among: Sequence[int], linked: Callable[[int, int], bool]) -> list[int]:

@@ -57,12 +57,17 @@ def _padded(vector: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def refit(pool: Pool, with_shape: bool, form: str, gradient_cost: float, n_steps: int) -> dict[str, Any]:
-    """A new metric, and a step size to start from. `n_steps` is the total of the chains' latest trajectories."""
+def refit(
+    pool: Pool, with_shape: bool, form: str, gradient_cost: float, n_steps: int, last: bool
+) -> dict[str, Any]:
+    """A new metric, and a step size to start from. `n_steps` is the total of the chains' latest trajectories.
+
+    Only the `last` metric of a warm-up is measured for trajectories of a quarter period.
+    """
     dim = pool.draws.shape[-1]
     budget = Budget(gradient_cost, USUAL_DRAWS * n_steps, len(pool.region.basis))
     metric = fit_metric(pool.draws, pool.region.scale[:dim], form, budget)
-    width, misfit = whitened_widths(pool.draws.reshape(2, -1, dim), metric)
+    width, misfit = whitened_widths(pool.draws.reshape(2, -1, dim), metric) if last else (1.0, math.inf)
     frequency = (float(metric.curvatures.sum()) / dim) ** 0.5
     stiffness = float(metric.curvatures @ metric.curvatures) ** 0.25
     if not 0 < frequency * stiffness < math.inf:

@@ -111,7 +111,7 @@ class NUTS(Sampler):
                 return {}  # The few draws of an early window would give a worse one.
             for chain in pool.chains:
                 states[chain].in_transient = False
-            return refit(pool, with_shape, self.metric, targets[0].gradient_cost, n_steps)
+            return refit(pool, with_shape, self.metric, targets[0].gradient_cost, n_steps, done >= ends[-1])
 
         for state in states:
             state.step_size = 0.0  # So that the kernel works out its kick and drift again.
