@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow conformance lint validate benchmarks docs test-windows test-arm test-lowest
+.PHONY: demo test test-slow conformance lint validate benchmarks docs figures test-windows test-arm test-lowest
 
 demo: $(VENV)/.installed  ## The straight line and the Ising model, with figures in figures/
 	$(BIN)/python -m ppl.models.linear_fit
@@ -38,6 +38,9 @@ lint: $(VENV)/.lint
 
 docs: $(VENV)/.docs  ## The manual as a site, in build/site; any warning is an error
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/site
+
+figures: $(VENV)/.installed  ## The manual's pictures
+	$(BIN)/python docs/figures/draw.py
 
 validate: $(VENV)/.installed  ## Against reference posteriors: make validate POSTERIORDB=folder
 	$(BIN)/python benchmarks/validate.py $(POSTERIORDB)

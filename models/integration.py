@@ -59,7 +59,7 @@ def main() -> None:
             ax.loglog(sizes, errors, "o-", label=method)
         ax.set(title=f"d = {dimension}", xlabel="points n")
     axes[0].set(ylabel="error")
-    axes[-1].legend()
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False)
     save(figure, "integration")
 
 

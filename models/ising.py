@@ -44,7 +44,9 @@ def main() -> None:
     )
     for name, sweeps in (("early", EARLY), ("late", LATE)):
         chosen, titles = pictures[np.array(sweeps) // EARLY.step], [f"{sweep:,} sweeps" for sweep in sweeps]
-        save(ppl.plots.snapshots(chosen, titles=titles, columns=3).flat[0].figure, f"ising_{name}")
+        figure = ppl.plots.snapshots(chosen, titles=titles, columns=3)[0].figure
+        figure.suptitle(rf"Ising model, 200 x 200, at $\beta$ = {BETA} (critical: 0.881)")
+        save(figure, f"ising_{name}")
 
     pairs = 2 * 200 * 199
     shares = posterior["H"].values[0] / pairs

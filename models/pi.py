@@ -44,17 +44,19 @@ def main() -> None:
     figure, ((path, density), (running, repeated)) = plt.subplots(2, 2, figsize=(10, 9), layout="constrained")
     path.plot(*points[0, :1000].T, ".-", linewidth=0.5, markersize=2)
     path.add_patch(plt.Circle((0, 0), 1, fill=False))
-    path.set(title="1,000 steps", aspect=1, xlim=(-1, 1), ylim=(-1, 1))
+    path.set(title="1,000 steps", xlabel="x", ylabel="y", aspect=1, xlim=(-1, 1), ylim=(-1, 1))
     edges = np.linspace(-1, 1, 11)
-    *_, image = density.hist2d(*points.reshape(-1, 2).T, bins=edges, density=True, vmin=0, vmax=0.5)
-    figure.colorbar(image)
-    density.set(title="Density of the draws: 0.25 if uniform", aspect=1)
+    shares = np.histogram2d(*points.reshape(-1, 2).T, bins=edges, density=True)[0].T * 4
+    image = density.pcolormesh(edges, edges, 100 * (shares - 1), cmap="RdBu_r", vmin=-15, vmax=15)
+    figure.colorbar(image, shrink=0.8, label="visits above a uniform share, %")
+    density.set(title="The rim is visited as often as the middle", xlabel="x", ylabel="y", aspect=1)
     ppl.plots.running_estimate(idata, "pi", exact=np.pi, ax=running)
     for (kind, bar), width in zip(reversed(bars.items()), (1, 3)):
         repeated.errorbar(range(40), np.pi + errors[:40], 2 * bar[:40], fmt=".", elinewidth=width, label=kind)
     repeated.axhline(np.pi, color="black", linestyle="--", linewidth=1)
     repeated.set(xlabel="independent chain", ylabel="estimate, with two standard errors")
-    repeated.legend()
+    for axes in (running, repeated):
+        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False, fontsize="small")
     save(figure, "pi")
 
 

@@ -20,6 +20,7 @@ __all__ = ["calibration", "running_estimate", "snapshots"]
 _POINTS = 40
 _MAX_PANELS = 100
 _MAX_CURVES = 40
+_MAX_KEYED = 12
 
 
 def running_estimate(
@@ -34,6 +35,7 @@ def running_estimate(
     """The estimate of E[g] from the first n draws of all chains, against n, in the band of its interval.
 
     `g` is as for `ppl.expectation`, with one number a draw. `exact` adds a line to compare with.
+    The draws are those of this `group` of `idata`, the band has this `level`, and `ax` is where to draw.
     """
     import matplotlib.pyplot as plt
 
@@ -71,13 +73,16 @@ def snapshots(
     titles: Sequence[str] | None = None,
     columns: int = 4,
     cmap: str | None = None,
+    key: bool = True,
     group: str = "posterior",
     axes: ArrayLike | None = None,
 ) -> Any:
     """Pictures of a two-dimensional field on one colour scale. Returns the axes, one for each.
 
     `source` is a result, with the field's `name`, or an array (picture, row, column). `draws` are positions
-    among the stored draws; by default all of them, or 12 evenly spaced if there are more.
+    among the stored draws; by default all of them, or 12 evenly spaced if there are more. They are of one `chain`
+    of this `group`. The panels have `titles`, and fill your `axes` or a new figure of so many `columns`. `cmap` names
+    the colours, and `key` adds a bar that says what they stand for.
     """
     if name is None:
         if not isinstance(source, np.ndarray | Sequence):
@@ -101,23 +106,39 @@ def snapshots(
             f"{len(chosen)} pictures need as many axes and titles; got {len(panels)} and {len(titles)}."
         )
     shown = pictures[chosen]
-    cmap = cmap or ("gray" if len(np.unique(shown)) <= 2 else "viridis")
+    values = np.unique(shown)
+    cmap = cmap or ("gray" if len(values) <= 2 else "viridis")
     for ax, picture, title in zip(panels, shown, titles):
-        ax.imshow(picture, cmap=cmap, vmin=pictures.min(), vmax=pictures.max(), interpolation="nearest")
+        image = ax.imshow(
+            picture, cmap=cmap, vmin=pictures.min(), vmax=pictures.max(), interpolation="nearest"
+        )
         ax.set(xticks=[], yticks=[])
         ax.set_title(title, fontsize="medium")
+    if key:
+        _add_key(image, panels[: len(chosen)], values.astype(float), name or "value")
     return panels[: len(chosen)]
+
+
+def _add_key(image: Any, panels: Any, values: Any, label: str) -> None:
+    """A colour bar, with a block for each value if there are few."""
+    steps = {}
+    if 1 < len(values) <= _MAX_KEYED:
+        middles = (values[1:] + values[:-1]) / 2
+        edges = np.r_[2 * values[0] - middles[0], middles, 2 * values[-1] - middles[-1]]
+        steps = {"boundaries": edges, "values": values, "ticks": values}
+    bar = image.figure.colorbar(image, ax=list(panels), shrink=0.4, aspect=8, **steps)
+    bar.set_label(label, parse_math=False)
 
 
 def calibration(
     result: Any, names: str | Sequence[str] | None = None, *, columns: int = 3, axes: ArrayLike | None = None
 ) -> Any:
-    """The ranks of `ppl.calibrate`: their empirical CDF less the uniform one. Returns the axes, one for each name.
+    """The ranks in a `result` of `ppl.calibrate`: their empirical CDF less the uniform one. Returns the axes.
 
     Each element is a curve, which is red if it fails: by leaving the band, or by its mean or spread. Of a large
     variable the 40 worst are drawn. An arch means that the draws are too high, and a bowl too low. A curve above zero
     and then below means that they are too narrow, and the reverse too wide. By default all `names` are shown, or the
-    12 worst if there are more.
+    12 worst if there are more. They fill your `axes`, or a new figure of so many `columns`.
     """
     if not hasattr(result, "ranks"):
         raise TypeError(f"calibration takes what ppl.calibrate returns, not {type(result).__name__}.")
