@@ -24,6 +24,12 @@ def _squared_length(x: Tensor) -> Tensor:
     return reductions.sum(fn.square(x), -1)
 
 
+def components(free: Tensor) -> list[Tensor]:
+    """Those of the `direction`, each as an array of its own."""
+    inverse = 1 / fn.sqrt(_squared_length(free))
+    return [part * inverse for part in reductions.unstack(free)]
+
+
 def direction(free: Tensor) -> Tensor:
     """Vectors along the last axis, scaled to length 1."""
     return free * (1 / fn.sqrt(_squared_length(free)))[..., None]

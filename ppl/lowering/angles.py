@@ -9,11 +9,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from ppl.distributions.directions import direction
+from ppl.distributions.directions import components
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.movement import Accumulate, Matrix, Read
 from ppl.expressions.graph.node import Node, const, dependents, is_number, value_of, walk
 from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.native.memory import Array
 
 Phase: TypeAlias = tuple[Node, Node]
 """The cosine and the sine of an angle."""
@@ -28,11 +29,8 @@ class Angles:
 
     def add(self, angle: Node, raw: Node) -> None:
         """`angle` is the direction of the points `raw`, whose last axis has their two coordinates."""
-        unit = direction(Tensor(raw)).node
-        self._phases[angle] = (
-            movement.view(unit, lambda a: a[..., 0]),
-            movement.view(unit, lambda a: a[..., 1]),
-        )
+        cosine, sine = components(Tensor(raw))
+        self._phases[angle] = cosine.node, sine.node
 
     def __call__(self, node: Node) -> Node:
         op, args = node.op, node.args
@@ -46,7 +44,9 @@ class Angles:
             and (phase := self._expanded(args[0].args[0], 2))
         ):
             return ops.multiply(0.5, (ops.add if args[0].op is ops.cos else ops.subtract)(1.0, phase[0]))
-        if op is ops.less_equal and (self._is_limit(*args, -math.pi) or self._is_limit(*args[::-1], math.pi)):
+        if op is ops.less_equal and (
+            self._is_limit(args[0], args[1], -math.pi) or self._is_limit(args[1], args[0], math.pi)
+        ):
             return movement.broadcast(const(True), node.shape)
         return node
 
@@ -83,8 +83,8 @@ class Angles:
                 return a and b and (ops.where(args[0], a[0], b[0]), ops.where(args[0], a[1], b[1]))
             if isinstance(op, Read) and not isinstance(op.placement, Matrix) and (a := phase(args[0], k)):
                 return op.rebuild(node, [a[0], *args[1:]]), op.rebuild(node, [a[1], *args[1:]])
-            if isinstance(op, Accumulate) and _only_places(node):
-                return _placed(node, [phase(part.values, k) for part in movement.deposits_of(node)])
+            if isinstance(op, Accumulate) and (counts := _deposit_counts(node)).max() <= 1:
+                return _placed(node, [phase(part.values, k) for part in movement.deposits_of(node)], counts)
             return None
 
         return phase(angle, multiple) if angle in moving else None
@@ -105,22 +105,23 @@ def _harmonic(phase: Phase, k: float) -> Phase | None:
     return result
 
 
-def _only_places(node: Node) -> bool:
-    """Whether an accumulation writes no element twice, as when arrays are joined or padded."""
+def _deposit_counts(node: Node) -> Array:
+    """How many terms each element of an accumulation has: at most 1 where arrays are only joined or padded."""
     counts = np.zeros((1, node.size))
     for placement, values, key in movement.deposits_of(node):
         if isinstance(placement, Matrix) or not all(index.constant for index in key):
-            return False
+            return np.full(node.shape, np.inf)
         placement.add(counts, np.ones((1, *values.shape)), *(value_of(index)[None] for index in key))
-    return bool(counts.max() <= 1)
+    return counts.reshape(node.shape)
 
 
-def _placed(node: Node, phases: list[Phase | None]) -> Phase | None:
+def _placed(node: Node, phases: list[Phase | None], counts: Array) -> Phase | None:
     """The phases of its parts, in their places. Where nothing is placed the angle is 0, and so the cosine 1."""
-    cosines, sines = [], []
-    for part, phase in zip(movement.deposits_of(node), phases):
-        if phase is None:
-            return None
-        cosines.append(part._replace(values=ops.subtract(phase[0], 1.0)))
-        sines.append(part._replace(values=phase[1]))
-    return ops.add(movement.accumulate(node.shape, cosines), 1.0), movement.accumulate(node.shape, sines)
+    if None in phases:
+        return None
+    parts = [(part, phase) for part, phase in zip(movement.deposits_of(node), phases) if phase]
+    cosine, sine = (
+        movement.accumulate(node.shape, [part._replace(values=phase[k]) for part, phase in parts])
+        for k in (0, 1)
+    )
+    return cosine if counts.all() else ops.add(cosine, const(1 - counts)), sine

@@ -1,5 +1,8 @@
 """`field` and `energy`: values on the sites of a graph, and their Boltzmann weight."""
 
+import itertools
+import math
+import operator
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +13,7 @@ from ppl.distributions.base import Distribution
 from ppl.distributions.supports import Circle, Support, principal
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.data import as_array, first
+from ppl.expressions.graph.movement import Deposit, Strided
 from ppl.expressions.graph.node import (
     Const,
     DType,
@@ -38,9 +42,10 @@ MAX_FIELD_VALUES = 256
 class Field(Named):
     """One value on each site of a graph."""
 
-    __slots__ = ("_has_angles", "graph")
+    __slots__ = ("_has_angles", "_is_continuous", "graph")
     graph: Lattice | Graph
     _has_angles: bool
+    _is_continuous: bool
 
     def pairs(self, offsets: Iterable[Any] | None = None) -> tuple[Tensor, Tensor]:
         """The values at the two ends of every edge, in the order of `graph.edges`.
@@ -55,6 +60,13 @@ class Field(Named):
                     "offsets need a ppl.Lattice. On a Graph, index the field with its sites: x[i], x[j]."
                 )
             graph = graph.with_bonds(offsets)
+        if (
+            self._is_continuous
+            and isinstance(graph, Lattice)
+            and graph.cell_size == 1
+            and graph.kind != "honeycomb"
+        ):
+            return _by_slices(self.node, graph)
         ends = (Node(EdgeEnds(graph, side), (), (graph.n_edges,), "int") for side in (0, 1))
         u, v = map(self._at, ends)
         return u, v
@@ -72,6 +84,40 @@ class Field(Named):
         """The values as numbers that can be added and multiplied: angles become (cos, sin), along a last axis."""
         x = Tensor(self.node)
         return stack([fn.cos(x), fn.sin(x)], -1) if self._has_angles else x
+
+
+def _by_slices(node: Node, lattice: Lattice) -> tuple[Tensor, Tensor]:
+    """The two ends of the edges as copies of blocks of sites, which compiled code makes faster than gathers."""
+    event, start = node.shape[len(lattice.shape) :], 0
+    width = math.prod(
+        event
+    )  # A site's components join the last axis, so that the copies run along whole rows.
+    rows = movement.reshape(node, (*lattice.shape[:-1], lattice.shape[-1] * width))
+    ends: tuple[list[Deposit], list[Deposit]] = [], []
+    for step in lattice.steps:
+        *axes, last = zip(lattice.shape, step, lattice.periodic)
+        runs = [_runs(*axis) for axis in (*axes, (last[0] * width, last[1] * width, last[2]))]
+        box = tuple(sum(length for *_, length in own) for own in runs)
+        strides = movement.contiguous(box).strides
+        for block in itertools.product(*runs):
+            places, *corners, lengths = zip(*block)
+            placement = Strided(start + int(np.dot(places, strides)), strides)
+            for parts, corner in zip(ends, corners):
+                key = tuple(slice(at, at + length) for at, length in zip(corner, lengths))
+                parts.append(Deposit(placement, movement.view(rows, operator.itemgetter(key))))
+        start += math.prod(box)
+    u, v = (Tensor(movement.accumulate((lattice.n_edges, *event), parts)) for parts in ends)
+    return u, v
+
+
+def _runs(side: int, move: int, wraps: bool) -> list[tuple[int, int, int, int]]:
+    """Along one axis, the stretches of pairs: (place among the pairs, first site, its partner, length)."""
+    if wraps:
+        move %= side
+        runs = [(0, 0, move, side - move), (side - move, side - move, 0, move)]
+    else:
+        runs = [(0, max(-move, 0), max(move, 0), side - abs(move))]
+    return [run for run in runs if run[-1] > 0]
 
 
 def field(
@@ -97,6 +143,7 @@ def field(
         joined(labels, axes[:sites] if len(axes) == len(variable.shape) else axes, "The observed field")
     result = Field(variable.node, variable.dims, draft.dimensions)
     result.graph, result._has_angles = graph, isinstance(variable, ContinuousField) and variable.has_angles
+    result._is_continuous = isinstance(variable, ContinuousField)
     return result
 
 

@@ -13,9 +13,11 @@ from ppl.lowering.spins.remainder import DIRECT, MOST_TOTALS
 from ppl.native.memory import Array, aligned
 from ppl.native.record import Handle, Workspace
 
-__all__ = ["DIRECT", "MOST_TOTALS", "SpinDensity", "SpinForm"]
+__all__ = ["DIRECT", "MOST_TOTALS", "SPARE", "SpinDensity", "SpinForm"]
 
 T = TypeVar("T")
+SPARE = 3
+"""How many numbers past the end of the spins a vector load may read."""
 
 
 class SpinDensity(Workspace):
@@ -34,7 +36,7 @@ class SpinDensity(Workspace):
     def __init__(self, target: Target) -> None:
         replica, (name,) = target.replica, target.names
         self.form = form = spin_form(replica.density, name)
-        self._replica, spins, radii = replica, aligned(form.spins.size), np.ones(form.count)
+        self._replica, spins, radii = replica, aligned(form.spins.size + SPARE)[:-SPARE], np.ones(form.count)
         own = {form.spins: spins, form.radii: radii}
         scales, elements, outer = (program and replica.bind(program, own) for program in form.programs)
         super().__init__(spins=spins, radii=radii, write_scales=scales, write_elements=elements, outer=outer)

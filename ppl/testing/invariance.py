@@ -61,7 +61,7 @@ def invariance(trial: Trial) -> None:
             "Another block changes this one's density between steps. Whatever the state keeps from earlier "
             f"ones, such as a cached density or gradient, is stale when target.changed is true. {advice}"
         )
-    if case.model.fields.keys() & case.own:
+    if case.model.discrete_fields.keys() & case.own:
         advice += " A local update must use every term of the pairwise form, or decline the target."
     raise Fault(
         f"Its draws do not follow the target: {label} is too {'high' if errors > 0 else 'low'} on average, "

@@ -7,8 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from ppl import distributions as dist
+from ppl.distributions.directions import Circle
+from ppl.distributions.supports import principal
 from ppl.expressions.graph.node import placeholder
-from ppl.expressions.numpy_api.functions import where
+from ppl.expressions.numpy_api.functions import cos, where
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.modeling import Graph, Lattice, Model, energy, factor, field, likelihood, model, prior
 from ppl.modeling.variables import Prior
@@ -48,6 +50,8 @@ def targets() -> list[Case]:
         case("hard-core", _hard_core, enumerated),
         case("squared total", lambda: _with_total(lambda t: 0.2 * (t - 2) ** 2, 0.3), enumerated),
         case("counted total", lambda: _with_total(lambda t: 0.7 * abs(t - 3), 0), enumerated),
+        case("XY chain", _xy_chain, lambda _: _draw_xy_chain),
+        case("Gaussian field", _gaussian_field, lambda _: _draw_gaussian_field),
         case("changing coupling", _changing_coupling, enumerated, "k"),
         case("unknown normaliser", _unknown_normaliser, lambda _: _draw_unknown_normaliser),
     ]
@@ -145,6 +149,29 @@ def _changing_coupling() -> None:
     u, v = field("x", Lattice((2, 3), periodic=False)).pairs()
     k = prior("k", dist.Bernoulli(0.5))
     factor("coupling", 0.6 * (k - 0.5) * (u * v).sum())
+
+
+def _xy_chain() -> None:
+    """A field on its first site makes that angle von Mises, as each difference is."""
+    x = field("x", Lattice(5, periodic=False), values=Circle())
+    u, v = x.pairs()
+    energy("H", -1.5 * (cos(u - v).sum() + cos(x[0])))
+
+
+def _draw_xy_chain(rng: np.random.Generator, count: int) -> Values:
+    return {"x": principal(rng.vonmises(0, 1.5, (count, 5)).cumsum(1))}
+
+
+def _gaussian_field() -> None:
+    u, v = field("x", Graph(8, _EDGES), values=dist.Normal(0, 1)).pairs()
+    energy("H", ((u - v) ** 2).sum() / 2)
+
+
+def _draw_gaussian_field(rng: np.random.Generator, count: int) -> Values:
+    incidence = np.diff(np.eye(8)[_EDGES], axis=1)[:, 0]
+    return {
+        "x": rng.multivariate_normal(np.zeros(8), np.linalg.inv(np.eye(8) + incidence.T @ incidence), count)
+    }
 
 
 def _unknown_normaliser() -> None:

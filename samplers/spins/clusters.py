@@ -9,12 +9,13 @@ import math
 
 import numpy as np
 
-from ppl.plugin import Array, Stream, Workspace, below, inline, jit, metropolis, normal
+from ppl.plugin import Array, Stream, Workspace, below, inline, jit, metropolis
 from ppl.plugin.lowlevel import address, copy_bytes, invoke, pointer
 from ppl.plugin.spins import DIRECT, SpinDensity, SpinForm
 from ppl.samplers.discrete.acceptance import BOND, HEAT_BATH, accepts, byte_buffer, random_bytes
 from ppl.samplers.discrete.union_find import gather, union
 from ppl.samplers.spins.system import System, dot, floats, local_field, neighbourhood, outer_at
+from ppl.samplers.spins.wolff import choose_mirror
 
 MIRRORS = 32
 MOST_TESTED = 4
@@ -23,7 +24,6 @@ MOST_TESTED = 4
 
 class Clusters(Workspace):
     is_pairwise: bool  # If not, all sites are one cluster.
-    in_field: bool  # Whether a mirror may change anything but the couplings of the Ising variables.
     edges: Array  # Rows (site, other site, entry of the coupling).
     singles: Array  # The remainder's elements in one site: rows (element, site).
     pairs: Array  # Those in two: rows (element, edge, the element's entry at each end).
@@ -52,16 +52,11 @@ def _tables(form: SpinForm) -> dict[str, Array]:
     return {name: np.ascontiguousarray(np.transpose(own), np.uint32) for name, own in columns.items()}
 
 
-def _is_symmetric(form: SpinForm) -> bool:
-    return form.is_isotropic and not form.has_field and not len(form.remainder.totals)
-
-
 def clusters_of(density: SpinDensity) -> Clusters:
     form, tables = density.form, density.shared(_tables)
     return Clusters(
-        tables,
+        **tables,
         is_pairwise=form.is_pairwise,
-        in_field=not _is_symmetric(form),
         alone=np.zeros(form.remainder.sites.nnz if len(tables["pairs"]) else 0),
         normal=np.zeros(form.width),
         heights=np.zeros(form.count),
@@ -80,7 +75,7 @@ def mirror_axes(density: SpinDensity, rng: np.random.Generator) -> Array:
     mirror left the density of random spins as it was. The choice affects the speed alone.
     """
     form, n = density.form, density.form.width
-    if _is_symmetric(form) or not 1 < n <= MOST_TESTED:
+    if (form.is_plain and not form.has_field) or not 1 < n <= MOST_TESTED:
         return np.ones((MIRRORS, n))
     choices = np.unique(np.vstack([np.ones(n), 1 - np.eye(n), np.eye(n)]), axis=0)
     normals, spins = choices * rng.normal(size=choices.shape), rng.normal(size=(form.count, n))
@@ -95,12 +90,8 @@ def mirror_axes(density: SpinDensity, rng: np.random.Generator) -> Array:
 
 @inline
 def sweep_clusters(system: System, clusters: Clusters, axes: Array, n: int, rng: Stream) -> None:
-    row, mirror = axes[below(rng, len(axes))], floats(clusters.normal)
-    for a in range(n):
-        mirror[a] = row[a] * normal(rng)
-    length = math.sqrt(dot(mirror, 0, mirror, 0, n))
-    for a in range(n):
-        mirror[a] /= length
+    mirror = floats(clusters.normal)
+    choose_mirror(mirror, axes, n, rng)
     _embed_quadratic(system, clusters, n)
     if system.rest.current.size:
         _embed_remainder(system, clusters)
@@ -119,7 +110,7 @@ def sweep_clusters(system: System, clusters: Clusters, axes: Array, n: int, rng:
 @inline
 def _embed_quadratic(system: System, clusters: Clusters, n: int) -> None:
     """Write each edge's cost, and in `changes` what mirroring each site adds besides those costs."""
-    around, isotropic, in_field = neighbourhood(system), system.is_isotropic, clusters.in_field
+    around, isotropic = neighbourhood(system), system.is_isotropic
     _, _, couplings, linear, spins = around
     mirror, heights, costs = floats(clusters.normal), floats(clusters.heights), floats(clusters.costs)
     edges, changes, field = (
@@ -129,14 +120,13 @@ def _embed_quadratic(system: System, clusters: Clusters, n: int) -> None:
     )
     for i in range(clusters.heights.size):
         heights[i] = dot(spins, i * n, mirror, 0, n)
-    for i in range(clusters.heights.size if in_field else 0):
         if isotropic:
             changes[i] = -2 * heights[i] * dot(linear, i * n, mirror, 0, n)
         else:
             local_field(around, False, i, n, field)
             changes[i] = -2 * heights[i] * dot(field, 0, mirror, 0, n)
     for edge in range(clusters.costs.size):
-        i, j, entry = edges[3 * edge], edges[3 * edge + 1], np.int64(edges[3 * edge + 2])
+        i, j, entry = edges[3 * edge], edges[3 * edge + 1], edges[3 * edge + 2]
         coupling = couplings[entry] if isotropic else 0.0
         for a in range(0 if isotropic else n):
             coupling += mirror[a] * dot(couplings, (entry * n + a) * n, mirror, 0, n)
@@ -190,23 +180,18 @@ def _choose_clusters(clusters: Clusters, changes: Array, rng: Stream) -> Array:
     """Bond the edges, and return 1 for each site whose cluster is to be mirrored."""
     noise, costs, count = random_bytes(clusters.noise, rng), floats(clusters.costs), 0
     edges, bonded = pointer(address(clusters.edges), np.uint32), pointer(address(clusters.bonded), np.uint32)
-    parents, sites, in_field = (
-        pointer(address(clusters.parents), np.uint32),
-        clusters.parents.size,
-        clusters.in_field,
-    )
+    parents, sites = pointer(address(clusters.parents), np.uint32), clusters.parents.size
     for edge in range(clusters.costs.size):
         bonded[count] = edge
         count += accepts(BOND, costs[edge], noise[edge], rng)
     for i in range(sites):
         parents[i] = i
     for k in range(count):
-        union(parents, edges[3 * np.int64(bonded[k])], edges[3 * np.int64(bonded[k]) + 1])
+        union(parents, edges[3 * bonded[k]], edges[3 * bonded[k] + 1])
     labels = random_bytes(clusters.labels, rng)
-    if in_field:
-        gather(clusters.parents, changes)
+    gather(clusters.parents, changes)
     for i in range(sites):
-        if in_field and parents[i] == i:
+        if parents[i] == i:
             labels[i] = accepts(HEAT_BATH, changes[i], labels[i], rng)
         labels[i] = labels[parents[i]] & 1
     return labels

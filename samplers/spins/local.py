@@ -29,7 +29,7 @@ def reflect(system: System, colour: int, n: int) -> None:
     spins, field, precisions = around[-1], floats(system.field), floats(system.precisions)
     order = pointer(address(system.order), np.uint32)
     for place in range(system.colours[colour], system.colours[colour + 1]):
-        i = np.int64(order[place])
+        i = order[place]
         local_field(around, isotropic, i, n, field)
         divisor = dot(field, 0, field, 0, n) if is_unit else precisions[i]
         if divisor > 1e-100:
@@ -52,7 +52,7 @@ def displace(system: System, colour: int, n: int, steps: Array, rng: Stream) -> 
         system.rest.current.size,
     )
     for place in range(system.colours[colour], system.colours[colour + 1]):
-        i = np.int64(order[place])
+        i = order[place]
         local_field(around, isotropic, i, n, field)
         precision = 0.0 if is_unit else precisions[i]
         if precision > 0 and not has_rest:
@@ -80,7 +80,7 @@ def save(system: System, colour: int, n: int) -> None:
     spins, saved, changes = floats(system.density.spins), floats(system.saved), floats(system.changes)
     order = pointer(address(system.order), np.uint32)
     for place in range(system.colours[colour], system.colours[colour + 1]):
-        i = np.int64(order[place])
+        i = order[place]
         changes[i] = 0.0
         for a in range(n):
             saved[i * n + a] = spins[i * n + a]
@@ -102,9 +102,9 @@ def decide(system: System, colour: int, n: int, steps: Array, learning_rate: flo
         invoke(density.write_elements, 0, rest.trial)
     start, noise = system.colours[colour], np.uint64(0)
     for place in range(start, system.colours[colour + 1]):
-        i = np.int64(order[place])
+        i = order[place]
         noise = noise >> np.uint64(8) if (place - start) & 7 else random_bits(rng)
-        change, byte = changes[i], np.int64(np.uint8(noise))
+        change, byte = changes[i], int(np.uint8(noise))
         if has_totals:
             accepted = _accepts_with_totals(system, i, byte, rng)
         else:

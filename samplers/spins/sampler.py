@@ -1,20 +1,27 @@
 """The default for a continuous field: embedded clusters, Metropolis steps and over-relaxation."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ppl.plugin import OK, Array, Kernel, Record, Sampler, Stream, Target, inline, stopped
+from ppl.plugin import OK, Array, Kernel, Record, Sampler, Stream, Target, below, inline, stopped
 from ppl.plugin.spins import SpinDensity
 from ppl.samplers.spins.clusters import Clusters, clusters_of, mirror_axes, sweep_clusters
 from ppl.samplers.spins.local import decide, displace, reflect, save
 from ppl.samplers.spins.system import System, evaluate_remainder, load, refresh, store, system_of
+from ppl.samplers.spins.wolff import Wolff, flip_clusters, wolff_of
 
 OVERRELAXATIONS = 6
 TESTED_OVERRELAXATIONS = 2
 """Where a remainder makes each one a Metropolis proposal, they cost more and gain less."""
+COVER = 3.0
+"""How many times an iteration's single clusters cover the field."""
+PERCOLATING, RARELY = 0.7, 8
+"""Where single clusters hold less than this share of the sites and meet no field, they thermalise the spins faster
+than Metropolis steps do, and those are made in only one iteration out of so many."""
 FIRST_STEP = 2.4
 SLOWEST_LEARNING = 0.1
 """The steps go on adapting at this rate, so that they can follow the temperature of an annealing run."""
@@ -24,7 +31,10 @@ class SpinState(Record):
     position: Array
     system: System
     clusters: Clusters
-    use_clusters: bool
+    wolff: Wolff
+    single_clusters: bool
+    all_clusters: bool
+    cover: float  # The share of the sites that each set of single clusters should hold.
     overrelaxations: int
     axes: Array  # From `mirror_axes`.
     steps: Array  # For each site.
@@ -69,64 +79,73 @@ class Spins(Sampler):
             position=position,
             system=system_of(density),
             clusters=clusters_of(density),
-            use_clusters=bool(self.cluster),
+            wolff=wolff_of(form.count, form.width, form.has_field),
+            single_clusters=bool(self.cluster) and form.is_plain,
+            all_clusters=bool(self.cluster) and not form.is_plain,
+            cover=COVER / max(count, 1),
             overrelaxations=count,
             axes=mirror_axes(density, rng),
             steps=np.full(form.count, FIRST_STEP / np.sqrt(form.width)),
         )
 
     def kernel(self, target: Target, state: SpinState) -> Kernel:
-        return move_spins
+        return _kernel(state.system.width if state.system.width <= 3 else 0)
 
     def warmup(self, target: Target) -> int:
         return 200
 
     def report(self, targets: Sequence[Target], states: Sequence[SpinState]) -> dict[str, Any]:
         state, form = states[0], states[0].system.density.form
-        moves = ["embedded clusters" if form.is_pairwise else "global reflection"] * state.use_clusters
+        moves = ["Wolff"] * state.single_clusters
+        moves += ["Swendsen-Wang" if form.is_pairwise else "global reflection"] * state.all_clusters
         moves += ["Metropolis", *["over-relaxation"] * bool(state.overrelaxations)]
         kind = "general" if state.system.density.write_elements else "quadratic"
         return {"path": f"{kind} spins: {' + '.join(moves)}"}
 
 
 @inline
-def _iterate(state: SpinState, target: Target, n: int, rng: Stream) -> None:
-    system, learning_rate = state.system, 0.0
-    if target.tune:
-        state.tuned += 1
-        learning_rate = max(SLOWEST_LEARNING, min(1.0, 20 / state.tuned))
-    load(system, state.position, n)
-    evaluate_remainder(system)
-    if state.use_clusters:
-        sweep_clusters(system, state.clusters, state.axes, n, rng)
+def _sweep(state: SpinState, n: int, by_metropolis: bool, learning_rate: float, rng: Stream) -> None:
+    system = state.system
+    is_tested = by_metropolis or system.rest.current.size > 0
+    for colour in range(system.colours.size - 1):
+        if is_tested:
+            save(system, colour, n)
+        if by_metropolis:
+            displace(system, colour, n, state.steps, rng)
+        else:
+            reflect(system, colour, n)
+        if is_tested:
+            decide(system, colour, n, state.steps, learning_rate * by_metropolis, rng)
+
+
+@functools.cache
+def _kernel(width: int) -> Kernel:
+    """For spins of this width, so that loops over the components are unrolled; or with 0, of any."""
+
+    def move_spins(state: SpinState, target: Target, rng: Stream) -> int:
+        system, wolff, learning_rate = state.system, state.wolff, 0.0
+        n = width or system.width
+        if target.tune:
+            state.tuned += 1
+            learning_rate = max(SLOWEST_LEARNING, min(1.0, 20 / state.tuned))
+        refresh(system)
+        load(system, state.position, n)
         evaluate_remainder(system)
-    for sweep in range(1 + state.overrelaxations):
-        is_tested = sweep == 0 or system.rest.current.size > 0
-        for colour in range(system.colours.size - 1):
-            if is_tested:
-                save(system, colour, n)
-            if sweep == 0:
-                displace(system, colour, n, state.steps, rng)
-            else:
-                reflect(system, colour, n)
-            if is_tested:
-                decide(system, colour, n, state.steps, learning_rate * (sweep == 0), rng)
+        if state.all_clusters:
+            sweep_clusters(system, state.clusters, state.axes, n, rng)
+            evaluate_remainder(system)
+        suffice = (
+            state.single_clusters and not wolff.has_field and wolff.mean_size < PERCOLATING * state.steps.size
+        )
+        # Sweep 0 is Metropolis's. Clusters go between the others, since each move gives the other new directions.
+        for sweep in range(int(suffice and below(rng, RARELY) > 0), 1 + max(state.overrelaxations, 1)):
+            if sweep <= state.overrelaxations:
+                _sweep(state, n, sweep == 0, learning_rate, rng)
+            if state.single_clusters and sweep:
+                flip_clusters(system, wolff, state.axes, n, state.cover, target.tune, rng)
             if stopped(target):
-                return
-    store(system, state.position, n)
+                return OK
+        store(system, state.position, n)
+        return OK
 
-
-def move_spins(state: SpinState, target: Target, rng: Stream) -> int:
-    refresh(state.system)
-    width = (
-        state.system.width
-    )  # The usual widths are constants, so that loops over the components are unrolled.
-    if width == 1:
-        _iterate(state, target, 1, rng)
-    elif width == 2:
-        _iterate(state, target, 2, rng)
-    elif width == 3:
-        _iterate(state, target, 3, rng)
-    else:
-        _iterate(state, target, width, rng)
-    return OK
+    return move_spins

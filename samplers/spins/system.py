@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ppl.plugin import Array, Workspace, inline, jit
-from ppl.plugin.lowlevel import address, invoke, pointer
-from ppl.plugin.spins import DIRECT, MOST_TOTALS, SpinDensity, SpinForm
+from ppl.plugin.lowlevel import address, invoke, pointer, simd
+from ppl.plugin.spins import DIRECT, MOST_TOTALS, SPARE, SpinDensity, SpinForm
 
 
 class Remainder(Workspace):
@@ -53,7 +53,7 @@ def _by_site(form: SpinForm) -> tuple[Array, Array]:
 
 def system_of(density: SpinDensity) -> System:
     form, (first, elements) = density.form, density.shared(_by_site)
-    coefficients, adds_to = np.zeros(form.layers.shape[1]), form.remainder.totals
+    coefficients, adds_to = np.zeros(form.layers.shape[1] + SPARE)[:-SPARE], form.remainder.totals
     couplings, linear, precisions = np.split(coefficients, [-form.spins.size - form.count, -form.count])
     rest = Remainder(
         first=first,
@@ -66,7 +66,7 @@ def system_of(density: SpinDensity) -> System:
     )
     shared = ("width", "is_unit", "is_isotropic", "first", "others", "order", "colours", "layers")
     return System(
-        {name: getattr(form, name) for name in shared},
+        **{name: getattr(form, name) for name in shared},
         density=density,
         rest=rest,
         scales=np.full((2, len(form.layers)), np.nan),
@@ -76,7 +76,7 @@ def system_of(density: SpinDensity) -> System:
         precisions=precisions,
         saved=np.zeros(form.spins.size),
         changes=np.zeros(form.count),
-        field=np.zeros(form.width + 2),
+        field=np.zeros(form.width + SPARE),
     )
 
 
@@ -114,15 +114,11 @@ def local_field(around: Any, isotropic: bool, i: int, n: int, field: Array) -> N
                 total += dot(couplings, (entry * n + a) * n, spins, others[entry] * n, n)
             field[a] = total
         return
-    for a in range(0, n, 3):  # Three components at a time stay in registers.
-        b, c = min(a + 1, n - 1), min(a + 2, n - 1)
-        x, y, z = linear[i * n + a], linear[i * n + b], linear[i * n + c]
+    for a in range(0, n, 4):  # Four components at a time. Those past the last are read, but never used.
+        four = simd.load(address(linear) + 8 * (i * n + a), np.float64, 4)
         for entry in range(first[i], first[i + 1]):
-            coupling, other = couplings[entry], others[entry] * n
-            x += coupling * spins[other + a]
-            y += coupling * spins[other + b]
-            z += coupling * spins[other + c]
-        field[a], field[b], field[c] = x, y, z
+            four += couplings[entry] * simd.load(address(spins) + 8 * (others[entry] * n + a), np.float64, 4)
+        simd.store(address(field) + 8 * a, four)
 
 
 @jit

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from ppl.compiler.program import Program
-from ppl.distributions.directions import direction
+from ppl.distributions.directions import components, direction
 from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.node import Node, const, dependents, placeholder, substitute, walk
 from ppl.expressions.graph.sums import WeightedTerm
@@ -59,6 +59,8 @@ class SpinForm:
         if self.is_unit:
             points = movement.reshape(ops.multiply(self.spins, self.radii), raw.shape)
             known = {direction(Tensor(raw)).node: spins, raw: points}
+            columns = (column.node for column in components(Tensor(raw)))
+            known |= {own: Tensor(spins)[..., k].node for k, own in enumerate(columns)}
             radial = {term.values for term in sums.weighted_terms(density.space.terms[name][1:])}
         terms = [term for term in density.conditional([name]) if term.values not in radial]
         nodes = substitute([node for term in terms for node in term], known)
@@ -130,8 +132,8 @@ class SpinForm:
 
     def entries(self, sites: Array, others: Array) -> Array:
         """Where in `others` these edges lie."""
-        return np.searchsorted(
-            self.owners * self.count + self.others, sites.astype(int) * self.count + others
+        return np.asarray(
+            np.searchsorted(self.owners * self.count + self.others, sites.astype(int) * self.count + others)
         )
 
     def _tabulate(self, blocks: dict[Node, tuple[Sparse, Array, Array]]) -> None:
@@ -149,6 +151,8 @@ class SpinForm:
                 for matrices, (_, own, linear) in zip(couplings, blocks.values())
             ]
         )
+        self.is_plain = self.is_isotropic and not len(self.remainder.totals)
+        """Whether it is an isotropic quadratic form and no more."""
         self.has_couplings = any(own.any() for own in couplings)
         self.has_field = any(linear.any() for _, _, linear in blocks.values())
         self._scales = list(blocks)

@@ -186,5 +186,5 @@ def test_bad_declarations_are_refused(options, message):
 
 
 def test_a_discrete_sampler_is_refused_with_advice():
-    with pytest.raises(ValueError, match="continuous field. Use 'spins'"):
+    with pytest.raises(ValueError, match=r"continuous field\. Use 'spins'"):
         ppl.sample(chain("XY", 1.0), "wolff")
