@@ -86,10 +86,13 @@ def spin_model(n, shape, beta):
 
 def ours(n, shape, beta, draws):
     """The whole call, with its warm-up and checks, once the model is compiled."""
-    model, options = spin_model(n, shape, beta), {"keep": ["H", "m2"], "chains": 1, "cores": 1, "seed": 1}
-    ppl.sample(model, draws=10, warmup=10, **options)
+    model, options = (
+        spin_model(n, shape, beta),
+        {"keep": ["H", "m2"], "chains": 1, "cores": 1, "seed": 1, "progress": False},
+    )
+    ppl.sample(model, draws=100, **options)
     start = time.process_time()
-    idata = ppl.sample(model, draws=draws // 2, **options)
+    idata = ppl.sample(model, draws=draws, **options)
     return time.process_time() - start, idata["posterior"]["m2"].values
 
 

@@ -94,17 +94,17 @@ def _by_slices(node: Node, lattice: Lattice) -> tuple[Tensor, Tensor]:
     )  # A site's components join the last axis, so that the copies run along whole rows.
     rows = movement.reshape(node, (*lattice.shape[:-1], lattice.shape[-1] * width))
     ends: tuple[list[Deposit], list[Deposit]] = [], []
-    for step in lattice.steps:
+    for step in (step for step in lattice.steps if lattice.origins(step).any()):
         *axes, last = zip(lattice.shape, step, lattice.periodic)
         runs = [_runs(*axis) for axis in (*axes, (last[0] * width, last[1] * width, last[2]))]
         box = tuple(sum(length for *_, length in own) for own in runs)
         strides = movement.contiguous(box).strides
+        origins = tuple(slice(own[0][1], own[0][1] + length) for own, length in zip(runs, box))
+        ends[0].append(Deposit(Strided(start, strides), movement.view(rows, operator.itemgetter(origins))))
         for block in itertools.product(*runs):
-            places, *corners, lengths = zip(*block)
-            placement = Strided(start + int(np.dot(places, strides)), strides)
-            for parts, corner in zip(ends, corners):
-                key = tuple(slice(at, at + length) for at, length in zip(corner, lengths))
-                parts.append(Deposit(placement, movement.view(rows, operator.itemgetter(key))))
+            placement = Strided(start + sum(run[0] * stride for run, stride in zip(block, strides)), strides)
+            partners = tuple(slice(partner, partner + length) for _, _, partner, length in block)
+            ends[1].append(Deposit(placement, movement.view(rows, operator.itemgetter(partners))))
         start += math.prod(box)
     u, v = (Tensor(movement.accumulate((lattice.n_edges, *event), parts)) for parts in ends)
     return u, v

@@ -14,14 +14,13 @@ from ppl.samplers.spins.local import decide, displace, reflect, save
 from ppl.samplers.spins.system import System, evaluate_remainder, load, refresh, store, system_of
 from ppl.samplers.spins.wolff import Wolff, flip_clusters, wolff_of
 
-OVERRELAXATIONS = 6
-TESTED_OVERRELAXATIONS = 2
-"""Where a remainder makes each one a Metropolis proposal, they cost more and gain less."""
-COVER = 3.0
-"""How many times an iteration's single clusters cover the field."""
+OVERRELAXATIONS, FEW_OVERRELAXATIONS = 6, 2
+"""Fewer are made where a remainder makes each a costly Metropolis proposal, or where clusters lead."""
 PERCOLATING, RARELY = 0.7, 8
-"""Where single clusters hold less than this share of the sites and meet no field, they thermalise the spins faster
-than Metropolis steps do, and those are made in only one iteration out of so many."""
+"""Single clusters lead if they meet no field and hold less than this share of the sites. They then thermalise the
+spins faster than Metropolis steps do, and those are made in only one iteration out of so many."""
+COVER, LEADING_COVER = 0.5, 2.0
+"""How many times an iteration's single clusters cover the field."""
 FIRST_STEP = 2.4
 SLOWEST_LEARNING = 0.1
 """The steps go on adapting at this rate, so that they can follow the temperature of an annealing run."""
@@ -34,8 +33,8 @@ class SpinState(Record):
     wolff: Wolff
     single_clusters: bool
     all_clusters: bool
-    cover: float  # The share of the sites that each set of single clusters should hold.
     overrelaxations: int
+    few_overrelaxations: int  # Where clusters lead.
     axes: Array  # From `mirror_axes`.
     steps: Array  # For each site.
     tuned: int = 0
@@ -47,7 +46,7 @@ class Spins(Sampler):
 
     Args:
         cluster: Whether to make the cluster sweep. Under a term in three sites or more, all sites are one cluster.
-        overrelaxations: How many such sweeps an iteration has. The default is 6, or 2 if the energy is not quadratic.
+        overrelaxations: How many such sweeps an iteration has. By default 2 to 6, to suit the energy.
     """
 
     cluster: bool = True
@@ -72,9 +71,7 @@ class Spins(Sampler):
         density = SpinDensity(target)
         form, count = density.form, self.overrelaxations
         if count is None:
-            count = (
-                TESTED_OVERRELAXATIONS if density.write_elements else OVERRELAXATIONS
-            ) * form.has_couplings
+            count = (FEW_OVERRELAXATIONS if density.write_elements else OVERRELAXATIONS) * form.has_couplings
         return SpinState(
             position=position,
             system=system_of(density),
@@ -82,8 +79,8 @@ class Spins(Sampler):
             wolff=wolff_of(form.count, form.width, form.has_field),
             single_clusters=bool(self.cluster) and form.is_plain,
             all_clusters=bool(self.cluster) and not form.is_plain,
-            cover=COVER / max(count, 1),
             overrelaxations=count,
+            few_overrelaxations=min(count, FEW_OVERRELAXATIONS) if self.overrelaxations is None else count,
             axes=mirror_axes(density, rng),
             steps=np.full(form.count, FIRST_STEP / np.sqrt(form.width)),
         )
@@ -134,15 +131,18 @@ def _kernel(width: int) -> Kernel:
         if state.all_clusters:
             sweep_clusters(system, state.clusters, state.axes, n, rng)
             evaluate_remainder(system)
-        suffice = (
+        lead = (
             state.single_clusters and not wolff.has_field and wolff.mean_size < PERCOLATING * state.steps.size
         )
-        # Sweep 0 is Metropolis's. Clusters go between the others, since each move gives the other new directions.
-        for sweep in range(int(suffice and below(rng, RARELY) > 0), 1 + max(state.overrelaxations, 1)):
-            if sweep <= state.overrelaxations:
+        count = state.few_overrelaxations if lead else state.overrelaxations
+        # Sweep 0 is Metropolis's. The clusters come in two sets, after that sweep and after the next.
+        for sweep in range(1 + max(count, 1)):
+            if sweep <= count and (sweep > 0 or not lead or below(rng, RARELY) == 0):
                 _sweep(state, n, sweep == 0, learning_rate, rng)
-            if state.single_clusters and sweep:
-                flip_clusters(system, wolff, state.axes, n, state.cover, target.tune, rng)
+            if state.single_clusters and sweep < 2:
+                flip_clusters(
+                    system, wolff, state.axes, n, (LEADING_COVER if lead else COVER) / 2, target.tune, rng
+                )
             if stopped(target):
                 return OK
         store(system, state.position, n)

@@ -14,6 +14,7 @@ from ppl.plugin.lowlevel import address, pointer
 from ppl.samplers.discrete.acceptance import BOND, accepts
 from ppl.samplers.spins.system import System, dot, floats, neighbourhood
 
+MEMORY = 200  # Sets of clusters. It is bounded so that the mean size can follow an annealing run.
 SEED_COST = 3
 """Starting a cluster takes about as long as adding this many sites to one."""
 
@@ -66,10 +67,11 @@ def flip_clusters(
         choose_mirror(floats(wolff.growth.normal), axes, n, rng)
         visited += _flip_cluster(system, wolff, n, rng)
         count += 1
-        if tune:
-            wolff.tuned += 1
     if tune:  # An average over the latest clusters, which soon forgets the start.
-        wolff.mean_size += (visited / count - wolff.mean_size) * min(1.0, 4 * count / (wolff.tuned + 3))
+        wolff.tuned += count
+        wolff.mean_size += (visited / count - wolff.mean_size) * min(
+            1.0, 4 * count / min(wolff.tuned + 3, MEMORY * count)
+        )
 
 
 @inline

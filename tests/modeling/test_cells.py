@@ -98,3 +98,21 @@ def test_two_point_functions_equal_their_sums(periodic):
         assert correlation[i, j] == pytest.approx(products[: 3 if periodic is True else 3 - i].mean())
         wave = np.exp(-2j * np.pi * np.add.outer(i * np.arange(3) / 3, j * np.arange(4) / 4))
         assert spectrum[i, j] == pytest.approx((abs(np.tensordot(wave, x)) ** 2).sum() / 36)
+
+
+@pytest.mark.parametrize("values", [ppl.Normal(0, 1), ppl.Sphere(3)])
+@pytest.mark.parametrize("periodic", [True, False, (True, False)])
+@pytest.mark.parametrize(
+    ("kind", "offsets"),
+    [("triangular", None), ("honeycomb", None), ("kagome", None), ("square", [(-1, 2), (0, 7), (3, -1)])],
+)
+def test_pairs_of_continuous_spins_follow_the_edges(values, periodic, kind, offsets):
+    lattice = ppl.Lattice((4, 6), periodic=periodic, kind=kind)
+    model = ppl.model(
+        lambda: ppl.derived("ends", np.stack(ppl.field("x", lattice, values=values).pairs(offsets), 1))
+    )
+    prior = ppl.simulate(model(), draws=1, seed=1)["prior"]
+    edges = (lattice.with_bonds(offsets) if offsets else lattice).edges
+    np.testing.assert_array_equal(
+        prior["ends"][0, 0], prior["x"].values.reshape(lattice.n, *values.shape)[edges]
+    )

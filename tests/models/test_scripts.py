@@ -96,6 +96,12 @@ def test_the_prior_mends_most_wrong_labels(run):
     assert fitted < nearest / 3
 
 
+@pytest.mark.slow
+def test_the_helicity_modulus_meets_the_universal_jump_above_the_transition(run):
+    _, crossings = table(r"\n *# +#", run("helicity"))
+    assert len(crossings) == 3 and (np.diff([*crossings, 0.893]) < 0).all() and crossings[0] < 1.05
+
+
 def test_every_script_is_run():
     scripts = {module.name for module in pkgutil.iter_modules(ppl.models.__path__)} - {"figures", "recovery"}
     assert scripts == {
