@@ -4,6 +4,8 @@ The definitions are those of Vehtari, Gelman and Gabry (2017), arXiv:1507.04544.
 Rabe-Hesketh (2019), arXiv:1802.04452, and for series Bürkner, Gabry and Vehtari (2020), arXiv:1902.06281.
 """
 
+import functools
+import importlib
 import warnings
 from collections.abc import Iterable, Mapping
 from concurrent import futures
@@ -200,9 +202,10 @@ def _elpd_data(entries: dict[str, Any]) -> Any:
         own = {"elpd_loo": "elpd", "se": "se", "p_loo": "p", "loo_i": "elpd_i"}
         entries = {name: entries[ours] for name, ours in own.items()} | entries
         return ELPDData(list(entries.values()), list(entries))
-    from arviz_stats.utils import ELPDDataLOOKFold
-
+    utils = importlib.import_module("arviz_stats.utils")
+    # Early releases of 1.x have one class for all kinds.
+    make = getattr(utils, "ELPDDataLOOKFold", functools.partial(utils.ELPDData, kind="loo_kfold"))
     extra = {name: entries.pop(name) for name in ("mcse", "mcse_i", "unhealthy", "seed")}
-    result = ELPDDataLOOKFold(**entries | {"good_k": None})
+    result = make(**entries, good_k=None)
     vars(result).update(extra)
     return result

@@ -40,10 +40,13 @@ class NewGroups:
                 self.extended[name] = extension
                 pending += parents(fit.model, name)
 
-    def score(self, name: str, term: Node, values: Mapping[str, Array], count: int) -> tuple[Array, float]:
-        """A likelihood's pointwise `term` at each draw, and the root mean square error of its worst row."""
+    def score(
+        self, name: str, term: Node, wanted: Array | None, values: Mapping[str, Array], count: int
+    ) -> tuple[Array, float]:
+        """Scores (draw, row) at some flat positions of a `term`, or at all; and the worst row's typical error."""
         fit, model, seed = self._fit, self._fit.model, np.random.SeedSequence(0)
-        require_room(count, 8 * term.size)
+        rows, copies = np.unique(np.arange(term.size) if wanted is None else wanted, return_inverse=True)
+        require_room(count, 8 * (len(rows) + len(copies)))
         known = self.needed.keys() - self.extended.keys()
         forward = Forward(model, fit.verb, self.extended, known, self.extended, model.observed)
         values, rng = {own: values[own] for own in self.needed}, np.random.default_rng(seed)
@@ -58,10 +61,10 @@ class NewGroups:
             ]
 
         fitted = [(model.variables[own].node, matched(fit.alignment(own).positions)) for own in self.needed]
-        rows, first = np.arange(term.size), with_prior_draws(0)
-        logs, errors = np.empty((count, term.size)), np.zeros(term.size)
+        first = with_prior_draws(0)
+        logs, errors = np.empty((count, len(rows))), np.zeros(len(rows))
         averaged: dict[Scorer, Array] = {}
-        for scorer in scorers(model, [Rows(term, rows, rows)], fitted):
+        for scorer in scorers(model, [Rows(term, rows, np.arange(len(rows)))], fitted):
             logs[:, scorer.units], own = scored(scorer, first)
             errors[scorer.units] = np.sqrt(np.square(own).mean(0))
             if np.isinf(own).any():
@@ -85,4 +88,4 @@ class NewGroups:
                 "at each draw, and tend to be too low. The mean of the likelihood over the draws is more accurate.",
                 stacklevel=3,
             )
-        return logs.reshape(count, *term.shape), worst
+        return logs[:, copies], worst

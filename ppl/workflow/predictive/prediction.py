@@ -239,7 +239,7 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
     at_hand = [name for name in whole if name in new.needed or name in fit.posterior]
     drawn = {name for name in at_hand if fit.lists_all(name)}
     priors = {
-        name: _Score(or_impossible(model.terms[name]), prior.dims[: len(prior.term.shape)], {})
+        name: _Score(model.terms[name], None, prior.dims[: len(prior.term.shape)], {})
         for name, prior in model.priors.items()
         if name not in model.fields and drawn.issuperset([name, *model.depends_on([model.terms[name]])])
     }
@@ -247,7 +247,9 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
     leading, values = fit.values(dict.fromkeys([*model.depends_on(nodes.values()), *new.needed]))
     arrays, errors = {}, {}
     for name in (name for name in scores if new.extended.keys() & model.depends_on([nodes[name]])):
-        arrays[name], errors[name] = new.score(name, nodes.pop(name), values, _count(leading))
+        shape, (term, rows, *_) = nodes.pop(name).shape, scores[name]
+        logs, errors[name] = new.score(name, term, rows, values, _count(leading))
+        arrays[name] = logs.reshape(-1, *shape)
     inputs = {model.variables[name].node: value for name, value in values.items()}
     arrays |= zip(nodes, over_draws([*nodes.values()], inputs, _count(leading), np.random.SeedSequence(0)))
     groups = {}
@@ -260,11 +262,16 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
 
 
 class _Score(NamedTuple):
-    """Log-densities, their dimensions, and the labels of one that the model does not have."""
+    """Log-densities, the flat positions that count if not all do, their dimensions, and the labels of a new one."""
 
-    node: Node
+    term: Node
+    rows: Array | None
     dims: tuple[str, ...]
     coords: dict[str, Array]
+
+    @property
+    def node(self) -> Node:
+        return or_impossible(self.term if self.rows is None else movement.take(self.term, const(self.rows)))
 
 
 def _pointwise(model: Model, variable: Likelihood) -> _Score:
@@ -277,11 +284,10 @@ def _pointwise(model: Model, variable: Likelihood) -> _Score:
             stacklevel=3,
         )
         term = weighted(term, row_weights(variable))
-    term = or_impossible(term)
     if variable.missing is None and not variable.repeats:
-        return _Score(term, variable.dims[: len(term.shape)], {})
+        return _Score(term, None, variable.dims[: len(term.shape)], {})
     _, rows, coords = present_rows(model, variable)
-    return _Score(movement.take(term, const(rows)), tuple(coords), coords)
+    return _Score(term, rows, tuple(coords), coords)
 
 
 def _instances_of(model: Model, classes: UnionType) -> list[str]:

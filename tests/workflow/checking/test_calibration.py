@@ -137,6 +137,27 @@ def test_thinning_passes_a_right_sampler_that_mixes_slowly():
     def many():
         ppl.likelihood("y", ppl.Normal(ppl.prior("x", ppl.Normal(), shape=20), 1), None)
 
-    result = ppl.calibrate(many(), sampler="metropolis", seed=1, cores=1)
+    result = ppl.calibrate(many(), sampler="random-walk", seed=1, cores=1)
     ends = (abs(result.ranks["x"].values - 0.5) > 0.48).mean()
     assert result.passed and abs(ends - 0.04) < 4 * np.sqrt(0.04 / 4000)
+
+
+@pytest.mark.slow
+def test_a_multilevel_model_and_a_field_pass():
+    @ppl.model
+    def multilevel():
+        effect = ppl.prior(
+            "effect",
+            ppl.Normal(ppl.prior("mu", ppl.Normal()), ppl.prior("tau", ppl.LogNormal(0, 0.3))),
+            shape=30,
+        )
+        ppl.likelihood("y", ppl.Poisson(np.exp(effect.repeat(4))), None)
+
+    @ppl.model
+    def image():
+        u, v = (x := ppl.field("x", ppl.Lattice((4, 4), periodic=True))).pairs()
+        ppl.energy("E", -(u * v).sum(), beta=0.3)
+        ppl.likelihood("y", ppl.Normal(x, 1), None)
+
+    for model in (multilevel(), image()):
+        assert ppl.calibrate(model, runs=100, seed=1, cores=1).passed

@@ -104,6 +104,7 @@ def test_large_informative_groups_with_several_effects(form, width):
     assert list(result["elpd_i"]["group"]) == list("abcdefgh")
 
 
+@pytest.mark.slow
 def test_nested_and_crossed_effects_and_one_for_each_row():
     school, room, rater = np.arange(24) // 8, np.arange(24) // 4, np.arange(24) % 3
 
@@ -141,6 +142,7 @@ def test_a_series_leaves_out_its_future():
     assert_exact(backwards, [exact(LINE, Y, steps == t, steps >= t // 6 * 6 + 6) for t in steps[:18]])
 
 
+@pytest.mark.slow
 def test_several_likelihoods_lose_the_same_rows():
     @ppl.model
     def twice():
@@ -211,6 +213,7 @@ def test_weights_count_as_repeated_rows():
     )
 
 
+@pytest.mark.slow
 def test_intervals_and_imputed_predictors():
     @ppl.model
     def censored(lower, upper):

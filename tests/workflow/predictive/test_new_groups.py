@@ -93,3 +93,35 @@ def test_a_simplex_for_each_group():
 def test_effects_that_cannot_be_integrated_well_are_warned_of():
     with pytest.warns(UserWarning, match="only roughly"):
         scores(lambda tau: ppl.Poisson(100 * tau), lambda u: ppl.Normal(u, 0.1), Y, 1)
+
+
+def test_nested_new_groups_with_weights_and_gaps():
+    @ppl.model
+    def pupils(rooms, y, weights=None):
+        school = ppl.prior("u", ppl.Normal(0, 2), dims={"school": sorted({room[0] for room in rooms})})
+        z = ppl.prior("z", ppl.Normal(), dims={"room": rooms})
+        mean = school.sel(school=[room[0] for room in rooms]) + 3 * z
+        ppl.likelihood("y", ppl.Normal(mean, 0.1), y, weights=weights, missing="omit")
+
+    fit = ppl.sample(pupils(["a1", "a2"], [1.0, 2.0]), draws=10, chains=1, seed=1)
+    held_out = pupils(["a1", "a3", "b1", "b2"], [1.1, 4, np.nan, 5], [1, 2, 1, 1])
+    found = ppl.log_likelihood(held_out, fit)["log_likelihood"]["y"].values[0]
+    u, z = (fit["posterior"][name].values[0, :, :1] for name in "uz")
+    exact = stats.norm(np.c_[u + 3 * z, u, u, 0 * u], np.sqrt([0.01, 9.01, 9.01, 13.01])).logpdf(
+        [1.1, 4, 4, 5]
+    )
+    assert np.allclose(found, exact)
+
+
+def test_later_steps_of_a_latent_series_are_averaged_over():
+    @ppl.model
+    def level(y):
+        walk = ppl.GaussianRandomWalk(0, 0.5, init_dist=ppl.Normal())
+        ppl.likelihood("y", ppl.Normal(ppl.prior("x", walk, dims={"time": len(y)}), 1), y)
+
+    fit = ppl.sample(level([0.0, 1, 2]), draws=19, chains=2, seed=1)
+    found = ppl.log_likelihood(level([0.0, 1, 2, 2.5, 1]), fit)["log_likelihood"]["y"]
+    exact = stats.norm(fit["posterior"]["x"].values[..., -1:], np.sqrt([1.25, 1.5])).logpdf([2.5, 1])
+    assert (
+        np.sqrt(np.square(found.values[..., 3:] - exact).mean()) < 2 * found.attrs["integration_error"] < 0.2
+    )
