@@ -197,7 +197,7 @@ class Folds:
 
     def scored(self, fold: int | None) -> tuple[Array, list[Rows]]:
         """The points that a fold scores, and their rows. A row's unit is the place of its point among those."""
-        points, found = np.flatnonzero(self.weights(fold)), []
+        points, found = np.flatnonzero(self.weights(fold)), list[Rows]()
         for table in self._tables:
             if _is_vector(self.model.likelihoods[table.name]):
                 for own in range(self.count) if fold is None else [fold]:
