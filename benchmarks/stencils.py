@@ -47,7 +47,8 @@ def ashkin_teller(x):
 
 
 def multicanonical(x):
-    return ppl.constant(3.5 * np.arange(2 * x.size + 1) + noise(2 * x.size + 1) / 20)[bonds(x, np.not_equal)]
+    counts = np.arange(2 * x.size + 1)
+    return ppl.constant(3.55 * counts + (counts - x.size) ** 2 / x.size)[bonds(x, np.not_equal)]
 
 
 # For each target, as a multiple of plain Ising's time: name: (values, energy)

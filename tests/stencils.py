@@ -94,6 +94,7 @@ STENCILS = {
     "gaussian glass": (SPINS, lambda x, a: bonds(x, couplings=noise), "weights"),
     "random field": (SPINS, lambda x, a: -bonds(x) - (noise(*x.shape) * x).sum(), "weights"),
     "potts glass": (range(3), lambda x, a: bonds(x, np.equal, noise), "weights"),
+    "potts 6 glass": (range(6), lambda x, a: bonds(x, np.equal, noise), "weights"),
     "gauge glass": (range(3), lambda x, a: bonds(x, lambda u, v: np.cos(u - v - noise(u.size))), "weights"),
     "image": (
         range(3),

@@ -75,6 +75,19 @@ def _shuffled(row: Value, index: Value) -> Value:
     return builder.pack(picked, index.lanes)
 
 
+def byte_sums(vector: Value) -> Value:
+    """Four int64 that add up to the sum of a multiple of 32 unsigned bytes."""
+    builder = vector.builder
+    if _has("+avx2"):
+        first, *others = (
+            builder.call("llvm.x86.avx2.psad.bw", "i64", 4, part, part.like(0)) for part in vector.parts(32)
+        )
+        return sum(others, first)
+    wide = resized(vector, "i32")
+    total = resized(builder.call(f"llvm.vector.reduce.add.{wide.suffix}", "i32", 1, wide), "i64")
+    return builder.pack([total, *[total.like(0)] * 3], 4)
+
+
 def look_up_floats(table: Value, size: int, index: Value) -> Value | None:
     """`table[index]` for `size` float32 at a pointer, with 16 there to read. None if a `gather` is better."""
     builder = table.builder

@@ -36,6 +36,7 @@ class Sweep(Record):
         super().__init__(steps=[])
         order = [name for names, _ in assigned for name in names]
         self.replica = source if isinstance(source, Replica) else Replica(source, order, control)
+        self.replica.threads = max(self.replica.threads, threads)
         self.owns_replica = self.replica is not source
         self.targets = [Target(self.replica, names, sampler, threads) for names, sampler in assigned]
         self.blocks: list[Block] = []

@@ -1,5 +1,6 @@
 """One copy of a model's values."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from ppl.compiler.program import Context, Program
 from ppl.expressions.graph.node import Node, evaluate, is_coded
 from ppl.lowering.density import Density
+from ppl.lowering.discrete.stencil.shared_sums import HELPERS, Helpers
 from ppl.lowering.space import Sites
 from ppl.native.failure import Control
 from ppl.native.memory import CACHE_LINE, Array, aligned, aligned_copy
@@ -22,6 +24,8 @@ class Replica:
     def __init__(self, density: Density, order: Iterable[str] = (), control: Control | None = None) -> None:
         self.density, self.space = density, density.space
         self.control = Control() if control is None else control
+        self.threads = 1
+        """How many cores a sum over a large field may use."""
         self.given: frozenset[str] = frozenset()
         """The variables that started at the user's `init`."""
         self.arrays = {node: aligned_copy(np.asarray(x, float)) for node, x in density.parameters.items()}
@@ -52,7 +56,13 @@ class Replica:
         members, store = (real, self.reals) if real else (names, self.codes)
         return store[self.slices[members[0]].start : self.slices[members[-1]].stop]
 
+    @functools.cached_property
+    def _helpers(self) -> Helpers:
+        return Helpers(self.threads)
+
     def bind(self, program: Program, extra: Mapping[Node, Array] | None = None) -> Context:
+        if HELPERS in program.inputs:
+            extra = {**(extra or {}), HELPERS: self._helpers.words}
         return program.bind({**self.arrays, **extra} if extra else self.arrays, self.control)
 
     def evaluate(self, nodes: Sequence[Node]) -> list[Array]:

@@ -20,6 +20,7 @@ from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.node import Node, placeholder
 from ppl.lowering.density import Density
 from ppl.lowering.discrete.count_statistics import with_counts
+from ppl.lowering.discrete.stencil.shared_sums import with_shared_sums
 from ppl.native.memory import Array, aligned
 from ppl.runner.job import Job
 from ppl.runner.layout import LP, MARGINAL_LP, Layout, size_of
@@ -241,4 +242,4 @@ def _program(job: Job, density: Density, names: Sequence[str], cached: bool) -> 
         total = _CACHED if cached else density.summed(density.weighted_terms)
         total = ops.add(total, LOG_PROBABILITY) if job.summed and LP in names else total
         nodes = [*nodes, ops.add(total, sums.total(rolled_terms(sums.weighted_terms(space.corrections()))))]
-    return Program(vector=movement.concatenate([*map(movement.ravel, nodes)]))
+    return Program(vector=movement.concatenate([*map(movement.ravel, with_shared_sums(nodes))]))

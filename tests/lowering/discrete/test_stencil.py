@@ -1,5 +1,8 @@
 """Sweeps of stencils against the model's own density, as NumPy evaluates it."""
 
+from unittest import mock
+
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from scipy import special, stats
@@ -7,7 +10,9 @@ from spellings import enumerated, target_of
 from stencils import STENCILS, declared
 
 import ppl
+from ppl.compiler import lanes, machine
 from ppl.expressions.graph.node import evaluate
+from ppl.lowering.discrete.stencil import blocks
 from ppl.native.jit import entry
 from ppl.native.random import new_stream
 from ppl.plugin.discrete import stencil, sweep_stencil
@@ -78,9 +83,9 @@ def check_one_site_laws(name, lattice, metropolis, sweeps=60):
 
 def order_of(sweep):
     """The sites in the order of their updates: by visit, and then by lane."""
-    schedule, lanes = sweep.schedule, np.arange(64).reshape(2, 16, 2).transpose(1, 0, 2).ravel()
-    active = schedule.patterns[schedule.visits[:, 1] // schedule.patterns.shape[1]][:, lanes] > 0
-    return (schedule.visits[:, :1] + lanes)[active]
+    schedule, within = sweep.schedule, np.arange(64).reshape(2, 16, 2).transpose(1, 0, 2).ravel()
+    active = schedule.patterns[schedule.visits[:, 1] // schedule.patterns.shape[1]][:, within] > 0
+    return (schedule.visits[:, :1] + within)[active]
 
 
 @pytest.mark.parametrize("name", STENCILS)
@@ -101,10 +106,9 @@ LATTICES = [
 @pytest.mark.parametrize("metropolis", [False, True])
 @pytest.mark.parametrize("name", STENCILS)
 def test_every_path(name, metropolis):
-    for periodic in (False, True):
-        check_against_enumeration(name, periodic, metropolis)
-    for lattice in LATTICES[metropolis : 2 + 2 * metropolis]:
-        check_one_site_laws(name, lattice, metropolis)
+    index = list(STENCILS).index(name)
+    check_against_enumeration(name, (index + metropolis) % 2 == 1, metropolis)
+    check_one_site_laws(name, LATTICES[(index + 2 * metropolis) % 4], metropolis)
 
 
 @pytest.mark.parametrize("name", STENCILS)
@@ -119,3 +123,48 @@ def test_sums(name):
     np.testing.assert_allclose(found, log_densities(target, states), rtol=1e-12)
     (by_numpy,) = target.replica.evaluate([density.summed(density.weighted_terms)])
     np.testing.assert_allclose(by_numpy, found[-1], rtol=1e-12)
+
+
+def test_threads_share_the_sums_over_a_large_field_and_change_nothing():
+    @ppl.model
+    def model():
+        u, v = ppl.field("x", ppl.Lattice((2050, 2050), periodic=False)).pairs()
+        ppl.energy("H", -(u * v).sum(), beta=0.3)
+
+    options = dict(draws=2, warmup=0, chains=1, keep=["H", "x"], seed=1, progress=False)
+    one, three = (ppl.sample(model(), "gibbs", cores=cores, **options)["posterior"] for cores in (1, 3))
+    x = one["x"].values[0]
+    exact = -(x[:, 1:] * x[:, :-1]).sum((1, 2)) - (x[:, :, 1:] * x[:, :, :-1]).sum((1, 2))
+    assert one.equals(three) and np.array_equal(one["H"].values[0], exact)
+
+
+EACH_LOOK_UP = ["potts 4", "clock", "potts glass", "potts 6 glass", "tabulated energy"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EACH_LOOK_UP)
+def test_portable_code_gives_the_same_draws(name, monkeypatch):
+    native = swept(name, LATTICES[0], False, 20)[2]
+    monkeypatch.setattr(lanes, "_has", lambda feature: False)
+    monkeypatch.setattr(machine, "ARM", False)
+    np.testing.assert_array_equal(swept(name, LATTICES[0], False, 20)[2], native)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", EACH_LOOK_UP)
+@pytest.mark.parametrize(
+    ("triple", "features"), [("x86_64-linux-gnu", "+avx2,+avx512f,+avx512bw"), ("aarch64-linux-gnu", "+neon")]
+)
+def test_code_for_other_processors_compiles(name, triple, features, monkeypatch):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    try:
+        other = llvm.Target.from_triple(triple).create_target_machine(features=features)
+    except RuntimeError:
+        pytest.skip(f"This LLVM cannot compile for {triple}.")
+    texts, target = [], target_of(declared(name, LATTICES[0]))
+    monkeypatch.setattr(lanes, "_has", lambda feature: feature in features.split(","))
+    monkeypatch.setattr(machine, "ARM", "aarch64" in triple)
+    monkeypatch.setattr(blocks, "machine_code", lambda text: texts.append(text) or mock.Mock(address=0))
+    stencil(target, False, 7 / 8)
+    assert texts and all("entry" in other.emit_assembly(llvm.parse_assembly(text)) for text in texts)

@@ -2,7 +2,7 @@
 
 Inside a lattice, a neighbour is one load at a fixed offset. At a boundary it is a blend of several. A block's pattern
 holds those offsets, each with a mask of the sites that use it, and a few patterns serve the whole lattice. Code is
-written for up to three `variants`, which blend more and more loads, and each pattern names the first that is enough.
+written for up to four variants, which blend more and more loads, and each pattern names the first that is enough.
 """
 
 import functools
@@ -18,6 +18,10 @@ from ppl.lowering.discrete.stencil.pieces import Irregular
 from ppl.native.memory import Array, address_of, aligned, aligned_copy
 
 BLOCK = 64
+LARGE, PARTS = 2**22, 24
+"""From this many sites, threads repay the cost of waking them. A pass is then cut into so many parts."""
+STREAMS, STRETCH = 8, 8 * 37
+UNCACHED = 2**17
 MOST_LOADS = 12
 """For one neighbour of one block. A graph that needs more is not a lattice."""
 ACTIVE, MULTIPLIERS, OFFSETS = 0, BLOCK, 2 * BLOCK
@@ -50,67 +54,66 @@ class Blocks:
     """`visits` has a row for each block of each colour: its first site, and its pattern's place plus its variant.
 
     Those of colour c are `bounds[c]` to `bounds[c + 1]`. The classes of block b lie at `class_places[b]`.
+    Variant 0 loads each neighbour once, at the offset in `usual`. Variant k + 1 blends `variants[k]` loads of each.
     """
 
     def __init__(self, stencil: Stencil, colours: Array) -> None:
-        self.stencil, shades = stencil, in_blocks(colours, 255)
+        self.stencil, shades, reach = stencil, in_blocks(colours, 255), np.array(stencil.offsets)
         links = [in_blocks(neighbour.links) for neighbour in stencil.neighbours]
         examples, kinds = _distinct([shades, *links])
+        starts = np.arange(len(kinds), dtype=np.int32) * BLOCK
         # The blocks whose loads may pass an end of the field have patterns of their own.
-        starts, reach = np.arange(len(kinds)) * BLOCK, np.array(stencil.offsets)
-        lowest, highest = (
-            functools.reduce(
-                extreme, (extreme.reduce(reach[own[examples]], 1) for own in links), np.zeros(len(examples))
-            )
-            for extreme in (np.minimum, np.maximum)
+        spans = np.hstack([np.zeros((len(examples), 1), int), *(reach[own[examples]] for own in links)])
+        outer = np.flatnonzero(
+            (starts + spans.min(1)[kinds] < 0) | (starts + spans.max(1)[kinds] + BLOCK > stencil.n)
         )
-        outer = np.flatnonzero((starts + lowest[kinds] < 0) | (starts + highest[kinds] + BLOCK > stencil.n))
-        kinds[outer] = len(examples) + np.arange(len(outer))
-        is_outer, examples = (
-            np.arange(len(examples) + len(outer)) >= len(examples),
-            np.append(examples, outer),
-        )
+        kinds[outer], inner = len(examples) + np.arange(len(outer)), len(examples)
+        examples = np.append(examples, outer)
         members = shades[examples] == np.arange(int(colours.max()) + 1)[:, None, None]
         colour, kind = np.nonzero(members.any(2))
         active, numbers = members[colour, kind], np.full(members.shape[:2], -1, np.int32)
         numbers[colour, kind] = np.arange(len(kind))
-        patterns = numbers.take(kinds, 1)
-        visited = patterns >= 0
-        self.bounds = np.append(0, np.cumsum(visited.sum(1)))
-        patterns = patterns[visited]
         loads = [_loads(own[examples[kind]] * active, reach) for own in links]
-        variant = self._choose_variants(loads, np.bincount(patterns, minlength=len(kind)), is_outer[kind])
+        variant = self._choose_variants(
+            loads, np.bincount(kinds, minlength=len(examples))[kind], kind < inner
+        )
         self.patterns = self._patterns(active, loads)
         if self.patterns.size >= 2**31:
             raise Irregular
-        self.visits = np.empty((len(patterns), 2), np.int32)
-        self.visits[:, 0] = np.broadcast_to(starts, visited.shape)[visited]
-        self.visits[:, 1] = (np.arange(len(kind)) * self.patterns.shape[1] + variant)[patterns]
+        places, visits = (np.arange(len(kind)) * self.patterns.shape[1] + variant).astype(np.int32), []
+        for patterns in numbers.take(kinds, 1):
+            blocks = np.flatnonzero(patterns >= 0)
+            blocks = blocks[_spread(variant[patterns[blocks]])]
+            visits.append(np.stack([starts[blocks], places[patterns[blocks]]], 1))
+        self.visits, self.bounds = np.concatenate(visits), np.cumsum([0, *map(len, visits)])
         self.class_blocks = self.class_places = np.zeros(0, np.int64)
         if classes := [in_blocks(own) for own in stencil.classes]:
             examples, kinds = _distinct(classes)
             self.class_blocks = aligned_copy(np.stack([own[examples] for own in classes], 1))
             self.class_places = kinds * len(classes) * BLOCK
 
-    def _choose_variants(self, loads: Sequence[tuple[Array, Array]], uses: Array, is_outer: Array) -> Array:
-        """Set how many loads each variant blends for each neighbour, and return each pattern's variant."""
-        needs = (
-            np.array([masks.any(2).sum(1).clip(1) for _, masks in loads], int)
-            .reshape(len(loads), len(uses))
-            .T
-        )
-        chosen, self.variants = np.full(len(uses), -1), []
-        for share in (0.1, 0.6):
-            left = uses * (chosen < 0) * ~is_outer
-            options = np.unique(needs[left > 0], axis=0) if loads else needs[:1]
-            for option in sorted(options, key=sum):
+    def _choose_variants(self, loads: Sequence[tuple[Array, Array]], uses: Array, is_inner: Array) -> Array:
+        """Set `usual` and `variants`, and return each pattern's variant."""
+        needs, firsts = np.ones((2, len(uses), len(loads)), int)
+        for k, (offsets, masks) in enumerate(loads):
+            needs[:, k], firsts[:, k] = masks.any(2).sum(1).clip(1), offsets[:, 0]
+        simple, chosen, self.variants = is_inner & (needs == 1).all(1), np.full(len(uses), -1), []
+        options, numbers = np.unique(firsts, axis=0, return_inverse=True)
+        shares = np.bincount(numbers.ravel(), uses * simple)
+        self.usual = options[shares.argmax()] if 8 * shares.max() > uses.sum() else None
+        if self.usual is not None:
+            chosen[simple & (firsts == self.usual).all(1)] = 0
+        for share in (0.5, 0.8):  # Of the visits that are left, a variant serves at least this many.
+            left = uses * (chosen < 0) * is_inner
+            options = np.unique(needs[left > 0], axis=0)
+            for option in sorted([*options, needs[left > 0].max(0, initial=1)], key=sum):
                 covered = (needs <= option).all(1) & (left > 0)
                 if left[covered].sum() >= max(share * left.sum(), uses.sum() / 16):
-                    chosen[covered] = len(self.variants)
                     self.variants.append(option.tolist())
+                    chosen[covered] = len(self.variants)
                     break
         self.variants.append(needs.max(0).tolist())
-        return np.where(chosen < 0, len(self.variants) - 1, chosen)
+        return np.where(chosen < 0, len(self.variants), chosen)
 
     def _patterns(self, active: Array, loads: Sequence[tuple[Array, Array]]) -> Array:
         count = sum(self.variants[-1])
@@ -125,6 +128,18 @@ class Blocks:
             patterns[:, OFFSETS : OFFSETS + 4 * count] = offsets.view(np.uint8)
             patterns[:, self.masks_at :] = masks.reshape(len(active), -1) * np.uint8(255)
         return patterns
+
+
+def _spread(variants: Array) -> Array:
+    """An order for some consecutive visits. In each stretch they go by variant, so that the branch is predicted, and
+    take turns among STREAMS parts of it, since a load that straddles the last block's fresh store would stall.
+    """
+    stretch = min(STRETCH, -(-max(len(variants), 1) // STREAMS) * STREAMS)
+    order = np.arange(len(variants) + -len(variants) % stretch).reshape(-1, STREAMS, stretch // STREAMS)
+    order = order.swapaxes(1, 2).reshape(-1, stretch)
+    keys = variants.astype(np.uint8).take(order, mode="clip")
+    order = np.take_along_axis(order, keys.argsort(1, kind="stable"), 1).ravel()
+    return order[order < len(variants)]
 
 
 def _loads(links: Array, reach: Array) -> tuple[Array, Array]:
@@ -151,6 +166,8 @@ class BlockCode:
             "class places": blocks.class_places,
         }
         """The arrays that all replicas share. The rest are given to `bind`."""
+        self.is_outer = False
+        """Whether the variant that is being written is the last, which serves the ends of the field."""
         self._addresses: dict[Hashable, Value] = {}
 
     def argument(self, name: str, kind: str = "ptr") -> Value:
@@ -177,6 +194,19 @@ class BlockCode:
         )
         self.start, self._variant = start, place & 3
         self.pattern = self.address("patterns").at(place & -4, "i8")
+        if (
+            self.stencil.n > UNCACHED
+        ):  # The processor's own prefetcher does not follow the order of the visits.
+            usual = self.blocks.usual
+            self.arrays["ahead"] = np.array(
+                [STRETCH * BLOCK + (0 if usual is None else usual.max(initial=0))]
+            )
+            with self.builder.inside(self.entry):
+                ahead = self.field(self.stencil.field).at(self.address("ahead").load("i64"), "i8")
+            settings = (
+                self.builder.constant(number, "i32") for number in (0, 3, 1)
+            )  # To read, keep, as data.
+            self.builder.call("llvm.prefetch.p0", "void", 1, ahead.at(self.start, "i8"), *settings)
         return loop
 
     def finish(self, header: str, result: Value) -> MachineCode:
@@ -184,28 +214,44 @@ class BlockCode:
         del self.entry
         return machine_code(self.builder.text())
 
-    def window(self, field: Hashable, start: Value, outer: bool) -> Value:
-        """64 bytes of a field. If `outer`, some may lie beyond its ends."""
-        return self.address(field).at(start, "i8").load("i8", BLOCK)
+    def field(self, field: Hashable) -> Value:
+        return self.address(field)
+
+    def window(self, field: Hashable, start: Value) -> Value:
+        """64 bytes of a field. If the block `is_outer`, some may lie beyond its ends."""
+        return self.field(field).at(start, "i8").load("i8", BLOCK)
 
     def with_neighbours(self, reduce: Callable[[list[Value]], list[Value]]) -> list[Value]:
         """`reduce` of each neighbour's codes. A site that has no such neighbour gets some valid code."""
-        variants = self.blocks.variants
+        blocks, neighbours = self.blocks, self.stencil.neighbours
 
-        def written(variant: int) -> list[Value]:
-            return reduce([self._neighbour(k, variant) for k in range(len(self.stencil.neighbours))])
+        def usually() -> list[Value]:
+            with self.builder.inside(self.entry):
+                offsets = [self.address("usual").at(k, "i64").load("i64") for k in range(len(neighbours))]
+                firsts = [self.field(own.field).at(offset, "i8") for own, offset in zip(neighbours, offsets)]
+            return reduce([first.at(self.start, "i8").load("i8", BLOCK) for first in firsts])
 
-        conditions = [*(self._variant.equals(k) for k in range(len(variants) - 1)), None]
-        return first_of([(c, functools.partial(written, k)) for k, c in enumerate(conditions)], self.builder)
+        def blended(variant: int) -> list[Value]:
+            self.is_outer = variant == len(blocks.variants) - 1
+            return reduce([self._neighbour(k, variant) for k in range(len(neighbours))])
+
+        cases: list[tuple[Value | None, Callable[[], list[Value]]]] = []
+        if blocks.usual is not None:
+            self.arrays["usual"] = blocks.usual.astype(np.int64)
+            cases.append((self._variant.equals(0), usually))
+        for k in range(len(blocks.variants)):
+            last = k == len(blocks.variants) - 1
+            cases.append((None if last else self._variant.equals(k + 1), functools.partial(blended, k)))
+        return first_of(cases, self.builder)
 
     def _neighbour(self, k: int, variant: int) -> Value:
         variants, field = self.blocks.variants, self.stencil.neighbours[k].field
-        first, outer = sum(variants[-1][:k]), variant == len(variants) - 1
+        first = sum(variants[-1][:k])
         found = self.builder.constant(0, "i8", BLOCK)
         for load in range(first, first + variants[variant][k]):
             offset = self.pattern.at(OFFSETS + 4 * load, "i8").load("i32").cast("sext", "i64")
-            codes = self.window(field, self.start + offset, outer)
-            if load > first or outer:
+            codes = self.window(field, self.start + offset)
+            if load > first or self.is_outer:
                 mask = self.pattern.at(self.blocks.masks_at + BLOCK * load, "i8").load("i8", BLOCK)
                 codes = (mask < 0).choose(codes, found)
             found = codes

@@ -1,8 +1,8 @@
 """What the three ways to decide a block's new codes have in common: lanes, random bits and scratch memory.
 
 A lane is two neighbouring bytes of a block, at most one of which has the colour that is being updated. The compiled
-function decides a batch of visits and leaves the new codes in scratch memory. They are stored afterwards, since a
-load that straddles a fresh store stalls. It returns how many visits have ties: lanes that it could not decide.
+function makes a batch of visits, and marks the ties: lanes that it could not decide. Those hold some valid
+code until `sweep` decides them.
 """
 
 import functools
@@ -11,7 +11,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from ppl.compiler.builder import Value
-from ppl.compiler.lanes import reinterpret
+from ppl.compiler.lanes import joined, reinterpret
 from ppl.compiler.machine import MachineCode
 from ppl.expressions.graph.node import Node
 from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, MULTIPLIERS, BlockCode, Blocks
@@ -21,12 +21,11 @@ from ppl.native.memory import Array
 from ppl.native.random import xoshiro
 
 LANES, BATCH = 32, 128
-# Where these lie in the scratch memory, in bytes. From RESULTS on there is an entry for each visit of a batch.
-STREAMS, TIE_STREAM, RESULTS = 0, 128, 192
-NOISE = RESULTS + LANES * BATCH
+# Where these lie in the scratch memory, in bytes. From NOISE on there is an entry for each visit of a batch.
+STREAMS, TIE_STREAM, NOISE = 0, 128, 192
 CASES = NOISE + 2 * LANES * BATCH
-TIES = CASES + 2 * LANES * BATCH  # Each is a visit times 2**32, plus a bit for each lane.
-WORK = TIES + 8 * BATCH + 64
+TIES = CASES + 2 * LANES * BATCH  # A bit for each lane.
+WORK = TIES + 4 * BATCH
 
 step_stream = xoshiro.py_func  # type: ignore[attr-defined]
 
@@ -55,21 +54,26 @@ class Decider(BlockCode):
         first = [place.load("i64", 4) for place in places]
         loop = self.begin()
         self.visit, carried = loop.index, [loop.carry(words) for words in first]
-        self._streams, count = carried, loop.carry(self.builder.constant(0, "i64"))
+        self._streams = carried
         codes, ties = self.decide()
-        self.entry_of(RESULTS, LANES).store(codes)
-        if (
-            ties is not None
-        ):  # Always written, and kept only if there is a tie: a branch would be mispredicted.
-            lanes = reinterpret(ties, "i32").cast("zext", "i64")
-            self.scratch.at(TIES, "i8").at(count, "i64").store(self.visit << 32 | lanes)
-            count = loop.update(count, count + lanes.differs(0).cast("zext", "i64"))
+        self._store(codes)
+        if ties is not None:
+            self.entry_of(TIES, 4).store(reinterpret(ties, "i32"))
         for old, new in zip(carried, self._streams):
             loop.update(old, new)
         loop.close(self.argument("count", "i64"))
         for place, words in zip(places, self._streams):
             place.store(words)
-        self.code = self.finish("ptr %addresses, ptr %visits, i64 %count, ptr %scratch, i64 %first", count)
+        self.code = self.finish(
+            "ptr %addresses, ptr %visits, i64 %count, ptr %scratch, i64 %first",
+            self.builder.constant(0, "i64"),
+        )
+
+    def _store(self, codes: Value) -> None:
+        """The other bytes of the block are written too, as they were."""
+        both = joined([codes.shuffle([lane & -2 | half for lane in range(LANES)]) for half in (0, 1)])
+        active = self.pattern.at(ACTIVE, "i8").load("i8", BLOCK) < 0
+        self.address(self.stencil.field).at(self.start, "i8").store(active.choose(both, self.own()))
 
     def entry_of(self, start: int, size: int) -> Value:
         """The current visit's part of some scratch memory."""

@@ -22,6 +22,7 @@ from ppl.lowering.discrete.stencil.cases import coordinates_of
 from ppl.lowering.discrete.stencil.deciding import LANES, TIE_STREAM, Decider, step_stream
 from ppl.lowering.discrete.stencil.layers import Layer
 from ppl.lowering.discrete.stencil.pieces import Irregular
+from ppl.lowering.discrete.stencil.weights import exp2
 
 
 class InSequence(Decider):
@@ -43,45 +44,79 @@ class InSequence(Decider):
         self.compile()
 
     def decide(self) -> tuple[Value, None]:
-        builder, count = self.builder, len(self.totals)
-        old, neighbours = (
-            self.compact(self.own()),
-            self.with_neighbours(lambda blocks: [*map(self.compact, blocks)]),
-        )
+        neighbours = self.with_neighbours(lambda blocks: [*map(self.compact, blocks)])
+        old = self.compact(self.own())
         new = self._proposal(old)
         local, *amounts = self._changes(neighbours, old, new)
         active = self.compact(self.pattern.at(ACTIVE, "i8").load("i8", BLOCK)) < 0
-        vectors = [active.choose(local, -math.inf), *amounts]
-        changes, noise = [self.work(8 * LANES) for _ in vectors], self.work(LANES)
-        for place, vector in zip([*changes, noise], [*vectors, self.random_bytes()]):
+        accepted = self._accept([active.choose(local, -math.inf), *amounts], self.random_bytes())
+        return accepted.choose(new, old), None
+
+    def _accept(self, changes: list[Value], noise: Value) -> Value:
+        """Each decision is guessed first, and the loop over the lanes branches only where a guess proves wrong.
+
+        So the processor runs ahead, and no lane waits for the last one's function. Guesses never alter a decision.
+        """
+        builder, cells = self.builder, [self.address("totals").at(k) for k in range(len(self.totals))]
+        first = [cell.load() for cell in cells]
+        guesses = self._guesses(first, changes, noise)
+        # A guess of yes must pass the upper quantile of its byte, and a guess of no must fail the lower one.
+        vectors = [resized(noise, "i16") + guesses.cast("zext", "i16"), guesses.choose(1.0, -1.0), *changes]
+        stored = [self.work(8 * LANES) for _ in vectors]
+        for place, vector in zip(stored, vectors):
             place.store(vector)
-        first = [self.address("totals").at(k).load() for k in range(count)]
-        first += [self._evaluated(first), builder.constant(0, "i64")]
+        first += [self._evaluated(first), reinterpret(guesses, "i32")]
 
         loop = Loop(builder)
-        carried = [loop.carry(value) for value in first]
-        *totals, level, accepted = carried
-        local, *amounts = (place.at(loop.index).load() for place in changes)
-        totals = [total + amount for total, amount in zip(totals, amounts)]
-        after, byte = self._evaluated(totals), resized(noise.at(loop.index, "i8").load("i8"), "i64")
-        change, quantiles = after + (local - level), self.address("quantiles").at(byte)
-        moved = [*totals, after, accepted | builder.constant(1, "i64") << loop.index]
+        *kept, accepted = carried = [loop.carry(value) for value in first]
+        rank, sign, local, *amounts = (p.at(loop.index, v.kind).load(v.kind) for p, v in zip(stored, vectors))
+        moved = [total + amount for total, amount in zip(kept, amounts)]
+        moved.append(self._evaluated(moved))
+        change, rank = moved[-1] + (local - kept[-1]), resized(rank, "i64")
 
-        def probably() -> list[Value]:
-            def on_a_tie() -> list[Value]:
-                accept = self._breaks_tie(change, byte)
-                return [accept.choose(a, b) for a, b in zip(moved, carried)]
+        def as_guessed() -> list[Value]:
+            # In the first lanes of vectors, since LLVM turns a choice between scalars into a branch.
+            no = stored[1].at(loop.index).load("i64", 2) < 0
+            pairs = ([builder.pack([value], 2) for value in pair] for pair in zip(kept, moved))
+            return [*(no.choose(*pair).lane(0) for pair in pairs), accepted]
 
-            return first_of([(change > quantiles.at(1).load(), lambda: moved), (None, on_a_tie)], builder)
+        def exactly() -> list[Value]:
+            accept = self._accepts(change, rank - (sign > 0.0).cast("zext", "i64"))
+            wrong = (accept ^ (sign > 0.0)).cast("zext", "i32") << resized(loop.index, "i32")
+            return [*(accept.choose(a, b) for a, b in zip(moved, kept)), accepted ^ wrong]
 
-        # A branch, and not a choice of values: the next lane's function then need not wait for this one's.
-        last = first_of([(change > quantiles.load(), probably), (None, lambda: carried)], builder)
+        right = (change - self.address("quantiles").at(rank).load()) * sign > 0.0
+        last = first_of([(right, as_guessed), (None, exactly)], builder)
         for before, value in zip(carried, last):
             loop.update(before, value)
         loop.close(builder.constant(LANES, "i64"))
-        for k in range(count):
-            self.address("totals").at(k).store(last[k])
-        return reinterpret(resized(last[-1], "i32"), "i1").choose(new, old), None
+        for cell, total in zip(cells, last):
+            cell.store(total)
+        return reinterpret(last[-1], "i1")
+
+    def _guesses(self, totals: list[Value], changes: list[Value], noise: Value) -> Value:
+        """The decisions if the function were linear about the current totals."""
+        change = changes[0]
+        for k, amounts in enumerate(changes[1:]):
+            tables = [
+                layer.table for layer in self.stencil.layers if layer.total == k + 1 and layer.table.constant
+            ]
+            self.arrays["step", k] = np.array([sum(np.ptp(value_of(table)) for table in tables) / 2 or 1.0])
+            step = self.address(("step", k)).load()
+            above, below = (
+                [*totals[:k], at, *totals[k + 1 :]] for at in (totals[k] + step, totals[k] - step)
+            )
+            change += amounts * ((self._evaluated(above) - self._evaluated(below)) / (step + step)).splat(
+                LANES
+            )
+        loss = change.cast("fptrunc", "float") * -math.log2(math.e)
+        odds, uniform = (
+            exp2((loss < 100.0).choose(loss, 100.0)),
+            resized(noise, "i32").cast("sitofp", "float") + 0.5,
+        )
+        if self.laziness:
+            return uniform * (odds > 1.0).choose(odds, 1.0) < 256 * self.laziness
+        return uniform * (odds + 1.0) < 256.0
 
     def _proposal(self, old: Value) -> Value:
         """The code moves on by a random step, or back by it: so the proposal is exactly symmetric."""
@@ -153,6 +188,12 @@ class InSequence(Decider):
             (places := self.work(4 * LANES)).store(self.number([*digits, (resized(code, "i32"), self.q)]))
             entries.append(gather(self.value(layer.table), "double", places, "i32", LANES))
         return entries[0] - entries[1]
+
+    def _accepts(self, change: Value, byte: Value) -> Value:
+        low, high = (self.address("quantiles").at(byte + k).load() for k in (0, 1))
+        tie = (change > low) ^ (change > high)
+        cases = [(tie, lambda: [self._breaks_tie(change, byte)]), (None, lambda: [change > high])]
+        return first_of(cases, self.builder)[0]
 
     def _breaks_tie(self, change: Value, byte: Value) -> Value:
         """Whether to accept, by the further bits of a uniform whose first byte does not decide it."""

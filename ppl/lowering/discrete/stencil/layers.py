@@ -59,6 +59,20 @@ class _Plane(NamedTuple):
     elements: Array | None = None
     shape: tuple[int, ...] = (-1,)  # In which `sites` indexes an array over the sites.
 
+    def meets(self, other: "_Plane") -> bool:
+        if isinstance(self.sites, tuple) and isinstance(other.sites, tuple):
+            return all(max(a.start, b.start) < min(a.stop, b.stop) for a, b in zip(self.sites, other.sites))
+        more, fewer = sorted((self._listed(), other._listed()), key=len, reverse=True)
+        return bool((more.take(np.searchsorted(more, fewer), mode="clip") == fewer).any())
+
+    def _listed(self) -> Array:
+        """Its sites, in ascending order."""
+        return (
+            np.arange(math.prod(self.shape)).reshape(self.shape)[self.sites].ravel()
+            if isinstance(self.sites, tuple)
+            else self.sites
+        )
+
 
 class Stencil:
     """The layers over the sites of one field. `offsets` is the table that the neighbours' links index."""
@@ -104,22 +118,19 @@ class Stencil:
 
     def _disjoint(self, planes: Iterator[_Plane]) -> list[list[_Plane]]:
         """The planes in groups that share no site. The elements that wrap round join those that do not."""
-        groups: list[tuple[Array, list[_Plane]]] = []
+        groups: list[list[_Plane]] = []
         for plane in sorted(planes, key=lambda plane: -plane.count):
-            for covered, group in groups:
-                room = self.n - sum(member.count for member in group)
-                if plane.count <= room and not covered.reshape(plane.shape)[plane.sites].any():
-                    break
+            roomy = (group for group in groups if plane.count + sum(own.count for own in group) <= self.n)
+            if found := next((group for group in roomy if not any(own.meets(plane) for own in group)), None):
+                found.append(plane)
+            elif len(groups) < MOST_LAYERS:
+                groups.append([plane])
             else:
-                groups.append((covered := np.zeros(self.n, bool), group := []))
-            if len(groups) > MOST_LAYERS:
                 raise Irregular
-            covered.reshape(plane.shape)[plane.sites] = True
-            group.append(plane)
-        return [group for _, group in groups]
+        return groups
 
     def _filled(self, values: Sequence[tuple[_Plane, Any]], empty: int, dtype: type) -> Array:
-        array: Array = np.full(self.n, empty, dtype)
+        array: Array = np.full(self.n, empty, dtype) if empty else np.zeros(self.n, dtype)
         for plane, value in values:
             array.reshape(plane.shape)[plane.sites] = value
         return array
@@ -193,7 +204,8 @@ def _planes(piece: Piece, anchors: Sequence[int], others: Sequence[int]) -> Iter
         own = functools.reduce(lambda a, b: np.where(a >= 0, a, b), [piece.sites[k] for k in anchors])
         yield from _listed_planes(own, [piece.sites[k] for k in others])
     elif not piece.ends[0].edge_ends:
-        yield _Plane((0,) * len(others), (slice(None),), piece.ends[0].source.size)
+        n = piece.ends[0].source.size
+        yield _Plane((0,) * len(others), (slice(0, n),), n, shape=(n,))
     else:
         ends = [end.edge_ends for end in piece.ends if end.edge_ends]
         lattice, side = ends[0].graph, ends[anchors[0]].side

@@ -13,6 +13,7 @@ from ppl.expressions.graph.node import Node, const, placeholder, substitute
 from ppl.expressions.graph.sums import WeightedTerm
 from ppl.lowering.colouring import colour_sites
 from ppl.lowering.discrete.count_statistics import with_counts
+from ppl.lowering.discrete.pairs import pairwise_terms
 from ppl.lowering.discrete.stencil.blocks import BLOCK, Blocks
 from ppl.lowering.discrete.stencil.deciding import LANES, Decider
 from ppl.lowering.discrete.stencil.in_sequence import InSequence
@@ -23,7 +24,6 @@ from ppl.lowering.discrete.stencil.weights import MOST_SELECTED, Weights
 from ppl.lowering.discrete.terms import Reader, is_total, summands
 from ppl.lowering.space import Space
 from ppl.modeling.graphs import Graph, Lattice
-from ppl.lowering.discrete.pairs import pairwise_terms
 from ppl.native.memory import Array
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ import numpy as np
 
 from ppl.compiler import machine
 from ppl.compiler.builder import Value
-from ppl.compiler.lanes import resized
+from ppl.compiler.lanes import byte_sums, resized
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.movement import Read
@@ -29,8 +29,8 @@ from ppl.lowering.space import Space
 from ppl.native.memory import Array, address_of, aligned_copy
 
 FEWEST_SITES = 256
-MOST_GENERATORS = 12
-_ENDS = 4 * BLOCK  # A field's first and last blocks are copied to the middle of this many bytes.
+MOST_GENERATORS, MOST_RESULTS = 12, 64
+SCRATCH = 4 * BLOCK  # A field's first and last blocks are copied to the middle of this many bytes.
 
 
 def stencil_sum(space: Space, values: Node) -> Node | None:
@@ -102,7 +102,7 @@ class _SumCode(BlockCode):
                     (layer, digits[:, k]) for layer, digits in zip(layers, found.digits) if digits[:, k].any()
                 ]
                 self._results.append((tables, weights))
-        if not self._results:
+        if not 0 < len(self._results) <= MOST_RESULTS:
             raise Irregular
         self._compile()
         self.addresses = self.bind({})
@@ -110,22 +110,15 @@ class _SumCode(BlockCode):
     def _compile(self) -> None:
         builder, width = self.builder, 4 * machine.WIDTH
         for field in self.fields:
-            for place, start in (
-                (BLOCK, builder.constant(0, "i64")),
-                (2 * BLOCK, self.argument("last", "i64")),
-            ):
-                self._ends(field).at(place, "i8").store(self._field(field).at(start, "i8").load("i8", BLOCK))
+            for place, start in ((BLOCK, builder.constant(0, "i64")), (2 * BLOCK, self._last())):
+                self._ends(field).at(place, "i8").store(self.field(field).at(start, "i8").load("i8", BLOCK))
         loop = self.begin()
-        zeros = [
-            builder.constant(0, *(("i64", 1) if weights is None else ("double", width)))
-            for _, weights in self._results
-        ]
-        totals, active = [loop.carry(zero) for zero in zeros], self.pattern.at(ACTIVE, "i8").load("i8", BLOCK)
+        kinds = [("i64", 4) if weights is None else ("double", width) for _, weights in self._results]
+        totals = [loop.carry(builder.constant(0, *kind)) for kind in kinds]
         for k, multiples in enumerate(self.with_neighbours(self._multiples)):
             total, weights = totals[k], self._results[k][1]
             if weights is None:
-                wide = resized(multiples & active, "i32")
-                total += resized(builder.call(f"llvm.vector.reduce.add.{wide.suffix}", "i32", 1, wide), "i64")
+                total += byte_sums(multiples)
             else:
                 self.arrays[k] = weights
                 for j, part in enumerate(multiples.parts(width)):
@@ -133,9 +126,9 @@ class _SumCode(BlockCode):
                     total += resized(part, "i32").cast("sitofp", "double") * own
             totals[k] = loop.update(totals[k], total)
         loop.close(self.argument("count", "i64"))
-        for k, total in enumerate(totals):
+        for k, total in enumerate(map(Value.total, totals)):
             self.argument("out").at(k).store(
-                total.total() if total.lanes > 1 else total.cast("sitofp", "double")
+                total if total.kind == "double" else total.cast("sitofp", "double")
             )
         numbered = range(len(self.fields))
         header = ["ptr %out", *(f"ptr %field{k}" for k in numbered), *(f"i64 %start{k}" for k in numbered)]
@@ -143,24 +136,32 @@ class _SumCode(BlockCode):
         self.code = self.finish(", ".join(header), builder.constant(0, "i64"))
 
     def _multiples(self, neighbours: list[Value]) -> list[Value]:
-        found = [
-            [self.mapped(table, self.number(self.digits(layer, neighbours))) for layer, table in tables]
-            for tables, _ in self._results
-        ]
-        return [sum(others, first) for first, *others in found]
+        found = []
+        for tables, _ in self._results:
+            first, *others = (
+                self.mapped(table, self.number(self.digits(layer, neighbours))) for layer, table in tables
+            )
+            found.append(sum(others, first))
+        if self.is_outer:  # Only there can a block hold bytes that are no sites.
+            return [own & self.pattern.at(ACTIVE, "i8").load("i8", BLOCK) for own in found]
+        return found
 
-    def _field(self, field: Hashable) -> Value:
+    def _last(self) -> Value:
+        """Where the last 64 sites begin."""
+        return self.argument("last", "i64")
+
+    def field(self, field: Hashable) -> Value:
         k = self.fields.index(field)
         with self.builder.inside(self.entry):
             return self.argument(f"field{k}").at(self.argument(f"start{k}", "i64"), "i8")
 
     def _ends(self, field: Hashable) -> Value:
-        return self.argument("scratch").at(_ENDS * self.fields.index(field), "i8")
+        return self.argument("scratch").at(SCRATCH * self.fields.index(field), "i8")
 
-    def window(self, field: Hashable, start: Value, outer: bool) -> Value:
+    def window(self, field: Hashable, start: Value) -> Value:
         """The argument can be any array, so a load that would pass one of its ends reads a copy of that end."""
-        place, last = self._field(field).at(start, "i8"), self.argument("last", "i64")
-        if outer:
+        place, last = self.field(field).at(start, "i8"), self._last()
+        if self.is_outer:
             place = (start < 0).choose(self._ends(field).at(start + BLOCK, "i8"), place)
             place = (start > last).choose(self._ends(field).at(start - last + 2 * BLOCK, "i8"), place)
         return place.load("i8", BLOCK)
@@ -222,7 +223,9 @@ class StencilSums(Routine):
     def address(self, node: Node) -> int:
         return self.code.code.address
 
-    def sizes(self, node: Node) -> tuple[int, ...]:
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        """Those that follow the fields."""
         code, visits = self.code, self.code.blocks.visits
         return (
             *self.starts,
@@ -232,5 +235,8 @@ class StencilSums(Routine):
             code.stencil.n - BLOCK,
         )
 
+    def sizes(self, node: Node) -> tuple[int, ...]:
+        return self.arguments
+
     def workspace(self, node: Node) -> int:
-        return _ENDS // 8 * len(self.starts)
+        return SCRATCH // 8 * len(self.starts)

@@ -1,4 +1,4 @@
-"""A sweep of a stencil: the part that is the same for all energies. It fills the tables, breaks ties and stores."""
+"""A sweep of a stencil: the part that is the same for all energies. It fills the tables and breaks ties."""
 
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
@@ -8,13 +8,12 @@ import numpy as np
 from ppl.compiler.program import Program, invoke
 from ppl.expressions.graph import movement
 from ppl.expressions.graph.node import value_of
-from ppl.lowering.discrete.stencil.blocks import ACTIVE
+from ppl.lowering.discrete.stencil.blocks import ACTIVE, LARGE, PARTS
 from ppl.lowering.discrete.stencil.deciding import (
     BATCH,
     CASES,
     LANES,
     NOISE,
-    RESULTS,
     TIE_STREAM,
     TIES,
     Decider,
@@ -42,9 +41,6 @@ from ppl.native.team import Team, in_parallel
 
 if TYPE_CHECKING:
     from ppl.lowering.replica import Replica
-
-LARGE, PARTS = 2**22, 24
-"""From this many sites, threads repay the cost of waking them. Each colour is then cut into so many parts."""
 
 
 class _Part(Workspace):
@@ -236,47 +232,44 @@ def stencil_sweep_of(
 
 
 @inline
-def _break_ties(schedule: _Schedule, part: _Part, first: int, count: int) -> None:
-    """Decide the lanes that the vector code left open, from their random bits and further ones."""
-    scratch, tables, q = address(part.scratch), schedule.tables, part.logs.size
-    rng, results = pointer(scratch + TIE_STREAM, np.uint64), pointer(scratch + RESULTS, np.uint8)
-    for tie in range(count):
-        word = pointer(scratch + TIES, np.int64)[tie]
-        visit, lanes = word >> 32, word & 0xFFFFFFFF
-        noise, cases = scratch + NOISE + 2 * LANES * visit, scratch + CASES + 2 * LANES * visit
-        while lanes:
-            lane, lanes = simd.count_ones((lanes - 1) & ~lanes), lanes & (lanes - 1)
-            if tables.step:
-                case = pointer(cases, np.uint8)[lane] if tables.step == 1 else pointer(cases, np.uint16)[lane]
-                law = address(tables.cumulative) + 8 * (q - 1) * np.int64(case)
-                point = pointer(noise, np.int8)[lane] + 128 + uniform(rng)
-            else:
-                pair = lane // 2 * 2 + lane % 2 * LANES
-                active = pointer(
-                    address(schedule.patterns) + (schedule.visits[first + visit, 1] & -4) + ACTIVE + pair,
-                    np.int8,
-                )
-                if not active[0] | active[1]:
-                    continue
-                site = schedule.visits[first + visit, 0] + pair + (active[1] != 0)
-                site_law(tables, site, np.int64(schedule.codes[site]), part.logs, part.law)
-                law, point = address(part.law), (pointer(noise, np.uint16)[lane] + uniform(rng)) * 2.0**-16
-            code = 0
-            for value in range(q - 1):
-                code += pointer(law, np.float64)[value] < point
-            results[LANES * visit + lane] = code
+def _lowest_bit(word: int) -> int:
+    return int(simd.count_ones((word - 1) & ~word))
 
 
 @inline
-def _store(codes: int, patterns: int, visits: Array, count: int, results: int) -> None:
-    """The other bytes of a block are written too, as they were."""
-    for visit in range(count):
-        block, active = codes + visits[2 * visit], patterns + (visits[2 * visit + 1] & -4) + ACTIVE
-        new = simd.load(results + LANES * visit, np.uint16, 16)
-        for half in range(2):
-            old = simd.load(block + 32 * half, np.uint16, 16)
-            both = (new >> 8 if half else new & 255) * 257
-            simd.store(block + 32 * half, old ^ (old ^ both) & simd.load(active + 32 * half, np.uint16, 16))
+def _break_ties(schedule: _Schedule, part: _Part, visits: Array, first: int) -> None:
+    """Decide the lanes that the vector code left open in 64 visits, from their random bits and further ones."""
+    scratch, tables, q = address(part.scratch), schedule.tables, part.logs.size
+    codes, patterns = pointer(address(schedule.codes), np.uint8), address(schedule.patterns) + ACTIVE
+    rng, step, cumulative = pointer(scratch + TIE_STREAM, np.uint64), tables.step, address(tables.cumulative)
+    ties = pointer(scratch + TIES, np.uint32)
+    pending = ~simd.bits(simd.load(scratch + TIES + 4 * first, np.uint32, 64) == 0)
+    while pending:
+        visit = first + _lowest_bit(pending)
+        lanes = np.int64(ties[visit])
+        lane, lanes = _lowest_bit(lanes), lanes & (lanes - 1)
+        ties[visit], pending = lanes, pending & (pending - (lanes == 0))
+        noise, cases = scratch + NOISE + 2 * LANES * visit, scratch + CASES + 2 * LANES * visit
+        pair = (lane & -2) + (lane & 1) * LANES
+        active = pointer(patterns + (visits[2 * visit + 1] & -4) + pair, np.uint8)
+        if not active[0] | active[1]:
+            continue
+        site, case = (
+            visits[2 * visit] + pair + np.int64(active[1] & 1),
+            np.int64(pointer(cases, np.uint8)[lane]),
+        )
+        if step:
+            law = cumulative + 8 * (q - 1) * (
+                case if step == 1 else np.int64(pointer(cases, np.uint16)[lane])
+            )
+            point = pointer(noise, np.int8)[lane] + 128 + uniform(rng)
+        else:
+            site_law(tables, site, case, part.logs, part.law)
+            law, point = address(part.law), (pointer(noise, np.uint16)[lane] + uniform(rng)) * 2.0**-16
+        code, value = 0, 0
+        while value < q - 1:
+            code, value = code + (pointer(law, np.float64)[value] < point), value + 1
+        codes[site] = code
 
 
 def _sweep_parts(job: _Job) -> int:
@@ -285,24 +278,10 @@ def _sweep_parts(job: _Job) -> int:
     for index in range(parts * job.thread // schedule.threads, parts * (job.thread + 1) // schedule.threads):
         part, end = schedule.parts[index], schedule.stages[schedule.stage, index + 1]
         for first in range(schedule.stages[schedule.stage, index], end, BATCH):
-            visits, count, scratch = (
-                address(schedule.visits) + 8 * first,
-                min(end - first, BATCH),
-                address(part.scratch),
-            )
-            _break_ties(
-                schedule,
-                part,
-                first,
-                call(schedule.code, (schedule.addresses, visits, count, scratch, first)),
-            )
-            _store(
-                address(schedule.codes),
-                address(schedule.patterns),
-                pointer(visits, np.int32),
-                count,
-                scratch + RESULTS,
-            )
+            visits, count = address(schedule.visits) + 8 * first, min(end - first, BATCH)
+            call(schedule.code, (schedule.addresses, visits, count, part.scratch, first))
+            for start in range(0, count, 64):
+                _break_ties(schedule, part, pointer(visits, np.int32), start)
     return 0
 
 

@@ -13,7 +13,7 @@ from ppl.compiler.builder import Loop, Value
 from ppl.compiler.lanes import gather, joined, look_up_floats, reinterpret, resized, selected
 from ppl.expressions.graph.node import Node
 from ppl.lowering.discrete.stencil.blocks import Blocks
-from ppl.lowering.discrete.stencil.deciding import LANES, NOISE, Decider
+from ppl.lowering.discrete.stencil.deciding import CASES, LANES, NOISE, Decider
 from ppl.lowering.discrete.stencil.layers import Layer
 
 EXP2_ERROR = 1e-5
@@ -109,6 +109,8 @@ class Weights(Decider):
         """By the cumulative weights: of the heat bath, or of Metropolis's moves with the rest at the current code."""
         builder, q, zero = self.builder, self.q, point.like(0.0)
         rows, own = self.work(4 * LANES * q), resized(self.compact(self.own()), "i32")
+
+        self.entry_of(CASES, 2 * LANES).store(resized(own, "i8"))  # Metropolis's rule needs it on a tie.
 
         def is_own(value: Value) -> Value:
             return own.equals(resized(value, "i32").splat(LANES))
