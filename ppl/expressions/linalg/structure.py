@@ -28,7 +28,7 @@ def _is_diagonal(node: Node, depth: int) -> bool:
     if not node.shape or not depth:
         return False
     if node.constant:
-        return np.count_nonzero(value_of(node)) == np.count_nonzero(value_of(node).diagonal())
+        return bool(np.count_nonzero(value_of(node)) == np.count_nonzero(value_of(node).diagonal()))
     if isinstance(node.op, Accumulate):
         return all(placement == Strided(0, (node.shape[0] + 1,)) for placement in node.op.placements)
     each = (_is_diagonal(arg, depth - 1) for arg in node.args)

@@ -12,7 +12,7 @@ from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import Node, const, evaluate
 from ppl.expressions.loops.scan import scan
 from ppl.expressions.numpy_api import functions as fn
-from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate
+from ppl.expressions.numpy_api.shaping import concatenate
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.expressions.random import Random
 from ppl.expressions.selection import selected
@@ -134,17 +134,18 @@ def _forward_in_logs(logs: Sequence[Tensor], links: Links) -> tuple[Tensor, list
 
 
 def _backward(filtered: Sequence[Tensor], links: Links, u: Tensor) -> tuple[Tensor, Tensor]:
-    """The states as (step, chain), each drawn given the next, and the log-probability of each chain's path."""
+    """The states as (step, chain), each drawn given the next, and the log-probability of each chain's path.
+
+    Each step is drawn for every state that could follow it, in vector code. The scan then only picks among those.
+    """
     states = range(len(filtered))
-
-    def step(following: Tensor, x: Any) -> Any:
-        link = links | x[1]
-        choice = summed_choice(
-            [x[0][a] + chosen([link[a, b] for b in states], following) for a in states], x[2]
-        )
-        return choice.index, (choice.index, choice.log_probability)
-
     end = summed_choice([log[-1] for log in filtered], u[-1])
-    rows = tuple(log[:-1] for log in filtered), _varying(links), u[:-1]
-    path, log_probabilities = scan(step, broadcast_to(end.index, u.shape[1:]), rows, reverse=True)[1]
-    return concatenate([path, end.index[None]]), log_probabilities.sum(0) + end.log_probability
+    draws = [summed_choice([filtered[a][:-1] + links[a, b] for a in states], u[:-1]) for b in states]
+
+    def step(following: Tensor, options: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
+        state = chosen(options, following)
+        return state, state
+
+    earlier = scan(step, end.state, tuple(draw.state for draw in draws), reverse=True)[1]
+    path = concatenate([earlier, end.state[None]])
+    return path, chosen([draw.log_probability for draw in draws], path[1:]).sum(0) + end.log_probability

@@ -13,10 +13,10 @@ from ppl.expressions.numpy_api.tensor import Tensor
 
 
 class Choice(NamedTuple):
-    """The log of a sum of weights, the index of a value drawn in proportion to them, and its log-probability."""
+    """The log of a sum of weights, the number of a value drawn in proportion to them, and its log-probability."""
 
     log_total: Tensor
-    index: Tensor
+    state: Tensor
     log_probability: Tensor
 
 

@@ -65,13 +65,13 @@ def eliminate(variable: Node, terms: Sequence[Node], probe: Mapping[Node, Array]
     else:
         logs = []
         for value in values:
-            known = given([rows.values for rows in singles], variable, value)
+            known = given([rows.values for rows in singles], variable, int(value))
             logs.append(Tensor(totals(with_values(singles, known), variable.size)))
         if pairs:
             choice = summed_chain(variable, values, logs, pairs, probe, rng)
         else:
             choice = summed_choice(logs, rng.uniform((variable.size,)))
-    draw = movement.reshape((choice.index + int(low)).node, variable.shape)
+    draw = movement.reshape((choice.state + int(low)).node, variable.shape)
     return Elimination(variable, [choice.log_total.node, *rest], draw, choice.log_probability.sum().node)
 
 
