@@ -1,4 +1,4 @@
-"""The Ising model's phase transition: magnetisation, specific heat and Binder cumulant, and exact curves."""
+"""The Ising transition from one temperature scan a size: Binder crossing, susceptibility and data collapse."""
 
 from typing import Any
 
@@ -6,9 +6,14 @@ import numpy as np
 
 import ppl
 from ppl.models.figures import save
+from ppl.samplers import Tempering
 
 CRITICAL = np.arcsinh(1) / 2
-SIDES, BETAS = (8, 16, 32), CRITICAL + 0.02 * np.arange(-5, 6)
+NU, GAMMA = 1.0, 7 / 4
+SIDES = (8, 16, 32, 64)
+DRAWS = 2500
+SCALED = np.array([-0.9, -0.6, -0.3, 0, 0.25, 0.5])
+"""The ladder, as (beta - CRITICAL) * side, so that neighbours overlap alike at every size."""
 
 
 @ppl.model
@@ -36,37 +41,78 @@ def exact_torus(side: int, beta: float) -> tuple[float, float]:
     return (below - above) / (2 * step), beta**2 * (below - 2 * at + above) / step**2
 
 
-def measure(side: int, beta: float, seed: int) -> list[Any]:
-    idata = ppl.sample(ising(side, beta), draws=2500, keep=["H", "m"], seed=seed, progress=False)
-    return [
-        ppl.expectation(idata, "m"),
-        ppl.estimate(idata, lambda p: beta**2 * p["H"].var() / side**2),
-        ppl.estimate(idata, lambda p: 1 - (p["m"] ** 4).mean() / (3 * (p["m"] ** 2).mean() ** 2)),
-    ]
+def observables(beta: Any, side: int, m1: Any, m2: Any, m4: Any) -> list[Any]:
+    """The Binder cumulant and the susceptibility, from moments of |m|."""
+    return [1 - m4 / (3 * m2**2), beta * side**2 * (m2 - m1**2)]
+
+
+def measure(side: int) -> tuple[Any, Any, Any, ppl.Estimate]:
+    """Reweighted curves on a fine grid; and at the rungs, the two observables and the specific heat with errors."""
+    ladder = CRITICAL + SCALED / side
+    sampler = Tempering(betas=ladder)
+    idata = ppl.sample(
+        ising(side, CRITICAL), sampler, draws=DRAWS, keep=["H", "m"], seed=side, progress=False
+    )
+    fine = np.linspace(ladder[0], ladder[-1], 57)
+    moments = ppl.expectation(idata, lambda p: p["m"].values[..., None] ** [1, 2, 4], beta=fine).mean
+
+    def statistic(p: Any) -> list[Any]:
+        beta, m = float(p["beta"]), p["m"].values
+        heat = beta**2 * p["H"].values.var() / side**2
+        return [*observables(beta, side, m.mean(), (m**2).mean(), ((m**2) ** 2).mean()), heat]
+
+    return fine, observables(fine, side, *moments.T), ladder, ppl.estimate(idata, statistic, beta=ladder)
 
 
 def main() -> None:
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(1, 3, figsize=(12, 3.8), layout="constrained")
-    fine = np.linspace(BETAS[0], BETAS[-1], 401)
-    print("At the critical point:\nside    |m|   specific heat   exact   Binder cumulant")
-    for side in SIDES:
-        rows = [measure(side, beta, seed=100 * side + index) for index, beta in enumerate(BETAS)]
-        for axis, column in zip(axes, zip(*rows)):
-            means, errors = [one.mean for one in column], [one.mcse for one in column]
-            bars = axis.errorbar(BETAS, means, errors, fmt="o", markersize=3, label=f"{side} x {side}")
-        axes[1].plot(fine, [exact_torus(side, beta)[1] for beta in fine], color=bars[0].get_color())
-        (m, heat, binder), exact = rows[len(rows) // 2], exact_torus(side, CRITICAL)[1]
+    figure, ((binder, peak), (collapse, heat)) = plt.subplots(
+        2, 2, figsize=(9, 7), dpi=150, layout="constrained"
+    )
+    crossing = binder.inset_axes((0.68, 0.12, 0.29, 0.45), xlim=(0.436, 0.445), ylim=(0.585, 0.635))
+    cumulants = []
+    print("At the critical point:\nside   specific heat   exact   Binder cumulant")
+    for side, marker in zip(SIDES, "osD^"):
+        fine, curves, ladder, found = measure(side)
+        style = {"color": f"C{len(cumulants)}", "linewidth": 1}
+        scaled = (fine / CRITICAL - 1) * side ** (1 / NU), (ladder / CRITICAL - 1) * side ** (1 / NU)
+        exact = [exact_torus(side, beta)[1] for beta in fine]
+        for axis, (dense, sparse), curve, k, unit in (
+            (binder, (fine, ladder), curves[0], 0, 1),
+            (crossing, (fine, ladder), curves[0], 0, 1),
+            (peak, (fine, ladder), curves[1], 1, 1),
+            (collapse, scaled, curves[1], 1, side ** (GAMMA / NU)),
+            (heat, (fine, ladder), np.array(exact), 2, 1),
+        ):
+            axis.plot(dense, curve / unit, **style)
+            mean, error = found.mean[:, k] / unit, found.mcse[:, k] / unit
+            axis.errorbar(sparse, mean, error, fmt=marker, markersize=3, label=f"$L = {side}$", **style)
+        cumulants.append((fine, curves[0]))
+        mean, error = found.mean[ladder == CRITICAL][0], found.mcse[ladder == CRITICAL][0]
         print(
-            f"{side:4}  {m.mean:.3f}   {heat.mean:.3f} ± {heat.mcse:.3f}   {exact:.3f}"
-            f"   {binder.mean:.4f} ± {binder.mcse:.4f}"
+            f"{side:4}   {mean[2]:.3f} ± {error[2]:.3f}   {exact_torus(side, CRITICAL)[1]:.3f}"
+            f"   {mean[0]:.4f} ± {error[0]:.4f}"
         )
-    axes[0].plot(fine, np.maximum(1 - np.sinh(2 * fine) ** -4.0, 0) ** (1 / 8), "k", label="infinite, exact")
-    for axis, name in zip(axes, ["magnetisation |m|", "specific heat (lines: exact)", "Binder cumulant"]):
-        axis.axvline(CRITICAL, color="grey", linestyle=":")
-        axis.set(xlabel="beta", title=name)
-    axes[0].legend()
+    fine, largest = cumulants[-1]
+    near = abs(fine - CRITICAL) < 0.3 / SIDES[-1]
+    meeting = np.polynomial.Polynomial.fit(
+        fine[near], (largest - np.interp(fine, *cumulants[-2]))[near], 1
+    ).roots()[0]
+    print(f"The two largest sizes cross at beta = {meeting:.4f}; exactly, beta_c = {CRITICAL:.4f}.")
+
+    for axis in (binder, crossing, peak, heat):
+        axis.axvline(CRITICAL, color="grey", linestyle=":", linewidth=1)
+    crossing.tick_params(labelsize=7)
+    crossing.set_xticks([0.438, 0.443])
+    binder.set_xlim(0.32, 0.54)
+    binder.set(
+        xlabel=r"$\beta$", ylabel=r"Binder cumulant $1 - \langle m^4 \rangle / 3 \langle m^2 \rangle^2$"
+    )
+    peak.set(xlabel=r"$\beta$", ylabel=r"susceptibility $\chi$", yscale="log")
+    collapse.set(xlabel=r"$(\beta / \beta_c - 1) L^{1 / \nu}$", ylabel=r"$\chi L^{-\gamma / \nu}$")
+    heat.set(xlabel=r"$\beta$", ylabel="specific heat (lines: exact)")
+    peak.legend(frameon=False)
     save(figure, "phase_transition")
 
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 PERTURBATION = 0.75
 """A replicate multiplies the weights of each block of iterations by 1 plus or minus this."""
-POINTS_A_DRAW, FEWEST_POINTS = 4, 4096
+POINTS_A_DRAW, FEWEST_POINTS = 2, 4096
 """The size of a resample: for each effective draw of its weights, and at least."""
 ENERGY_CELLS = 256
 

@@ -5,6 +5,7 @@ own density and gives the chain's draws. The two swap their values by the Metrop
 so those draws are exact whatever the weights are.
 """
 
+import bisect
 import math
 import warnings
 from collections.abc import Sequence
@@ -182,7 +183,7 @@ class Multicanonical(PathSampler):
         """Change the number of sweeps once the last has had time for a few round trips."""
         wanted = 2 * sum(state.iterations for state in states) / TRIP_ITERATIONS
         crossings = sum(state.crossings for state in states)
-        factor = 2.0 if crossings < wanted else 0.5 if crossings > 4 * wanted else 1.0
+        factor = (4, 2, 1, 0.5)[bisect.bisect([wanted / 4, wanted, 4 * wanted], crossings)]
         for state in states if wanted >= 6 and factor != 1 else ():
             state.sweeps, state.iterations, state.crossings = (
                 self._limited(state, state.sweeps * factor),

@@ -165,9 +165,9 @@ class Tempering(PathSampler):
                     state.round.directions = directions
 
     def _rounds(self, length: int) -> list[tuple[int, int]]:
-        """Rounds that double in length, so that the last is half of the warm-up. A fixed ladder needs only one."""
-        ends = [length >> k for k in range(6, 0, -1) if length >> k >= 12 and self.betas is None]
-        return list(itertools.pairwise([0, *ends, length]))
+        """Rounds that triple in length, and then a last that is half of the warm-up. A fixed ladder needs only one."""
+        ends = [length // 2 // 3**k for k in range(4, -1, -1)] if self.betas is None else []
+        return list(itertools.pairwise([0, *(end for end in ends if end >= 12), length]))
 
     def report(self, targets: Sequence[Target], states: Sequence[TemperingState]) -> dict[str, Any]:
         rounds, ladder = [state.round for state in states], states[0].ladder

@@ -87,7 +87,19 @@ def test_two_samplers_agree_on_the_ising_model(run):
 @pytest.mark.slow
 def test_the_specific_heat_is_exact(run):
     mean, error, exact = table(r"# ± # +# +[\d.]+ ±", run("phase_transition"))
-    assert len(mean) == 3 and (abs(mean - exact) < 4 * error).all()
+    assert len(mean) == 4 and (abs(mean - exact) < 4 * error).all()
+
+
+@pytest.mark.slow
+def test_the_potts_walker_crosses_between_the_phases(run):
+    text = run("first_order")
+    ((trips,),), ((balanced,), (critical,)) = (
+        table("Round trips: #", text),
+        table(r"beta = #;.* is #\.", text),
+    )
+    assert (
+        trips >= 20 and 0 < critical - balanced < 0.01
+    )  # The shift is about log(Q) / (latent heat * sites).
 
 
 @pytest.mark.slow
