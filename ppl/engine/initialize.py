@@ -113,8 +113,7 @@ def random_raw(replica: Replica, name: str, rng: np.random.Generator, attempt: i
         start, end = (_box(space.model, space.model.priors[name]) if narrow else None) or (-radius, radius)
         free = rng.uniform(start, end, transformed.raw[name].shape)
         if name in space.coordinates:  # Whatever was learnt, starts stay spread out, to find other modes.
-            raw = space.coordinates[name].start(Tensor(const(free))).node
-            return replica.evaluate(space.express([raw]))[0]
+            return space.start(name, free, replica.arrays)
         if name not in space.untransformed:
             return free
         support = space.model.priors[name].dist.support

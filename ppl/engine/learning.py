@@ -10,8 +10,9 @@ from ppl.engine.chain import Chain
 from ppl.engine.initialize import current_log_density, find_start
 from ppl.engine.plan import Plan
 from ppl.engine.sampler import Assigned
+from ppl.engine.sites import Fit, fit_site
 from ppl.engine.sweep import Sweep
-from ppl.expressions.graph.node import evaluate
+from ppl.expressions.graph.node import Node, evaluate, walk
 from ppl.lowering.density import Density
 from ppl.lowering.space import Sites, Space, continuous
 from ppl.modeling.joint import Model
@@ -22,11 +23,14 @@ from ppl.native.memory import Array
 from ppl.native.pool import in_threads
 from ppl.native.random import generators
 
-ROUNDS = (40, 100)
-"""The iterations of each round of the pilot. The sites are learnt from the later three quarters of each."""
+ROUNDS = (40, 120, 120, 240)
+"""The iterations of each round of the pilot, if it is needed. The sites are fitted to the later three quarters."""
+SETTLED = 0.3
+"""The pilot ends after a later round that changes the sites by less than this, relative to the effects' precision."""
 ROUNDING = 1e-9
 """A gradient that is this small beside those it is the difference of has no digits left."""
-FEWEST_DRAWS = 4
+MOST_HELD, FEWEST_HELD = 2**22, 16
+"""A large model's draws are thinned to about this many numbers, but not to fewer draws than this."""
 
 
 def learning_space(model: Model, assigned: Sequence[Assigned]) -> Space:
@@ -73,79 +77,58 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
         replica = sweep.replica
         find_start(replica, given, rng, lambda: current_log_density(sweep))
         for length in ROUNDS:
-            points = np.empty((length, replica.reals.size))
+            every = max(1, length // max(FEWEST_HELD, MOST_HELD // replica.reals.size))
+            points = np.empty((length // every, replica.reals.size))
             for target in sweep.targets:
                 target.changed = True
-            Chain(sweep.start(rng), stream).warm_up(
-                length, Plan(after=[plan.copy(replica.reals).along(points)])
-            )
+            recording = Plan(after=[plan.copy(replica.reals).along(points).timed(every)])
+            Chain(sweep.start(rng), stream).warm_up(length, recording)
             if control.stop:
                 break
-            sites = _fit_sites(sweep, points[length // 4 :])
-            replica.set_sites(sites)
+            fits, old = _fit_sites(sweep, points[len(points) // 4 :]), replica.sites()
+            enough = SETTLED if length > ROUNDS[0] else 0.0
+            done = all(fit.is_exact or fit.distance(*old[name]) <= enough for name, fit in fits.items())
+            replica.set_sites({name: (fit.h, fit.b) for name, fit in fits.items()})
+            if done:
+                break
         return replica.sites()
 
-    return in_threads(pilot, 1, 1)[0]
+    return in_threads(pilot, 1, 1)[0]  # On a thread, so that the caller hears Ctrl-C.
 
 
-def _fit_sites(sweep: Sweep, points: Array) -> Sites:
+def _fit_sites(sweep: Sweep, points: Array) -> dict[str, Fit]:
+    """The gradients come from the samplers' own program, so nothing more is compiled."""
     replica, space = sweep.replica, sweep.replica.space
     target = next(target for target in sweep.targets if space.coordinates.keys() <= {*target.names})
     gradients = np.empty((len(points), target.dim))
     for point, gradient in zip(points, gradients):
         replica.reals[:] = point
         gradient[:] = target.log_density_and_gradient(target.position)[1]
-    inputs = {node: array[None] for node, array in replica.arrays.items()}
-    inputs |= {
-        raw: points[:, replica.slices[name]].reshape(-1, *raw.shape) for name, raw in space.raw.items()
-    }
-    parts = {part.name: part for part in target.parts}
-    sites, nodes = {}, []
-    for name in space.coordinates:
-        seed, *found = space.model.cached((space, name), lambda name=name: space.effect_gradients(name))
-        inputs[seed] = gradients[:, parts[name].slice].reshape(-1, *parts[name].shape)
+    draws = {raw: points[:, replica.slices[name]].reshape(-1, *raw.shape) for name, raw in space.raw.items()}
+    nodes = []
+    for part in (part for part in target.parts if part.name in space.coordinates):
+        seed, *found = space.effect_gradients[part.name]
+        draws[seed] = gradients[:, part.slice].reshape(-1, *part.shape)
         nodes += found
-    values = evaluate(nodes, inputs, batched=True)
-    for k, (name, coordinates) in enumerate(space.coordinates.items()):
-        effect, whole, own = np.broadcast_arrays(*values[3 * k : 3 * k + 3])
+    values, fits = iter(_at_each(nodes, draws, replica.arrays, len(points))), {}
+    for name in (name for name in target.names if name in space.coordinates):
+        effect, whole, own = np.broadcast_arrays(next(values), next(values), next(values))
         with np.errstate(all="ignore"):
-            rest = whole - own
+            rest, (h_shape, b_shape) = whole - own, space.coordinates[name].site_shapes
             usable = (abs(rest) > ROUNDING * (abs(whole) + abs(own))) & np.isfinite(rest + effect)
-            sites[name] = fit_site(effect, rest, usable, coordinates.h.ndim > coordinates.b.ndim)
-    return sites
+            fits[name] = fit_site(effect, rest, usable, h_shape != b_shape)
+    return fits
 
 
-def fit_site(x: Array, g: Array, usable: Array, blocks: bool) -> tuple[Array, Array]:
-    """The h and b of a site whose gradient b - h x is like g, over the draws along the first axis."""
-    count = usable.sum(0)
-    means = [np.where(usable, a, 0).sum(0) / np.maximum(count, 1) for a in (x, g)]
-    dx, dg = (np.where(usable, a - mean, 0) / np.sqrt(np.maximum(count, 1)) for a, mean in zip((x, g), means))
-    sd_x, sd_g = np.sqrt((dx * dx).sum(0)), np.sqrt((dg * dg).sum(0))
-    ratio, correlation = sd_g / sd_x, -(dx * dg).sum(0) / (sd_x * sd_g)
-    trusted = np.clip((correlation - 0.3) / 0.4, 0, 1)
-    share = np.minimum(1, np.maximum(trusted, CAP * sd_x * sd_g))
-    known = (count >= FEWEST_DRAWS) & np.isfinite(ratio * share)
-    mean_x, mean_g = (np.where(known, mean, 0) for mean in means)
-    if not blocks:
-        h = np.where(known, ratio * share, 0)
-        return h, mean_g + h * mean_x
-    unit = np.where(known, np.sqrt(ratio), 1)
-    scaled_x, scaled_g = (np.where(known, a / np.sqrt(sd_x * sd_g), 0) for a in (dx * unit, dg / unit))
-    weights = np.where(known, unit * np.sqrt(share), 0)
-    h = _geometric_mean(scaled_x, scaled_g) * weights[..., None] * weights[..., None, :]
-    return h, mean_g + (h @ mean_x[..., None])[..., 0]
-
-
-CAP = 2.0
-
-
-def _geometric_mean(x: Array, g: Array) -> Array:
-    """The positive H with H cov(x) H = cov(g), for draws of unit variance: the matrix form of sd(g) / sd(x)."""
-    cov_x, cov_g = (np.einsum("d...i,d...j->...ij", a, a) + 1e-4 * np.eye(a.shape[-1]) for a in (x, g))
-    root, inverse_root = _power(cov_x, 0.5), _power(cov_x, -0.5)
-    return inverse_root @ _power(root @ cov_g @ root, 0.5) @ inverse_root
-
-
-def _power(matrices: Array, exponent: float) -> Array:
-    values, vectors = np.linalg.eigh(matrices)
-    return (vectors * abs(values[..., None, :]) ** exponent) @ vectors.swapaxes(-1, -2)
+def _at_each(
+    nodes: Sequence[Node], draws: Mapping[Node, Array], shared: Mapping[Node, Array], count: int
+) -> list[Array]:
+    """Some expressions at each draw: a few draws at a time, if there is a large matrix to compute for each."""
+    step = max(1, MOST_HELD // 4 // max(node.size for node in walk(nodes) if not node.constant))
+    results = [np.empty((count, *node.shape)) for node in nodes]
+    for start in range(0, count, step):
+        inputs = {node: array[None] for node, array in shared.items()}
+        inputs |= {node: array[start : start + step] for node, array in draws.items()}
+        for result, value in zip(results, evaluate(nodes, inputs, batched=True)):
+            result[start : start + step] = value
+    return results

@@ -1,14 +1,14 @@
 """A model as samplers hold it: rewritten, with unconstrained numbers for priors and byte codes for fields."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.gradient import gradient, pull_back
-from ppl.expressions.graph.node import Input, Node, const, dependents, placeholder, substitute, walk
+from ppl.expressions.graph.node import Input, Node, const, dependents, evaluate, placeholder, substitute, walk
 from ppl.expressions.numpy_api.tensor import Tensor, as_node
 from ppl.expressions.random import Random
 from ppl.lowering.angles import Angles
@@ -157,10 +157,25 @@ class Space:
         raw = self.coordinates[name].to_coordinates(free) if name in self.coordinates else free
         return self.express([raw.node])[0]
 
-    def effect_gradients(self, name: str) -> tuple[Node, Node, Node, Node]:
-        """An Input for the log-density's gradient in some learnt coordinates, and three expressions in that: their
-        effect, the log-density's gradient in the effect, and the part of that which is due to their own prior.
+    def start(self, name: str, noise: Array, values: Mapping[Node, Array]) -> Array:
+        """Learnt coordinates for a random start, given the raw values of earlier variables and the parameters."""
+        given, node = self._starts[name]
+        return evaluate([node], {**values, given: noise})[0]
+
+    @functools.cached_property
+    def _starts(self) -> dict[str, tuple[Node, Node]]:
+        noises = {name: placeholder("/noise", own.shape) for name, own in self.coordinates.items()}
+        nodes = self.express([own.start(Tensor(noises[name])).node for name, own in self.coordinates.items()])
+        return dict(zip(noises, zip(noises.values(), nodes)))
+
+    @functools.cached_property
+    def effect_gradients(self) -> dict[str, tuple[Node, Node, Node, Node]]:
+        """For each set of learnt coordinates, an Input for the log-density's gradient in them, and three expressions:
+        their effect, the log-density's gradient in the effect, and the part of that which is due to their own prior.
         """
+        return {name: self._effect_gradient(name) for name in self.coordinates}
+
+    def _effect_gradient(self, name: str) -> tuple[Node, Node, Node, Node]:
         coordinates, prior = self.coordinates[name], self.working.priors[name]
         seed, effect = (
             placeholder(f"/{name}/gradient", coordinates.shape),

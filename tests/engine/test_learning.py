@@ -10,7 +10,8 @@ from scipy import stats
 import ppl
 from ppl.diagnostics import mcse
 from ppl.engine.assignment import assign
-from ppl.engine.learning import fit_site, learning_space
+from ppl.engine.learning import learning_space
+from ppl.engine.sites import fit_site
 
 QUIET = dict(seed=1, cores=1, progress=False)
 Y, SD = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])

@@ -14,7 +14,7 @@ from ppl.distributions.multivariate.supports import ZeroSum, ZeroSumByGroup, add
 from ppl.distributions.supports import positive
 from ppl.distributions.whitening import Mapped
 from ppl.expressions.external import external
-from ppl.expressions.graph.node import Shape
+from ppl.expressions.graph.node import Shape, value_of
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.axes import Axes, axes_of
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
@@ -33,10 +33,6 @@ class Scaled(Mapped):
 
     def degrees_of_freedom(self, x: Tensor) -> int:
         return math.prod(self.support.free_shape(x.shape[x.ndim - self.event_ndim :]))
-
-    def free_scales(self) -> Array | float:
-        """The standard deviation of each unconstrained element of z, given the others."""
-        return 1.0
 
     def to_value(self, z: Tensor) -> Tensor:
         return z * self._scale()
@@ -118,8 +114,18 @@ class ICAR(Scaled):
         # Kirchhoff: a part's nonzero eigenvalues multiply to its size times the determinant with one site pinned.
         self.log_determinant = self.precision.log_determinant() + np.log(self.support.sizes).sum()
 
-    def free_scales(self) -> Array:
-        return np.asarray(self.precision.matrix.diagonal()[self.support.free] ** -0.5)
+    def free_precisions(self) -> Array:
+        """About the precision of each unconstrained element of z, given the others."""
+        return np.asarray(self.precision.matrix.diagonal()[self.support.free])
+
+    def free_precision_matrix(self) -> Array:
+        """The precision of the unconstrained elements of z, as a dense matrix."""
+        basis = self.support.flat(self.support.constrain(as_tensor(np.eye(len(self.support.free))))[0])
+        sites, alone = value_of(basis.node), self.support.lasts[~self.support.tied]
+        steps = np.hstack(
+            [(sites[:, self.ends[0]] - sites[:, self.ends[1]]) * self.weights**0.5, sites[:, alone]]
+        )
+        return np.asarray(steps @ steps.T)
 
     def parameter_axes(self) -> Iterator[tuple[str, Axes]]:
         yield from super().parameter_axes()

@@ -22,6 +22,7 @@ from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.shaping import broadcast_to
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
+from ppl.native.memory import Array
 
 
 class Affine(NamedTuple):
@@ -109,10 +110,10 @@ class Elementwise(Coordinates):
     def _conditional(self) -> tuple[Affine, Tensor]:
         """The map from z to u, and the log of its scale."""
         centre, scale = self.outer.after(self.prior)
-        precision = 1 + self.h * fn.square(scale)
-        sd = 1 / fn.sqrt(precision)
+        log_sd = -0.5 * fn.log(1 + self.h * fn.square(scale))
+        sd = fn.exp(log_sd)  # Cheaper than a root and a division, and their derivatives.
         standard = Affine(scale * (self.b - self.h * centre) * fn.square(sd), sd)
-        return self.prior.after(standard), fn.log(self.prior.scale) - 0.5 * fn.log(precision)
+        return self.prior.after(standard), fn.log(self.prior.scale) + log_sd
 
     def place(self, z: Tensor) -> Placed:
         to_free, log_scale = self._conditional
@@ -124,6 +125,31 @@ class Elementwise(Coordinates):
     def from_effect(self, effect: Tensor) -> tuple[Tensor, Tensor]:
         free = self.outer.inverse(effect)
         return free, self.to_coordinates(free)
+
+
+@dataclass(frozen=True, eq=False)
+class Spectral(Coordinates):
+    """For u whose prior has independent components along some fixed orthonormal `axes`, which are columns.
+
+    `prior` and `outer` apply to those components, and so does the site.
+    """
+
+    axes: Array
+
+    @functools.cached_property
+    def _components(self) -> Elementwise:
+        return Elementwise(self.name, self.shape, self.prior, self.outer)
+
+    def place(self, z: Tensor) -> Placed:
+        placed = self._components.place(z)
+        return placed._replace(free=placed.free @ self.axes.T)
+
+    def to_coordinates(self, free: Tensor) -> Tensor:
+        return self._components.to_coordinates(free @ self.axes)
+
+    def from_effect(self, effect: Tensor) -> tuple[Tensor, Tensor]:
+        components, z = self._components.from_effect(effect)
+        return components @ self.axes.T, z
 
 
 @dataclass(frozen=True, eq=False)

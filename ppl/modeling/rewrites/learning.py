@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.compiler.cost import operation_count
-from ppl.distributions import AR, Flat, LogNormal
+from ppl.distributions import AR, ICAR, Flat, LogNormal
 from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import LocationScale
 from ppl.distributions.multivariate.contrasts import Scaled
@@ -24,15 +24,18 @@ from ppl.expressions.linalg.matrix_ops import Cholesky, transposed
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.modeling.joint import Model
-from ppl.modeling.rewrites.coordinates import Affine, Coordinates, Correlated, Elementwise
+from ppl.modeling.rewrites.coordinates import Affine, Coordinates, Correlated, Elementwise, Spectral
 from ppl.modeling.rewrites.effects import Stretch, Uses
 from ppl.modeling.rewrites.rewritten import Rewritten, change_variables
 from ppl.modeling.rewrites.series_coordinates import Autoregressive
 from ppl.modeling.variables import Prior
+from ppl.native.blas import one_blas_thread
 
 MOST_PRIORS = 32
 """More than this come from a Python loop, whose terms the compiler could then no longer roll into one."""
 MOST_LAGS = 12
+MOST_SPECTRAL = 400
+"""Sites of an ICAR prior, beyond which a dense product in each gradient costs more than it saves."""
 DEAREST = 20
 """The factorisations for one prior may cost this many times the operations of the density."""
 VAGUE = 1e3
@@ -115,6 +118,20 @@ def _is_affordable(model: Model, matrix: Tensor, shape: Shape) -> bool:
     return math.prod(shape) * length**2 <= budget
 
 
+def _contrasts(name: str, shape: Shape, dist: Scaled, outer: Affine) -> Coordinates:
+    """The data say most about the smooth components of a map, so a small one is moved in its prior's eigenbasis."""
+    if not isinstance(dist, ICAR):
+        return Elementwise(name, shape, Affine(), outer)
+    if shape[-1] > MOST_SPECTRAL:
+        return Elementwise(name, shape, Affine(scale=as_tensor(dist.free_precisions() ** -0.5)), outer)
+    # Any processor must find the same axes, so ties between eigenvalues are broken, and so is each axis's sign.
+    matrix, irregular = dist.free_precision_matrix(), np.random.RandomState(0).uniform(size=shape[-1])
+    with one_blas_thread():
+        precisions, axes = np.linalg.eigh(matrix + 1e-3 * np.diag(irregular * matrix.diagonal()))
+    axes = axes * np.sign(irregular @ axes)
+    return Spectral(name, shape, Affine(scale=as_tensor(precisions**-0.5)), outer, axes)
+
+
 class _Finder:
     """Makes the coordinates of one prior after another, in a model whose hierarchical priors are non-centred."""
 
@@ -164,7 +181,7 @@ class _Finder:
             return Elementwise(name, shape, Affine(), self._prior(dist))
         if isinstance(dist, Scaled):
             (sigma,) = self._bound(dist.sigma[(..., *[None] * (len(shape) - dist.sigma.ndim))])
-            return Elementwise(name, shape, Affine(scale=as_tensor(dist.free_scales())), Affine(scale=sigma))
+            return _contrasts(name, shape, dist, Affine(scale=sigma))
         if isinstance(dist, Elliptical):
             mu, factor = self._bound(dist.mu, dist.factor)
             matrix = transposed(linalg.inv(factor)) if dist.form == "tau" else factor

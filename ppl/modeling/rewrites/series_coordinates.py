@@ -69,15 +69,15 @@ class Autoregressive(Coordinates):
             h = RiccatiRecursion()(own_h, fn.square(weights[0]), variance)
         else:
             h, b, *cross = _filtered(own_h, own_b, drift, variance, weights)
-        precision = 1 + variance * h
-        sd = 1 / fn.sqrt(precision)
+        log_sd = -0.5 * fn.log(1 + variance * h)
+        sd = fn.exp(log_sd)
         if len(weights) == 1:
             pull = LinearRecursion(backwards=True)(weights[0] * fn.square(sd), own_b - h * drift)
         else:
             pull = b - h * drift
         gain = noise * fn.square(sd)
         pulls = [h * w + v for w, v in zip(weights, cross)] + [h * weights[-1]]
-        return _Steps(gain * pull, [gain * own for own in pulls], sd, -0.5 * fn.log(precision))
+        return _Steps(gain * pull, [gain * own for own in pulls], sd, log_sd)
 
     def place(self, z: Tensor) -> Placed:
         steps, innovation = self._steps, self.inner.after(self.prior)
