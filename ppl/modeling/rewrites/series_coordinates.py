@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl.expressions.graph.node import Node
-from ppl.expressions.loops.first_order import LinearRecursion, RiccatiRecursion, lagged
 from ppl.expressions.loops.scan import scan
 from ppl.expressions.numpy_api import functions as fn
-from ppl.expressions.numpy_api.shaping import broadcast_to, moveaxis
-from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, moveaxis
+from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.modeling.rewrites.coordinates import Affine, Coordinates, Placed
+from ppl.modeling.rewrites.first_order import NOISE, PRECISION, PULL, SD, X, first_order
 
 
 class _Steps(NamedTuple):
@@ -56,36 +56,43 @@ class Autoregressive(Coordinates):
         weights = [weight[..., None] if weight.ndim else weight for weight in self.weights]
         return weights if len(weights) == 1 else [weight * later for weight in weights]
 
+    def _terms(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The site's h and b on x, and the mean and the scale of what each step adds."""
+        (offset, scale), (drift, noise) = self.outer, self.inner.after(self.prior)
+        return self.h * fn.square(scale), scale * (self.b - self.h * offset), drift, noise
+
+    def _first_order(self, z: Tensor) -> Tensor:
+        h, b, drift, noise = self._terms()
+        return first_order(h, b, self._weights[0], drift, noise, z)
+
     @functools.cached_property
     def _steps(self) -> _Steps:
-        (drift, noise), (offset, scale), weights = self.inner.after(self.prior), self.outer, self._weights
-        own_h, own_b, variance = (
-            self.h * fn.square(scale),
-            scale * (self.b - self.h * offset),
-            fn.square(noise),
-        )
+        (own_h, own_b, drift, noise), weights = self._terms(), self._weights
         cross: list[Tensor] = []
         if len(weights) == 1:
-            h = RiccatiRecursion()(own_h, fn.square(weights[0]), variance)
+            rows = self._first_order(as_tensor(np.zeros(self.shape)))
+            h, pull = rows[PRECISION], rows[PULL]
         else:
-            h, b, *cross = _filtered(own_h, own_b, drift, variance, weights)
-        log_sd = -0.5 * fn.log(1 + variance * h)
-        sd = fn.exp(log_sd)
-        if len(weights) == 1:
-            pull = LinearRecursion(backwards=True)(weights[0] * fn.square(sd), own_b - h * drift)
-        else:
+            h, b, *cross = _filtered(own_h, own_b, drift, fn.square(noise), weights)
             pull = b - h * drift
-        gain = noise * fn.square(sd)
+        log_sd = -0.5 * fn.log(1 + fn.square(noise) * h)
+        gain = noise * fn.square(fn.exp(log_sd))
         pulls = [h * w + v for w, v in zip(weights, cross)] + [h * weights[-1]]
-        return _Steps(gain * pull, [gain * own for own in pulls], sd, log_sd)
+        return _Steps(gain * pull, [gain * own for own in pulls], fn.exp(log_sd), log_sd)
 
     def place(self, z: Tensor) -> Placed:
-        steps, innovation = self._steps, self.inner.after(self.prior)
-        own = steps.mean + steps.sd * z
-        weights = [w - innovation.scale * pull for w, pull in zip(self._weights, steps.pulls)]
-        x = _recursion(weights, innovation(own))
-        free = self.prior(own - _on_lags(steps.pulls, x))
-        return Placed(free, self.outer(x), steps.log_sd + fn.log(self.prior.scale), {self.series: x.node})
+        if len(self.weights) == 1:
+            rows = self._first_order(z)
+            x, noise, log_sd = rows[X], rows[NOISE], fn.log(rows[SD])
+        else:
+            steps, innovation = self._steps, self.inner.after(self.prior)
+            own = steps.mean + steps.sd * z
+            weights = [w - innovation.scale * pull for w, pull in zip(self._weights, steps.pulls)]
+            x = _recursion(weights, innovation(own))
+            noise, log_sd = own - _on_lags(steps.pulls, x), steps.log_sd
+        return Placed(
+            self.prior(noise), self.outer(x), log_sd + fn.log(self.prior.scale), {self.series: x.node}
+        )
 
     def _standardised(self, free: Tensor, x: Tensor) -> Tensor:
         steps = self._steps
@@ -104,13 +111,11 @@ class Autoregressive(Coordinates):
 
 
 def _on_lags(weights: Sequence[Tensor], x: Tensor) -> Tensor:
-    return functools.reduce(fn.add, [weight * lagged(x, lag) for lag, weight in enumerate(weights, 1)])
+    padded = concatenate([np.zeros((*x.shape[:-1], order := len(weights))), x], -1)
+    return functools.reduce(fn.add, [w * padded[..., order - lag : -lag] for lag, w in enumerate(weights, 1)])
 
 
 def _recursion(weights: Sequence[Tensor], innovations: Tensor) -> Tensor:
-    if len(weights) == 1:
-        return LinearRecursion()(weights[0], innovations)
-
     def step(lags: Sequence[Tensor], row: Sequence[Tensor]) -> Any:
         value = row[0]
         for weight, lag in reversed(list(zip(row[1:], lags))):  # The newest value is needed last.
