@@ -137,7 +137,8 @@ class _FieldChain(Chain):
         self.set_parameters(0)
         self.find_start(0)
         self.sweep.start(self.rng)
-        if law.density.space.model.continuous_fields:
+        # What suits one draw of the parameters may be very slow at another, so only a fixed law is tuned for.
+        if law.density.space.model.continuous_fields and all(len(x) == 1 for x in law.parameters.values()):
             self.run(TUNING_SWEEPS, tune=True)
 
     def log_density(self) -> float:
