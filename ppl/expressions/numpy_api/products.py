@@ -111,6 +111,16 @@ def dot(a: Operand, b: Operand) -> Tensor:
     return matmul(a, b)
 
 
+@spelt("cross")
+def cross(a: Operand, b: Operand) -> Tensor:
+    if np.shape(a)[-1:] != (3,) or np.shape(b)[-1:] != (3,):
+        raise ValueError(
+            f"np.cross takes vectors of 3 along a last axis: got shapes {np.shape(a)} and {np.shape(b)}."
+        )
+    u, v = reductions.unstack(a), reductions.unstack(b)
+    return stack([u[k - 2] * v[k - 1] - u[k - 1] * v[k - 2] for k in range(3)], -1)
+
+
 def _outer(name: str) -> Any:
     return lambda a, b: SPELLINGS[name](reshape(a, (*np.shape(a), *[1] * np.ndim(b))), b)
 

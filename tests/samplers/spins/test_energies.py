@@ -69,6 +69,10 @@ QUADRATIC = {
         lambda x, u, v: 0.5 * ((u - v) ** 2).sum(GRID) - x[..., 2].sum(GRID),
     ),
     "exchange matrix": (unit_vectors(3), lambda x, u, v: ((u @ MATRIX) * v).sum(GRID)),
+    "Dzyaloshinskii-Moriya": (
+        unit_vectors(3),
+        lambda x, u, v: heisenberg(x, u, v) + (np.cross(u, v) @ MATRIX[0]).sum(-1),
+    ),
     "O(5)": (unit_vectors(5), lambda x, u, v: 1.5 * heisenberg(x, u, v)),
     "free field": (NORMAL, lambda x, u, v: 0.4 * ((u - v) ** 2).sum(-1) - (SITES * x).sum(GRID)),
 }
