@@ -1,3 +1,4 @@
+import platform
 import signal
 
 import matplotlib
@@ -10,6 +11,12 @@ from ppl.runner.results import inference_data, observed_data
 matplotlib.use("Agg")
 # A shell starts a background job with Ctrl-C ignored, and several tests send one.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(
+        f"ppl ran on {platform.system()} {platform.machine()}, with NumPy {np.__version__}"
+    )
 
 
 @pytest.fixture(autouse=True)

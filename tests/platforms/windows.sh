@@ -15,6 +15,7 @@ if [ ! -e "$work/ready" ]; then
 fi
 
 install_for 3.12 x86_64-pc-windows-msvc
+echo 'import _winapi; del _winapi.CopyFile2  # Wine 8 lacks it.' > "$work/site/sitecustomize.py"
 [ $# -gt 0 ] || set -- @tests/platforms/windows.txt -n auto
 # Through pipes, since Wine cannot hand every kind of standard stream to Python.
 true | PYTHONPATH="Z:${work//\//\\}\\site" wine "$work/python/python.exe" -m pytest -q "$@" 2>&1 | cat

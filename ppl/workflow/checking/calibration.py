@@ -112,12 +112,12 @@ def calibrate(
     random = [*model.priors, *model.fields, *model.likelihoods]
     simulated = Forward(model, "calibrate", random, ()).run({}, runs, np.random.SeedSequence(refits.seed))
     tasks = [
-        Task(f"run {run} of calibrate", _run, model, {name: x[run] for name, x in simulated.items()})
+        Task(f"run {run} of calibrate", _run, {name: x[run] for name, x in simulated.items()})
         for run in range(runs)
     ]
     finished: dict[int, tuple[dict[str, Array], list[str]]] = {}
     try:
-        refits.run("Calibrating", tasks, finished)
+        refits.run("Calibrating", model, tasks, finished)
     except KeyboardInterrupt:
         # Only those before the first unfinished one, so that quick fits are not favoured.
         if not (runs := next((run for run in range(runs) if run not in finished), runs)):

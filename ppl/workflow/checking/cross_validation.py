@@ -91,8 +91,8 @@ def cross_validate(
     chosen["the fit to all rows"] = None  # For the effective number of parameters.
     results.load_container()
     finished: dict[int, _Scores] = {}
-    tasks = [Task(f"{label} of cross_validate", _refit, plan, fold) for label, fold in chosen.items()]
-    refits.run("Cross-validating", tasks, finished)
+    tasks = [Task(f"{label} of cross_validate", _refit, fold) for label, fold in chosen.items()]
+    refits.run("Cross-validating", plan, tasks, finished)
     scores = [finished[index] for index in range(len(tasks))]
     unhealthy = {label: own.faults for label, own in zip(chosen, scores) if own.faults}
     warn_of_unhealthy(unhealthy, len(tasks))

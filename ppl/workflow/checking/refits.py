@@ -5,6 +5,7 @@ Each fit is a `Job`, as in `sample`. Machine code holds no data, so the fits sha
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
@@ -20,7 +21,8 @@ from ppl.modeling.joint import Model
 from ppl.native.blas import one_blas_thread
 from ppl.native.failure import Control
 from ppl.native.memory import Array
-from ppl.native.pool import TICK, Pool, available_cores
+from ppl.native.pool import Pool, available_cores
+from ppl.runner.executors.workers import Workers
 from ppl.runner.job import (
     check_executor,
     checked_count,
@@ -67,10 +69,10 @@ class Task(Generic[T]):
     def __init__(self, label: str, work: Callable[..., T], *arguments: Any) -> None:
         self.label, self._work, self._arguments = label, work, arguments
 
-    def perform(self, fitter: Fitter) -> T:
+    def perform(self, fitter: Fitter, shared: Any) -> T:
         try:
             with one_blas_thread():
-                return self._work(fitter, *self._arguments)
+                return self._work(fitter, shared, *self._arguments)
         except Exception as error:
             error.add_note(f"This happened in {self.label}.")
             raise
@@ -104,8 +106,11 @@ class Refits:
             checked_count(cores, "cores") if cores is not None else 1 if alone else available_cores()
         )
 
-    def run(self, title: str, tasks: Sequence[Task[T]], finished: dict[int, T]) -> None:
-        """Put each task's result in `finished`, under its index. After Ctrl-C, that holds those that were done."""
+    def run(self, title: str, shared: Any, tasks: Sequence[Task[T]], finished: dict[int, T]) -> None:
+        """Put each task's result in `finished`, under its index. After Ctrl-C, that holds those that were done.
+
+        `shared` is every task's first argument after its fitter. It travels to each worker once.
+        """
         seeds = np.random.default_rng(self.seed).integers(2**63, size=len(tasks)).tolist()
         fitters = [dataclasses.replace(self.fitter, seed=seed) for seed in seeds]
         with contextlib.closing(Progress(self._progress, 0, "fits")) as progress:
@@ -114,13 +119,14 @@ class Refits:
                 progress.show(title, len(finished), len(tasks))
 
             if self._executor is None:
-                self._on_threads(tasks, fitters, finished, show)
+                self._on_threads(shared, tasks, fitters, finished, show)
             else:
-                self._on_workers(self._executor, tasks, fitters, finished, show)
+                self._on_workers(self._executor, shared, tasks, fitters, finished, show)
             show()
 
     def _on_threads(
         self,
+        shared: Any,
         tasks: Sequence[Task[T]],
         fitters: list[Fitter],
         finished: dict[int, T],
@@ -131,7 +137,7 @@ class Refits:
         def perform(index: int) -> None:
             fitter = dataclasses.replace(fitters[index], cores=spare, control=control)
             fitter.stop_if_asked()
-            finished[index] = tasks[index].perform(fitter)
+            finished[index] = tasks[index].perform(fitter, shared)
 
         with contextlib.closing(Pool(self._cores)) as pool:
             pool.map(perform, len(tasks), [control], show)
@@ -139,28 +145,20 @@ class Refits:
     def _on_workers(
         self,
         executor: futures.Executor,
+        shared: Any,
         tasks: Sequence[Task[T]],
         fitters: list[Fitter],
         finished: dict[int, T],
         show: Callable[[], None],
     ) -> None:
-        pending = {}
-        try:
-            for index, (task, fitter) in enumerate(zip(tasks, fitters)):
-                pending[executor.submit(task.perform, dataclasses.replace(fitter, cores=self._cores))] = index
-            while pending:
-                futures.wait(pending, TICK, futures.FIRST_EXCEPTION)
-                for future in [future for future in pending if future.done()]:
-                    index = pending.pop(future)
-                    if future.cancelled():
-                        raise RuntimeError(
-                            f"The executor cancelled {tasks[index].label}, as it does when it is shut down."
-                        )
-                    finished[index] = future.result()
-                show()
-        finally:
-            for future in pending:
-                future.cancel()
+        indices = {task.label: index for index, task in enumerate(tasks)}
+        calls = {
+            task.label: functools.partial(task.perform, dataclasses.replace(fitter, cores=self._cores))
+            for task, fitter in zip(tasks, fitters)
+        }
+        with contextlib.closing(Workers(executor, shared).run(calls, show)) as results:
+            for label, result in results:
+                finished[indices[label]] = result
 
 
 def warn_of_unhealthy(faults: Mapping[str, list[str]], fits: int) -> None:
