@@ -23,7 +23,7 @@ def main() -> None:
 
     sampler = Multicanonical(betas=(0.995 * CRITICAL, CRITICAL), sweeps=1000)
     idata = ppl.sample(
-        potts(SIDE, CRITICAL), sampler, chains=2, warmup=400, draws=1300, keep=["H"], seed=1, progress=False
+        potts(SIDE, CRITICAL), sampler, chains=2, warmup=400, draws=1800, keep=["H"], seed=1, progress=False
     )
     states, sites = idata["density_of_states"], SIDE**2
     levels, log_g = states["energy"].values, states["log_g"].values
@@ -50,7 +50,7 @@ def main() -> None:
     peaks.plot(levels / sites, flat, color="grey", linewidth=0.8, label="multicanonical, as sampled")
     peaks.plot(levels / sites, density, linewidth=1, label=rf"canonical at $\beta = {balanced:.4f}$")
     peaks.set(xlabel="energy per site", ylabel="probability density", yscale="log", ylim=(1e-3, 10))
-    peaks.set_xlim(-1.9, -0.8)
+    peaks.set_xlim(-1.92, -0.72)
     peaks.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2, frameon=False)
     energies = idata["multicanonical"]["H"][0].values / sites
     walk.plot(np.arange(len(energies)) * idata.attrs["sweeps"] / 1e6, energies, linewidth=0.5)

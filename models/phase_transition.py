@@ -71,7 +71,7 @@ def main() -> None:
         2, 2, figsize=(9, 7), dpi=150, layout="constrained"
     )
     crossing = binder.inset_axes((0.68, 0.12, 0.29, 0.45), xlim=(0.436, 0.445), ylim=(0.585, 0.635))
-    cumulants = []
+    cumulants: list[Any] = []
     print("At the critical point:\nside   specific heat   exact   Binder cumulant")
     for side, marker in zip(SIDES, "osD^"):
         fine, curves, ladder, found = measure(side)
