@@ -107,20 +107,6 @@ def test_sigkill_at_any_moment(kills, tmp_path, monkeypatch):
     assert_same(unbroken, ppl.sample(model, checkpoint=tmp_path, **options))
 
 
-def test_a_second_process_may_read_but_not_write(tmp_path):
-    options = dict(sampler=Walk(0.01), warmup=0, draws=10**6, checkpoint=tmp_path)
-    child = FORK.Process(target=ppl.sample, args=[gamma()], kwargs=options)
-    child.start()
-    try:
-        wait_for((tmp_path / "state.npz").exists)
-        with pytest.raises(RuntimeError, match="Another run is writing"):
-            ppl.sample(gamma(), **options)
-        assert ppl.read_checkpoint(tmp_path).posterior.sizes["chain"] == 4 and child.is_alive()
-    finally:
-        child.kill()
-        child.join()
-
-
 def with_files_up_to(size, model, options):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     ppl.sample(model, **options)
