@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 WITH_DATA = ("bayes", "annealing")
-SCRIPTS = ("bayes", "small_model", "ising", "spins", "annealing", "verbs", "runs", "scaling")
+SCRIPTS = ("bayes", "small_model", "ising", "spins", "annealing", "verbs", "runs", "scaling", "pathfinder")
 PARTS = ("series", "discrete", "plugins", "distributions", "diagnostics")
 
 

@@ -48,7 +48,7 @@ def diamonds(data):
 
 
 @ppl.model
-def schools(data, noncentered=False):
+def schools(data, noncentered=None):
     mu = ppl.prior("mu", ppl.Normal(0, 5))
     tau = ppl.prior("tau", ppl.HalfCauchy(5))
     theta = ppl.prior("theta", ppl.Normal(mu, tau), shape=data["J"], noncentered=noncentered)

@@ -155,7 +155,7 @@ def _clusters(target: Target, groups: Sequence[Group], jumping: bool) -> list[li
         high = [k for k in left if max(groups[k].log_densities) >= floor]
         if not jumping:
             return [[groups[k] for k in high], *([groups[k]] for k in left if k not in high)]
-        close = _close_together([groups[k].draws for k in high])
+        close = _close_together([groups[k].draws[0] for k in high])
         members = (
             high
             if close
@@ -170,17 +170,22 @@ def _clusters(target: Target, groups: Sequence[Group], jumping: bool) -> list[li
 
 @np.errstate(all="ignore")
 def _close_together(groups: Sequence[Array]) -> bool:
-    """Whether the gradients show, without an evaluation of the density, that no valley parts these groups' draws.
+    """Whether the common mean of some sets of positions is within one standard deviation of each, by its covariance.
 
-    The mean square of the gradient along a line is the curvature there. So this measures how many of its own standard
-    deviations each group lies from the common centre.
+    Then no two are `_apart`. In a small model this spares most of the time that the search for modes would take.
     """
-    if len(groups[0]) < 2 or len({draws.shape for draws in groups}) > 1:
+    count, dim = groups[0].shape
+    if dim > min(MOST_DENSE, count // 3) or any(len(positions) != count for positions in groups):
         return False
-    positions, gradients = np.stack(groups, axis=1)
-    means = positions.mean(1)
-    along = gradients @ (means - means.mean(0))[..., None]
-    return bool(np.square(along).mean(1).max() < 1)
+    means = (positions := np.stack(groups)).mean(1, keepdims=True)
+    centred, offsets = positions - means, means - means.mean(0)
+    try:
+        distances = offsets @ np.linalg.solve(
+            centred.swapaxes(1, 2) @ centred / count, offsets.swapaxes(1, 2)
+        )
+    except np.linalg.LinAlgError:  # A chain has not moved.
+        return False
+    return bool(np.abs(distances).max() < 1)
 
 
 def connected(first: int, among: Sequence[int], linked: Callable[[int, int], bool]) -> list[int]:
