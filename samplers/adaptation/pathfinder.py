@@ -124,7 +124,21 @@ def _refined(target: Target, normal: Normal, rng: np.random.Generator, count: in
         fitted = Normal(mean, *fit_metric(draws[:, :, None], normal.scale, form, budget)[:3])
         step = fitted.scale * fitted.stretch(fitted.stretch(fitted.scale * gradient))
         normal = fitted._replace(mean=mean + step)
+        if finite.all() and (misfit := _gradient_error(normal, points, gradients)) < CLOSE:
+            return Approximation(
+                normal, highest[1], misfit
+            )  # It is not worth more gradients to confirm that.
     return Approximation(best, highest[1], error)
+
+
+def _gradient_error(normal: Normal, points: Array, gradients: Array) -> float:
+    """The root of the Fisher divergence at the points that a normal was fitted to. It bounds the `error` roughly."""
+    white = normal._replace(stretches=1 / normal.stretches).stretch((points - normal.mean) / normal.scale)
+    residuals, freedom = (
+        white + normal.stretch(gradients * normal.scale),
+        len(points) - len(normal.directions) - 1,
+    )
+    return math.sqrt(np.square(residuals).sum() / freedom) if freedom > 4 else math.inf
 
 
 def _antithetic(rng: np.random.Generator, count: int, dim: int) -> Array:
