@@ -89,6 +89,7 @@ class Multicanonical(PathSampler):
     sweeps: int | None = None
 
     stats = {"diverging": bool, "log_weight": float, "trips": int}
+    carries = frozenset({"walker"})
 
     def __post_init__(self) -> None:
         if self.betas is not None:
