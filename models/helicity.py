@@ -31,10 +31,11 @@ def measure(side: int, temperatures: np.ndarray, draws: int) -> list[Any]:
     ladder = ppl.samplers.Tempering(betas=1 / TEMPERATURES)
     model = xy(side, 1 / TEMPERATURES[0])
     idata = ppl.sample(model, ladder, keep=["H", "current2"], chains=2, draws=draws, warmup=200, seed=side)
-    return [
-        ppl.expectation(idata, lambda p, beta=beta: (-p["H"] / 2 - beta * p["current2"]) / side**2, beta=beta)
-        for beta in 1 / temperatures
-    ]
+
+    def modulus(beta: float) -> ppl.Estimate:
+        return ppl.expectation(idata, lambda p: (-p["H"] / 2 - beta * p["current2"]) / side**2, beta=beta)
+
+    return [modulus(beta) for beta in 1 / temperatures]
 
 
 def main(draws: int = 2000) -> None:
@@ -47,8 +48,10 @@ def main(draws: int = 2000) -> None:
         found = measure(side, fine, draws)
         means, errors = np.array([[one.mean, one.mcse] for one in found]).T
         (line,) = axis.plot(fine, means, linewidth=1)
-        style = {"fmt": marker, "markersize": 3.5, "color": line.get_color(), "label": f"$L = {side}$"}
-        axis.errorbar(fine[::3], means[::3], errors[::3], **style)
+        colour, label = line.get_color(), f"$L = {side}$"
+        axis.errorbar(
+            fine[::3], means[::3], errors[::3], fmt=marker, markersize=3.5, color=colour, label=label
+        )
         print(f"{side:4}   {np.interp(0, 2 * fine / np.pi - means, fine):.3f}")
     axis.plot(fine, 2 * fine / np.pi, "k--", linewidth=1, label=r"$2T/\pi$")
     axis.axvline(CRITICAL, color="grey", linestyle=":", linewidth=1, label=r"$T_\mathrm{BKT}$")

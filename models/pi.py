@@ -46,7 +46,7 @@ def main() -> None:
     path.add_patch(plt.Circle((0, 0), 1, fill=False))
     path.set(title="1,000 steps", xlabel="x", ylabel="y", aspect=1, xlim=(-1, 1), ylim=(-1, 1))
     edges = np.linspace(-1, 1, 11)
-    shares = np.histogram2d(*points.reshape(-1, 2).T, bins=edges, density=True)[0].T * 4
+    shares = np.histogramdd(points.reshape(-1, 2), [edges, edges], density=True)[0].T * 4
     image = density.pcolormesh(edges, edges, 100 * (shares - 1), cmap="RdBu_r", vmin=-15, vmax=15)
     figure.colorbar(image, shrink=0.8, label="visits above a uniform share, %")
     density.set(title="The rim is visited as often as the middle", xlabel="x", ylabel="y", aspect=1)

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs tests under Wine, on x86-64 Debian with micromamba. Arguments go to pytest; the default is windows.txt.
+# Wine 8 cannot import polars, so the tests that use it are left out.
 work=${WORK:-.venv-windows}
 . tests/platforms/common.sh
 
