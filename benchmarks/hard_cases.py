@@ -22,10 +22,10 @@ class Case(NamedTuple):
     by_hand: Sequence[Callable]
 
 
-def centred_or_not(model, *data):
-    """A model that passes its keywords on to its hierarchical priors."""
+def centred_or_not(model, *data, forms=(False, True)):
+    """A model that passes its keywords on to its hierarchical priors. `forms` may leave out a hopeless one."""
     build = functools.partial(ppl.model(model), *data)
-    return Case(build, [functools.partial(build, noncentered=form) for form in (False, True)])
+    return Case(build, [functools.partial(build, noncentered=form) for form in forms])
 
 
 def schools(errors, **form):
@@ -213,14 +213,14 @@ SIMULATED = {
     "schools_strong": centred_or_not(schools, 0.1),
     "funnel": centred_or_not(funnel),
     "unbalanced": centred_or_not(unbalanced),
-    "horseshoe": centred_or_not(horseshoe),
-    "spike_and_slab": centred_or_not(spike_and_slab),
-    "varying_slopes": centred_or_not(varying_slopes),
+    "horseshoe": centred_or_not(horseshoe, forms=[True]),
+    "spike_and_slab": centred_or_not(spike_and_slab, forms=[True]),
+    "varying_slopes": centred_or_not(varying_slopes, forms=[True]),
     "crossed": centred_or_not(crossed),
-    "volatility": centred_or_not(latent_series, False),
+    "volatility": centred_or_not(latent_series, False, forms=[True]),
     "counts": centred_or_not(latent_series, True),
-    "local_level": centred_or_not(local_level),
-    "gaussian_process": centred_or_not(gaussian_process),
+    "local_level": centred_or_not(local_level, forms=[True]),
+    "gaussian_process": centred_or_not(gaussian_process, forms=[True]),
     "disease_map": centred_or_not(disease_map),
     "occupancy": declared_or_summed(occupancy),
     "mixture": declared_or_summed(mixture),

@@ -21,7 +21,7 @@ def volatility(days: int, returns: Any = None) -> None:
     shock = ppl.prior("shock", ppl.HalfNormal(0.5))
     stationary = ppl.Normal(0, shock / np.sqrt(1 - persistence**2))
     law = ppl.AR(persistence, shock, init_dist=stationary)
-    swing = ppl.prior("swing", law, dims={"day": days}, noncentered=True)
+    swing = ppl.prior("swing", law, dims={"day": days})
     sd = ppl.derived("sd", np.exp((level + swing) / 2), dims="day")
     ppl.likelihood("returns", ppl.Normal(0, sd), returns, dims="day")
 

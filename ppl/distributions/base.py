@@ -46,6 +46,8 @@ class Distribution:
     support: Support = real
     event_shape: Shape = ()
     proper = True
+    prefers_noncentred = False
+    """Whether, as a prior with no form given, it is non-centred wherever its coordinates are not learnt."""
 
     @property
     def parameters(self) -> dict[str, Parameter]:

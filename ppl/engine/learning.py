@@ -1,6 +1,7 @@
 """Learning a space's coordinates: a pilot chain, and the Gaussian sites that its draws and gradients suggest."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,12 +26,20 @@ from ppl.native.random import generators
 
 ROUNDS = (40, 120, 120, 240)
 """The iterations of each round of the pilot, if it is needed. The sites are fitted to the later three quarters."""
+APPROACH = 14
+"""The iterations of `approach`: too few for a metric to be fitted, which would take longer than they do."""
 SETTLED = 0.3
 """The pilot ends after a later round that changes the sites by less than this, relative to the effects' precision."""
 ROUNDING = 1e-9
 """A gradient that is this small beside those it is the difference of has no digits left."""
 MOST_HELD, FEWEST_HELD = 2**22, 16
 """A large model's draws are thinned to about this many numbers, but not to fewer draws than this."""
+
+
+class Learnt(NamedTuple):
+    sites: Sites
+    are_exact: bool
+    """Whether they hold everywhere, and not only where the posterior lies."""
 
 
 def learning_space(model: Model, assigned: Sequence[Assigned]) -> Space:
@@ -48,7 +57,11 @@ def learning_space(model: Model, assigned: Sequence[Assigned]) -> Space:
     def build() -> Space:
         if model.fields:
             return plain
-        rewritten = rewrite(plain.model, plain.untransformed)
+        left_open = (
+            name for name, prior in model.priors.items() if prior.noncentered is None and name not in fixed
+        )
+        preferring = {name for name in left_open if model.priors[name].dist.prefers_noncentred}
+        rewritten = rewrite(plain.model, plain.untransformed | preferring)
         found = learnable(rewritten.model, fixed, see_through=not tempered)
         if (found.rewritten.model is rewritten.model and not found.coordinates) or not _has_gradient(model):
             return plain
@@ -68,14 +81,13 @@ def _has_gradient(model: Model) -> bool:
     return any("gradient" in sampler.needs and names == continuous(model) for names, sampler in blocks)
 
 
-def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[str, Array]) -> Sites:
+def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[str, Array]) -> Learnt:
     """By one chain of the default samplers, whichever samplers the run itself has."""
-    space, (rng, stream) = density.space, generators(seed)
+    rng, stream = generators(seed)
 
-    def pilot(_: int, control: Control) -> Sites:
-        sweep = Sweep(density, assign(space.model, None), control)
-        replica = sweep.replica
-        find_start(replica, given, rng, lambda: current_log_density(sweep))
+    def pilot(_: int, control: Control) -> Learnt:
+        sweep = _default_sweep(density, given, rng, control)
+        replica, exact = sweep.replica, False
         for length in ROUNDS:
             every = max(1, length // max(FEWEST_HELD, MOST_HELD // replica.reals.size))
             points = np.empty((length // every, replica.reals.size))
@@ -86,14 +98,38 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
             if control.stop:
                 break
             fits, old = _fit_sites(sweep, points[len(points) // 4 :]), replica.sites()
+            exact = all(fit.is_exact for fit in fits.values())
             enough = SETTLED if length > ROUNDS[0] else 0.0
             done = all(fit.is_exact or fit.distance(*old[name]) <= enough for name, fit in fits.items())
             replica.set_sites({name: (fit.h, fit.b) for name, fit in fits.items()})
             if done:
                 break
-        return replica.sites()
+        return Learnt(replica.sites(), exact)
 
     return in_threads(pilot, 1, 1)[0]  # On a thread, so that the caller hears Ctrl-C.
+
+
+def approach(density: Density, seed: np.random.SeedSequence) -> dict[str, Array]:
+    """Values that a few iterations reach from a random start, in the coordinates before anything is learnt.
+
+    Far from the posterior, as at a scale much too large, the learnt ones can hold a chain for a long time.
+    """
+    rng, stream = generators(seed)
+
+    def run(_: int, control: Control) -> dict[str, Array]:
+        sweep = _default_sweep(density, {}, rng, control)
+        Chain(sweep.start(rng), stream).warm_up(APPROACH)
+        return sweep.replica.user_values()
+
+    return in_threads(run, 1, 1)[0]
+
+
+def _default_sweep(
+    density: Density, given: Mapping[str, Array], rng: np.random.Generator, control: Control
+) -> Sweep:
+    sweep = Sweep(density, density.cached("defaults", lambda: assign(density.space.model, None)), control)
+    find_start(sweep.replica, given, rng, lambda: current_log_density(sweep))
+    return sweep
 
 
 def _fit_sites(sweep: Sweep, points: Array) -> dict[str, Fit]:

@@ -53,7 +53,8 @@ def exact(name: str, kernel: Kernel, x: Operand) -> Tensor:
         inputs, rows, labels = _distinct(as_inputs(x))
         matrix = _matrix(kernel, inputs)
     law = MvNormal(0.0, matrix + _jitter(matrix))
-    return Tensor(prior(name, law, dims={f"{name}_input": labels}, noncentered=True).node)[rows]
+    law.prefers_noncentred = True
+    return Tensor(prior(name, law, dims={f"{name}_input": labels}).node)[rows]
 
 
 def _distinct(x: Tensor) -> tuple[Tensor, Array, Any]:

@@ -1,5 +1,6 @@
 """What a run was asked to do: the arguments of `sample` that decide its draws, checked."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent import futures
@@ -11,10 +12,9 @@ import numpy as np
 from ppl.engine.assignment import assign, space_for, without_summed
 from ppl.engine.chain import Chain
 from ppl.engine.initialize import start_chain
-from ppl.engine.learning import learn_sites, learning_space
+from ppl.engine.learning import Learnt, approach, learn_sites, learning_space
 from ppl.engine.sampler import Assigned, SamplerSpec
 from ppl.lowering.density import Density, density_of
-from ppl.lowering.space import Sites
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites.summing.marginal import Marginal, summed_out
 from ppl.native.memory import Array
@@ -42,8 +42,8 @@ class Job:
     """Each stored name, with its further thinning."""
     average: tuple[str, ...]
     save_warmup: bool
-    sites: Sites | None = None
-    """Those of the learnt coordinates, once a pilot chain has found them."""
+    learnt: Learnt | None = None
+    """What the pilot chain has found of the coordinates."""
 
     @property
     def base(self) -> int:
@@ -69,7 +69,7 @@ class Job:
         space = space_for if self.warmup == 0 else learning_space
         return density_of(space(self.marginal.model, self.assigned))
 
-    def learn(self, density: Density) -> Sites:
+    def learn(self, density: Density) -> Learnt:
         """The pilot's seed is no chain's own, and is the same for any number of chains."""
         seed = np.random.SeedSequence(self.seed, spawn_key=(MAX_COUNT,))
         return self._started(lambda given: learn_sites(density, seed, given), seed, self.inits[0])
@@ -79,11 +79,17 @@ class Job:
         seed = np.random.SeedSequence(self.seed, spawn_key=(index,))
         # With no warm-up (a quench), every field starts as noise.
         turn = None if restored or self.warmup == 0 else index
-        return self._started(
-            lambda given: start_chain(density, self.assigned, seed, given, threads, turn, self.sites),
-            seed,
-            self.inits[index % len(self.inits)],
-        )
+        given, sites = self.inits[index % len(self.inits)], self.learnt.sites if self.learnt else None
+
+        def start(values: Mapping[str, Array]) -> Chain:
+            return start_chain(density, self.assigned, seed, values, threads, turn, sites)
+
+        if self.learnt and not self.learnt.are_exact and not given:
+            with contextlib.suppress(
+                ValueError
+            ):  # A value may have been rounded onto the edge of its support.
+                return start(approach(density, child(seed, 4)))
+        return self._started(start, seed, given)
 
     def _started(
         self,

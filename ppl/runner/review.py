@@ -225,11 +225,11 @@ def _continuous(run: Run) -> dict[str, None]:
 
 def _switches(run: Run) -> dict[str, str]:
     """Each discrete prior on which a centred continuous prior depends, with the latter."""
-    model, continuous = run.job.model, _continuous(run)
+    model, continuous, space = run.job.model, _continuous(run), run.layout.density.space
     return {
         parent: name
         for name in (continuous if len(continuous) < len(model.latents) else ())
-        if not run.layout.density.space.is_rewritten(name)
+        if not space.is_rewritten(name) and name not in space.coordinates
         for parent in model.depends_on([model.terms[name]])
         if parent not in continuous
     }

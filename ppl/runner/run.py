@@ -91,8 +91,10 @@ class Run:
         chains, usable = self.job.chains, cores or available_cores()
         self._threads = max(1, usable // chains) if executor is None else 1
         if layout.density.space.coordinates:
-            sites = resuming.stored_sites(checkpoint, layout.density.space) or self.job.learn(layout.density)
-            self.job = layout.job = replace(self.job, sites=sites)
+            learnt = resuming.stored_learnt(checkpoint, layout.density.space) or self.job.learn(
+                layout.density
+            )
+            self.job = layout.job = replace(self.job, learnt=learnt)
         self._start_chains(self.job, restored=bool(checkpoint and checkpoint.state))
         self.averaged = [0] * chains
         """How many draws are in each chain's sums. They differ after Ctrl-C."""

@@ -12,6 +12,7 @@ from ppl.diagnostics import mcse
 from ppl.engine.assignment import assign
 from ppl.engine.learning import learning_space
 from ppl.engine.sites import fit_site
+from ppl.lowering.space import space_of
 
 QUIET = dict(seed=1, cores=1, progress=False)
 Y, SD = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
@@ -93,6 +94,15 @@ def test_a_fixed_form_and_a_sampler_on_the_user_s_scale_are_respected():
     assert learnt(schools(noncentered=True)) == learnt(schools(noncentered=False)) == []
     for name in ("theta", "tau"):
         assert learnt(schools(), {name: ppl.samplers.Metropolis(lambda x: ppl.Normal(x, 1))}) == []
+
+
+def test_an_exact_process_is_learnt_and_otherwise_non_centred():
+    @ppl.model
+    def process():
+        f = ppl.gp.exact("f", ppl.gp.Matern52(ppl.prior("length", ppl.LogNormal(0, 1))), np.arange(8.0))
+        ppl.likelihood("y", ppl.Normal(f, 1), Y)
+
+    assert learnt(model := process()) == ["f"] and space_of(model).is_rewritten("f")
 
 
 def test_a_plain_regression_has_nothing_to_learn():

@@ -120,7 +120,7 @@ def test_the_form_is_seen_in_the_graph(name):
 )
 def test_under_a_gaussian_likelihood_the_learnt_coordinates_are_standard_normal(name):
     sweep = sweep_of(observed(GAUSSIAN[name][1]))
-    sweep.replica.set_sites(learn_sites(sweep.replica.density, np.random.SeedSequence(0), {}))
+    sweep.replica.set_sites(learn_sites(sweep.replica.density, np.random.SeedSequence(0), {}).sites)
     (target,), point = sweep.targets, RNG.normal(size=sweep.targets[0].dim)
     (own,) = (part.slice for part in target.parts if part.name == "x")
     assert target.log_density_and_gradient(point)[1][own] == pytest.approx(-point[own], abs=0.02)

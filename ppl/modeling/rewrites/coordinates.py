@@ -192,7 +192,7 @@ class Correlated(Coordinates):
             weighted, pull = self.h[..., None] * matrix, self.h * centre
         else:
             weighted, pull = self.h @ matrix, linalg.times(self.h, broadcast_to(centre, vectors))
-        factor = linalg.factor_of(np.eye(vectors[-1]) + transposed(matrix) @ weighted)
+        factor = linalg.factor_of(transposed(matrix) @ weighted + np.eye(vectors[-1]))
         return factor, linalg.solve_lower(factor, linalg.times(transposed(matrix), self.b - pull))
 
     def place(self, z: Tensor) -> Placed:

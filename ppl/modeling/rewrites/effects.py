@@ -169,7 +169,12 @@ class Uses:
         places = [user.op.placement for user in users if isinstance(user.op, Read)]
         offsets = sorted(place.offset for place in places if isinstance(place, Strided))
         axis = -1 if offsets == [*range(count)] else 0
-        if len(offsets) != count or count != node.shape[axis] or count > reductions.SHORT_AXIS:
+        if (
+            len(offsets) != count
+            or count != node.shape[axis]
+            or count > reductions.SHORT_AXIS
+            or (axis == 0 and len(node.shape) == 1)
+        ):
             return None
         frontier = set(users)
         for later in self._graph:  # In order, until all paths from the slices have met.
@@ -180,16 +185,15 @@ class Uses:
         if len(frontier) > 1:
             return None
         (total,) = frontier
-        first = (
-            (slice(None), *[0] * (len(node.shape) - 1)) if axis == 0 else (*[0] * (len(node.shape) - 1), ...)
-        )
+
+        def first_vector(array: Array) -> Array:
+            return array if array.ndim == 1 else array[0] if axis else array[:, 0]
+
         columns = []
         for unit in np.eye(count):
-            at = const(
-                np.broadcast_to(unit if axis else unit.reshape(-1, *[1] * (len(node.shape) - 1)), node.shape)
-            )
-            (column,) = substitute([total], {node: at})
-            columns.append(Tensor(ops.pushed(column, lambda n: movement.view(n, lambda a: a[first]))))
+            at = np.broadcast_to(unit if axis else unit[:, None], node.shape)
+            (column,) = substitute([total], {node: const(at)})
+            columns.append(Tensor(ops.pushed(column, lambda own: movement.view(own, first_vector))))
         return total, stack(columns, -1), axis
 
 

@@ -33,7 +33,8 @@ from ppl.native.blas import one_blas_thread
 
 MOST_PRIORS = 32
 """More than this come from a Python loop, whose terms the compiler could then no longer roll into one."""
-MOST_LAGS = 12
+MOST_LAGS = 4
+"""The filter's cost grows as their square."""
 MOST_SPECTRAL = 400
 """Sites of an ICAR prior, beyond which a dense product in each gradient costs more than it saves."""
 DEAREST = 20
@@ -61,8 +62,10 @@ def learnable(model: Model, fixed: Collection[str], see_through: bool = True) ->
     ]
     declared = _few([prior for prior in open_priors if _is_hierarchical(model, prior, fixed)])
     by_hand = _few([p for p in open_priors if see_through and p.node.size > 1 and _is_standard(p.dist)])
-    changes = {prior.name: prior.dist.standardized() for prior in declared if _is_affine(prior.dist)}
-    rewritten = change_variables(model, changes)
+    noncentred = [
+        p for p in open_priors if p.dist.prefers_noncentred or (p in declared and _is_affine(p.dist))
+    ]
+    rewritten = change_variables(model, {prior.name: prior.dist.standardized() for prior in noncentred})
     if not declared and not by_hand:
         return Learnable(rewritten, {}, model.latents)
     finder = _Finder(rewritten.model, fixed)
@@ -138,14 +141,20 @@ class _Finder:
     def __init__(self, model: Model, fixed: Collection[str]) -> None:
         self.model, self.fixed, self.uses = model, fixed, Uses(model)
         self.found: dict[str, Coordinates] = {}
+        self._stretches: list[Stretch] = []
+        """Those that were followed for the latest prior."""
 
     def add(self, prior: Prior, declared: bool) -> None:
         """`prior` is the user's. One that nothing depends on is best non-centred, and has nothing to learn."""
         name, own = prior.name, self.model.priors[prior.name]
         if own is not prior and not self.uses.is_used(name):
             return
-        self._stretches: list[Stretch] = []
-        found = self._declared(prior) if declared else self._followed(name, own.node, self._prior(prior.dist))
+        self._stretches.clear()
+        found = (
+            self._declared(prior)
+            if declared
+            else self._followed(name, own.node, self._prior(prior.dist), Affine())
+        )
         sources = self.uses.sources(*found.tensors())
         scaled = self.uses.sources(*found.scales())
         if (declared or scaled) and name not in self.uses.lineage(sources):
@@ -204,7 +213,7 @@ class _Finder:
         inner = Affine(fn.where(later, intercept[..., None], 0.0), fn.where(later, sigma[..., None], 1.0))
         return Autoregressive(name, shape, prior, self._follow(name, value).affine, inner, weights, value)
 
-    def _followed(self, name: str, start: Node, prior: Affine, before: Affine = Affine()) -> Coordinates:  # noqa: B008
+    def _followed(self, name: str, start: Node, prior: Affine, before: Affine) -> Coordinates:
         """`before` takes the prior's value to the start."""
         shape, stretch = start.shape, self._follow(name, start)
         inner = stretch.affine.after(before)

@@ -7,5 +7,10 @@ from ppl.modeling.rewrites.rewritten import Rewritten, change_variables
 
 
 def noncentre(model: Model, fixed: Collection[str]) -> Rewritten:
-    chosen = [prior for name, prior in model.priors.items() if prior.noncentered and name not in fixed]
+    chosen = [
+        prior
+        for name, prior in model.priors.items()
+        if name not in fixed
+        and (prior.dist.prefers_noncentred if prior.noncentered is None else prior.noncentered)
+    ]
     return change_variables(model, {prior.name: prior.dist.standardized() for prior in chosen})

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ppl.engine.learning import Learnt
 from ppl.engine.sampler import SamplerSpec
-from ppl.lowering.space import Sites, Space
+from ppl.lowering.space import Space
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import DiscreteField
 from ppl.native.memory import Array
@@ -76,7 +77,7 @@ def _require_same_run(stored: Checkpoint, layout: Layout, spec: SamplerSpec, own
 
 def chain_state(stored: Checkpoint, recorders: Sequence[Recorder], form: str) -> dict[str, Any]:
     """The chains' part of a commit. The model is probed where they are, and where they were at the first."""
-    model = recorders[0].layout.job.model
+    model, learnt = recorders[0].layout.job.model, recorders[0].layout.job.learnt
     values = [recorder.user_values() for recorder in recorders]
     packed = [_packed(model, own) for own in values]
     moved = bool(stored.state)  # Only a new checkpoint has no state.
@@ -91,7 +92,7 @@ def chain_state(stored: Checkpoint, recorders: Sequence[Recorder], form: str) ->
         "values": packed,
         "probes": [probes.probe(model, own) for own in values[:PROBED_CHAINS] if moved],
         "starts": starts,
-        "sites": [[name, *site] for name, site in recorders[0].chain.replica.sites().items()],
+        "learnt": learnt and [learnt.are_exact, *([name, *site] for name, site in learnt.sites.items())],
     }
 
 
@@ -137,11 +138,14 @@ def stored_values(stored: Checkpoint, model: Model) -> list[dict[str, Array]]:
     return [_priors(model, reals) | dict(zip(fields, rest)) for reals, *rest in stored.state["values"]]
 
 
-def stored_sites(stored: Checkpoint | None, space: Space) -> Sites | None:
+def stored_learnt(stored: Checkpoint | None, space: Space) -> Learnt | None:
     """What the run's pilot chain learnt, if there is a checkpoint and that fits the space's coordinates."""
-    sites = {name: (h, b) for name, h, b in stored.state.get("sites", ())} if stored else {}
-    shapes = {name: (h.shape, b.shape) for name, (h, b) in sites.items()}
-    return sites if shapes == {name: own.site_shapes for name, own in space.coordinates.items()} else None
+    if stored is None or not stored.state.get("learnt"):
+        return None
+    are_exact, *listed = stored.state["learnt"]
+    shapes = {name: (h.shape, b.shape) for name, h, b in listed}
+    fits = shapes == {name: own.site_shapes for name, own in space.coordinates.items()}
+    return Learnt({name: (h, b) for name, h, b in listed}, are_exact) if fits else None
 
 
 def stored_averages(stored: Checkpoint) -> list[Average]:
