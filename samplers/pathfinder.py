@@ -10,10 +10,10 @@ import numpy as np
 
 from ppl import plugin
 from ppl.diagnostics import SamplingWarning
-from ppl.diagnostics.importance import pareto_smoothed
 from ppl.plugin import OK, Array, Callback, Handle, Kernel, Record, Sampler, Stream, Target
 from ppl.plugin.lowlevel import address, call, copy_bytes
 from ppl.samplers.adaptation.pathfinder import approximate, evaluate
+from ppl.samplers.importance import pareto_smoothed
 from ppl.samplers.settings import require_count
 
 FEWEST_PROPOSALS, MOST_PROPOSALS = 50, 1000

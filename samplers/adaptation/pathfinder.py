@@ -29,7 +29,9 @@ TOLERANCE = 1e-3
 MOST_BACKTRACKS = 20
 LONGEST_MOVE = 2.0
 """No element moves further, unless the last move was half as long and gained as predicted."""
-MOST_REFINEMENTS, CLOSE = 5, 0.3
+MOST_GROWTH = 30.0
+"""A refinement widens no element by more than this factor."""
+MOST_REFINEMENTS, CLOSE = 8, 0.3
 """Refining ends once the error, or the gain in the ELBO, is below CLOSE."""
 MOST_DENSE, FEWEST_DRAWS = 400, 40
 """In more dimensions than the first, a refinement takes only the second's draws, and fits a few directions."""
@@ -80,12 +82,15 @@ def approximate(
 ) -> Approximation | None:
     """A normal approximation of the target, from a path that begins at `start`.
 
-    The path may take `path_gradients`, besides those that try its points. Each refinement takes `spare_draws` more
-    than the dimension. The result is None if every approximation puts most draws where the density is zero.
+    The path may take `path_gradients`, besides those that try its points, and the refinements about twice that. Each
+    takes `spare_draws` more than the dimension.
+
+    The result is None if every approximation puts most draws where the density is zero.
     """
     normal = _best_on_path(target, start, rng, path_gradients)
     count = spare_draws + (target.dim if target.dim <= MOST_DENSE else FEWEST_DRAWS)
-    return _refined(target, normal, rng, count) if normal else None
+    rounds = min(max(2, 2 * path_gradients // count), MOST_REFINEMENTS)
+    return _refined(target, normal, rng, count, rounds) if normal else None
 
 
 def _best_on_path(target: Target, start: Array, rng: np.random.Generator, budget: int) -> Normal | None:
@@ -104,11 +109,13 @@ def _best_on_path(target: Target, start: Array, rng: np.random.Generator, budget
     return best
 
 
-def _refined(target: Target, normal: Normal, rng: np.random.Generator, count: int) -> Approximation:
+def _refined(
+    target: Target, normal: Normal, rng: np.random.Generator, count: int, rounds: int
+) -> Approximation:
     """Fit a normal to the gradients at `count` draws of the last one, for as long as that raises the ELBO."""
     noise, dim = rng.standard_normal((count, target.dim)), target.dim
     best, highest, error = normal, (0, -math.inf), math.inf
-    for _ in range(MOST_REFINEMENTS):
+    for _ in range(rounds):
         points = normal.points(noise)
         values, gradients = evaluate(target, points)
         log_ratios, finite = values - normal.log_densities(noise), np.isfinite(values)
@@ -121,7 +128,7 @@ def _refined(target: Target, normal: Normal, rng: np.random.Generator, count: in
         draws = np.stack([points[finite], gradients[finite]])
         mean, gradient = draws.mean(1)
         form, budget = "dense" if finite.sum() > dim + 2 else "auto", Budget(target.gradient_cost, count, 0)
-        fitted = Normal(mean, *fit_metric(draws[:, :, None], normal.scale, form, budget)[:3])
+        fitted = Normal(mean, *fit_metric(draws[:, :, None], MOST_GROWTH * normal.scale, form, budget)[:3])
         step = fitted.scale * fitted.stretch(fitted.stretch(fitted.scale * gradient))
         normal = fitted._replace(mean=mean + step)
         if finite.all() and (misfit := _gradient_error(normal, points, gradients)) < CLOSE:
@@ -215,7 +222,7 @@ def _newton_move(iterate: Iterate) -> Array:
     vector = vector * iterate.scale**2
     for (move, change), weight in zip(iterate.pairs, reversed(weights)):
         vector += (weight - change @ vector / (move @ change)) * move
-    return vector
+    return np.asarray(vector)
 
 
 def _updated_scale(scale: Array, move: Array, change: Array) -> Array:

@@ -12,7 +12,9 @@ from ppl.samplers.nuts.state import Tuning
 LEAST_COST, LEAST_COST_AN_ELEMENT = 1e6, 1e4
 """A start saves some hundreds of gradients, and far more time where a solver is slow far from the mode. If a gradient
 takes fewer operations than these, that is less than the path's own time in Python."""
-PATH_GRADIENTS, RETRIES = 150, 2
+PATH_GRADIENTS = 150
+RETRIES, MOST_RETRIED = 2, 50
+"""Only paths in up to this many dimensions are tried again. In more, a close fit is rare and a path is costly."""
 NEGLIGIBLE = 20.0
 """A later path replaces the first only if its ELBO is higher by this plus the dimension, so no real mode is lost."""
 
@@ -51,7 +53,7 @@ def _is_close(found: Approximation) -> bool:
 def _search(target: Target, rng: np.random.Generator) -> Approximation | None:
     """A path that ends in no mode may have strayed along a ridge. Another then gets a turn, from a random point."""
     best = approximate(target, target.position.copy(), rng, PATH_GRADIENTS)
-    for _ in range(RETRIES):
+    for _ in range(RETRIES if target.dim <= MOST_RETRIED else 0):
         if best and _is_close(best):
             break
         other = approximate(target, rng.uniform(-2, 2, target.dim), rng, PATH_GRADIENTS)

@@ -8,8 +8,8 @@ from scipy import stats
 
 import ppl
 from ppl.diagnostics import SamplingWarning, mcse
-from ppl.diagnostics.importance import pareto_smoothed
 from ppl.samplers import Pathfinder, Tempering
+from ppl.samplers.importance import pareto_smoothed
 from ppl.samplers.nuts import start
 
 RNG = np.random.default_rng(0)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ppl.native.memory import Array
+from ppl.plugin import Array
 
 FEWEST_IN_TAIL = 5
 
