@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,17 +16,20 @@ from ppl.expressions.numpy_api.reductions import unstack
 from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.special.functions import i0e
+from ppl.modeling.variables import ValidRange
 from ppl.native.memory import Array
 
 TOLERANCE = 0.01
 """The share of the variance that each cut of a Hilbert-space approximation may lose, along each input."""
 MOST_BASES = 20_000
+SHORTEST_PERIODIC = 1.3
+"""Over the number of harmonics, the least `ls` at which a periodic kernel loses no more than that share."""
 
 
 class Region(NamedTuple):
     """Where an approximation must hold. Each has a row for each column of the inputs: (least, greatest)."""
 
-    domain: Array
+    domain: Array | None
     lengths: Array | None
 
 
@@ -90,6 +93,10 @@ class Kernel:
     def features(self, x: Tensor, region: Region) -> Features:
         raise ValueError(f"{type(self).__name__} has no Hilbert-space approximation. Use ppl.gp.exact.")
 
+    def valid_ranges(self, x: Tensor, region: Region) -> Iterator[ValidRange]:
+        """The values of its parameters for which `features` is accurate."""
+        yield from ()
+
     def columns(self, x: Tensor) -> list[int]:
         """Those that it reads."""
         if self.active_dims is None:
@@ -119,10 +126,17 @@ class Kernel:
         return list(zip(columns, unstack(broadcast_to(parameter, (len(columns),)))))
 
     def __add__(self, other: Operand) -> "Kernel":
+        if isinstance(other, int) and other == 0:  # Python's `sum` starts with it.
+            return self
         return _Sum(self, other if isinstance(other, Kernel) else Constant(other))
 
     def __mul__(self, other: Operand) -> "Kernel":
         return _Product(self, other if isinstance(other, Kernel) else Constant(other))
+
+    def __pow__(self, power: int) -> "Kernel":
+        if not isinstance(power, int | np.integer) or power < 1:
+            raise ValueError(f"A kernel's power must be a whole number of at least 1, not {power!r}.")
+        return functools.reduce(Kernel.__mul__, [self] * power)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -139,6 +153,10 @@ class _Sum(Kernel):
         if a.basis.node is b.basis.node:
             return Features(a.basis, fn.logaddexp(a.log_variances, b.log_variances))
         return Features(concatenate([a.basis, b.basis], 1), concatenate([a.log_variances, b.log_variances]))
+
+    def valid_ranges(self, x: Tensor, region: Region) -> Iterator[ValidRange]:
+        for part in self.parts:
+            yield from part.valid_ranges(x, region)
 
 
 class _Product(_Sum):
@@ -252,6 +270,10 @@ class _Matern(Stationary):
         """
         from scipy import optimize, special
 
+        if region.domain is None:
+            raise ValueError(
+                "Give domain=(least, greatest) of the inputs of the fit and of every prediction."
+            )
         if region.lengths is None:
             raise ValueError("Give lengths=(shortest, longest): the range of the length scale's prior.")
         reach = optimize.brentq(lambda r: float(self.correlation(as_tensor(r))) - TOLERANCE, 0, 10)
@@ -269,6 +291,13 @@ class _Matern(Stationary):
             Features.times, factors
         )  # Squared frequencies add, as log-variances do.
         return Features(basis, self._log_spectrum(squared, len(factors)) + log_volume)
+
+    def valid_ranges(self, x: Tensor, region: Region) -> Iterator[ValidRange]:
+        assert region.lengths is not None
+        for k, ls in self._each(self.ls, x):
+            shortest, longest = region.lengths[k]
+            advice = f"Widen lengths=({shortest:g}, {longest:g})."
+            yield ValidRange(ls.node, shortest, longest, f"{type(self).__name__}'s ls", advice)
 
 
 class ExpQuad(_Matern):
@@ -361,6 +390,11 @@ class Periodic(Kernel):
             basis = concatenate([np.ones((len(x), 1)), fn.cos(angles), fn.sin(angles)], 1)
             factors.append(Features(basis, concatenate([[0.0], logs, logs]) + fn.log(i0e(a))))
         return functools.reduce(Features.times, factors)
+
+    def valid_ranges(self, x: Tensor, region: Region) -> Iterator[ValidRange]:
+        advice = f"Raise Periodic's harmonics={self.harmonics} to at least {SHORTEST_PERIODIC} / ls."
+        for _, ls in self._each(self.ls, x):
+            yield ValidRange(ls.node, SHORTEST_PERIODIC / self.harmonics, math.inf, "Periodic's ls", advice)
 
 
 def _bessel_ratios(a: Tensor, count: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Functions with a Gaussian-process prior: exact, approximated by a basis, or integrated out of a regression."""
 
-from typing import Any
+import dataclasses
+from typing import Any, cast
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.gp.kernels import Kernel, Region, as_inputs
 from ppl.modeling.declarations import prior
 from ppl.modeling.draft import declaring
+from ppl.modeling.variables import Prior
 from ppl.native.memory import Array
 
 JITTER = 1e-6
@@ -70,18 +72,19 @@ def _distinct(x: Tensor) -> tuple[Tensor, Array, Any]:
     return as_tensor(distinct), np.argsort(np.argsort(firsts))[rows.ravel()], labels
 
 
-def hilbert(name: str, kernel: Kernel, x: Operand, *, domain: Any, lengths: Any = None) -> Tensor:
+def hilbert(name: str, kernel: Kernel, x: Operand, *, domain: Any = None, lengths: Any = None) -> Tensor:
     """As `exact`, but with the `kernel` approximated by basis functions, at a cost linear in the inputs `x`.
 
     `domain` is (least, greatest) of the inputs of the fit and of any prediction. `lengths` is (shortest,
     longest) of the length scales that the prior allows. Either may have a pair for each column. They fix the
     basis, whose standard normal weights are the variable `name`. Within the domain, predict at any inputs.
+    A kernel that is only periodic or linear needs neither. `sample` warns if the draws leave the `lengths`.
     """
     with declaring("gp.hilbert", name) as draft:
         inputs = as_inputs(x)
         scales = None if lengths is None else _ranges("lengths", lengths, inputs, 0.0)
-        region = Region(_ranges("domain", domain, inputs, -np.inf), scales)
-        if inputs.node.constant:
+        region = Region(None if domain is None else _ranges("domain", domain, inputs, -np.inf), scales)
+        if inputs.node.constant and region.domain is not None:
             values, (low, high) = value_of(inputs.node), region.domain.T
             if (outside := (values < low) | (values > high)).any():
                 raise ValueError(
@@ -89,13 +92,20 @@ def hilbert(name: str, kernel: Kernel, x: Operand, *, domain: Any, lengths: Any 
                     "a domain that holds the inputs of the fit and of every prediction."
                 )
         basis, log_variances = _checked(kernel).features(inputs, region)
-        dimension, where = f"{name}_basis", f"domain {region.domain.tolist()}"
-        where += "" if scales is None else f", lengths {scales.tolist()}"
+        valid_ranges = tuple(kernel.valid_ranges(inputs, region))
+        for valid in valid_ranges:
+            if valid.value.constant and valid.excludes(value := value_of(valid.value)):
+                raise ValueError(f"It does not hold where {valid.noun} is {value:g}. {valid.advice}")
+        dimension = f"{name}_basis"
+        where = ", ".join(f"{k} {v.tolist()}" for k, v in region._asdict().items() if v is not None)
         draft.dimensions.closed[dimension] = (
             "A fit and its predictions need the same domain, lengths and kernel."
         )
-    labels = [f"basis {k} of {len(log_variances)} for {where}" for k in range(len(log_variances))]
+    labels = [
+        f"basis {k} of {len(log_variances)} for {where or 'any input'}" for k in range(len(log_variances))
+    ]
     weights = prior(name, Normal(), dims={dimension: labels})
+    draft.variables[name] = dataclasses.replace(cast(Prior, draft.variables[name]), valid_ranges=valid_ranges)
     return basis @ (fn.exp(0.5 * log_variances) * Tensor(weights.node))
 
 
@@ -117,7 +127,7 @@ class Marginal(MvNormal):
     """
 
     def __init__(self, kernel: Kernel, x: Operand, sigma: Operand, mean: Operand = 0.0) -> None:
-        self.kernel, self.x = kernel, as_inputs(x)
+        self.kernel, self.x, self.offset = kernel, as_inputs(x), as_tensor(mean, "mean of Marginal")
         noise = as_tensor(sigma, "sigma of Marginal")
         if noise.shape not in ((), (len(self.x),)):
             raise ValueError(f"Marginal's sigma has shape {noise.shape}, but there are {len(self.x)} inputs.")
@@ -125,17 +135,30 @@ class Marginal(MvNormal):
         super().__init__(mean, _matrix(kernel, self.x) + diag(broadcast_to(fn.square(noise), (len(self.x),))))
 
     def conditional(
-        self, y: Operand, x: Operand, sigma: Operand = None, kernel: Kernel | None = None
+        self,
+        y: Operand,
+        x: Operand,
+        sigma: Operand = None,
+        kernel: Kernel | None = None,
+        mean: Operand = None,
     ) -> MvNormal:
-        """The law of the function at new inputs `x`, given the observations `y`. It leaves out the `mean`.
+        """The law of the function at new inputs `x`, given the observations `y`.
 
         With `sigma`, it is the law of new observations with that noise. `kernel` picks one term of a sum.
+        `mean` is the mean at `x`. By default it is the process's own, if that is one number, and 0 for one term.
         """
         own, new = kernel or self.kernel, as_inputs(x)
+        if mean is None and kernel is None and self.offset.ndim:
+            raise ValueError(
+                "Marginal's mean differs between rows, so give conditional the mean= at its inputs."
+            )
+        offset = as_tensor((0.0 if kernel else self.offset) if mean is None else mean, "mean of conditional")
+        if offset.shape not in ((), (len(new),)):
+            raise ValueError(f"conditional's mean has shape {offset.shape}, but there are {len(new)} inputs.")
         present, matrix, residuals = self._present(self.with_gaps(y))
         factor = linalg.factor_of(matrix)
         whitened = linalg.solve_lower(factor, fn.where(present, own(new, self.x), 0.0))
         before = _matrix(own, new)
         noise = broadcast_to(fn.square(0.0 if sigma is None else sigma), (len(new),))
         cov = before - whitened @ whitened.T + _jitter(before) + diag(noise)
-        return MvNormal(whitened @ linalg.solve_lower(factor, residuals), (cov + cov.T) / 2)
+        return MvNormal(offset + whitened @ linalg.solve_lower(factor, residuals), (cov + cov.T) / 2)

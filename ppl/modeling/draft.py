@@ -21,7 +21,7 @@ from ppl.expressions.graph.node import (
 )
 from ppl.expressions.numpy_api.axes import Axes, axes_of, joined
 from ppl.expressions.numpy_api.columns import deferring_to_tensors
-from ppl.expressions.numpy_api.tensor import Operand, as_node
+from ppl.expressions.numpy_api.tensor import FILLING, Operand, as_node
 from ppl.modeling.arguments import note_categories, numeric_arguments
 from ppl.modeling.dimensions import Dimensions, Dims, as_shape, check_name
 from ppl.modeling.joint import Model
@@ -90,7 +90,7 @@ class Draft:
         batch, rank = dist.batch_shape, len(shape) - dist.event_ndim
         fits = len(batch) <= rank and all(m in (1, n) for m, n in zip(batch[::-1], shape[:rank][::-1]))
         if not fits or shape[len(shape) - len(event) :] != event:
-            column = (
+            column = not dist.event_ndim and (
                 (len(own) == 2 and own[1] == 1) or (len(shape) == 2 and shape[1] == 1) or own == shape * 2
             )
             hint = (
@@ -146,6 +146,11 @@ def model(function: Callable[P, object]) -> Callable[P, Model]:
         try:
             with deferring_to_tensors():
                 function(*args, **options)
+        except ValueError as error:
+            # For x[i] = variable, NumPy raises an error of its own, with our advice only as its cause.
+            if isinstance(error.__cause__, TypeError) and "array element with a sequence" in str(error):
+                raise TypeError(f"A NumPy array cannot hold a model's variables. {FILLING}") from error
+            raise
         finally:
             _current.reset(token)
         data = [v.data for v in draft.variables.values() if isinstance(v, Likelihood) and v.data is not None]

@@ -1,7 +1,7 @@
 """What a model is made of: a class for each kind of declaration."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,19 @@ class Variable:
         return np.dtype(self.node.dtype)
 
 
+class ValidRange(NamedTuple):
+    """The values of a scalar expression for which an approximation holds, and what to do about others."""
+
+    value: Node
+    low: float
+    high: float
+    noun: str
+    advice: str
+
+    def excludes(self, values: Array) -> Array:
+        return (values < self.low) | (values > self.high)
+
+
 @dataclass(frozen=True, eq=False)
 class Prior(Variable):
     dist: Distribution
@@ -43,6 +56,8 @@ class Prior(Variable):
     """What it adds to the log-density, event by event. Observed values are still Inputs here: see `Model.bind`."""
     noncentered: bool | None = None
     """True or False fixes the form that samplers move. With None they learn one."""
+    valid_ranges: tuple[ValidRange, ...] = ()
+    """Where the approximation holds that this variable is part of. `sample` warns of draws outside them."""
 
 
 @dataclass(frozen=True, eq=False)

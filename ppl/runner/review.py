@@ -12,6 +12,7 @@ from ppl.diagnostics.mixing import columns
 from ppl.distributions.supports import Circle, principal
 from ppl.engine.explain import invalid_parameter_nearby
 from ppl.engine.initialize import current_log_density
+from ppl.expressions.graph.node import evaluate, inputs_of
 from ppl.lowering.space import continuous
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import ContinuousField
@@ -25,6 +26,8 @@ from ppl.runner.run import Run
 
 SPACED_SITES, DISCORDANT_SITES, GLANCED_DRAWS = 16, 2, 24
 """A kept field is judged at some evenly spaced sites, and at those where a few of its draws disagree most."""
+JUDGED_DRAWS, MOST_OUTSIDE = 200, 0.1
+"""An approximation is judged at this many draws, of which this share may lie outside its range."""
 _SAME = "/same as the first site"  # No variable's name has a slash.
 _PRODUCT = "/product with the first site"
 
@@ -101,7 +104,25 @@ def warnings_of(run: Run, groups: Groups) -> list[str]:
         invalid=_invalid_parameter(run, stats),
         quench=quench,
     )
+    messages += _outside_valid_ranges(model, groups.get("posterior", {}))
     return [*messages, *([] if quench else _frozen_fields(run, stored)), *_lost_integers(model, stored)]
+
+
+def _outside_valid_ranges(model: Model, posterior: Mapping[str, Array]) -> Iterator[str]:
+    for name, prior in model.priors.items():
+        for valid in prior.valid_ranges:
+            (value,) = model.bind([valid.value])
+            sources = {model.variables[n].node: posterior.get(n) for n in model.depends_on([value])}
+            draws = {node: x.reshape(-1, *node.shape) for node, x in sources.items() if x is not None}
+            if not draws or len(draws) < len(inputs_of([value])):
+                continue
+            spaced = {node: x[:: max(1, len(x) // JUDGED_DRAWS)].astype(float) for node, x in draws.items()}
+            (values,) = evaluate([value], spaced, batched=True)
+            if (outside := valid.excludes(values)).mean() > MOST_OUTSIDE:
+                yield (
+                    f"The approximation {name!r} does not hold in {outside.mean():.0%} of the draws, where "
+                    f"{valid.noun} is about {np.median(values[outside]):.3g}, so they may be biased. {valid.advice}"
+                )
 
 
 def _frozen_fields(run: Run, stored: Mapping[str, Array]) -> Iterator[str]:

@@ -32,6 +32,7 @@ def matern(nu, r):
             2 * gp.Linear([1, 2]) * gp.Matern12(1, active_dims=[0]) + 3,
             2 * (A - [1, 2]) @ (B - [1, 2]).T * np.exp(-abs(FIRST)) + 3,
         ),
+        (sum([gp.ExpQuad(LS), gp.Matern12(LS) ** 2]), np.exp(-(R**2) / 2) + np.exp(-2 * R)),
         (gp.WhiteNoise(2) + gp.Constant(1), np.ones((9, 5))),
     ],
 )
@@ -109,6 +110,30 @@ def test_a_function_that_is_integrated_out(fitted, assert_moments, assert_gradie
     np.testing.assert_allclose(gap.mu, closed_form(NEW)[0])
 
 
+def test_a_prediction_includes_the_mean():
+    expected = closed_form(NEW)[0]
+    level = gp.Marginal(KERNEL, X, 0.5, mean=100)
+    np.testing.assert_allclose(level.conditional(Y + 100, NEW).mu, expected + 100)
+    np.testing.assert_allclose(level.conditional(Y + 100, NEW, kernel=KERNEL).mu, expected)
+    line = gp.Marginal(KERNEL, X, 0.5, mean=3 * X)
+    np.testing.assert_allclose(line.conditional(Y + 3 * X, NEW, mean=3 * NEW).mu, expected + 3 * NEW)
+    with pytest.raises(ValueError, match="give conditional the mean="):
+        line.conditional(Y, NEW)
+
+
+@pytest.mark.filterwarnings("error::ppl.SamplingWarning")
+def test_draws_that_leave_the_range_of_the_basis_are_reported():
+    @ppl.model
+    def unobserved(centre):
+        length = np.exp(ppl.prior("log_length", ppl.Normal(np.log(centre), 0.1)))
+        gp.hilbert("f", gp.ExpQuad(length), X, domain=(0, 4), lengths=(1, 2))
+        gp.hilbert("season", gp.Periodic(2, length), X)
+
+    ppl.sample(unobserved(1.4), seed=1, progress=False)
+    with pytest.warns(ppl.SamplingWarning, match=r"'f' does not hold in 100% .* Widen lengths=\(1, 2\)"):
+        ppl.sample(unobserved(0.5), seed=1, progress=False)
+
+
 @pytest.mark.parametrize(
     ("declare", "message"),
     [
@@ -119,6 +144,9 @@ def test_a_function_that_is_integrated_out(fitted, assert_moments, assert_gradie
         (lambda: gp.ExpQuad(-1), "must be positive"),
         (lambda: gp.hilbert("f", KERNEL, X, domain=(0, 3), lengths=(1, 2)), "4 at row 4.*outside the domain"),
         (lambda: gp.hilbert("f", KERNEL, X, domain=(0, 4)), "Give lengths"),
+        (lambda: gp.hilbert("f", KERNEL, X, lengths=(1, 2)), "Give domain"),
+        (lambda: gp.hilbert("f", KERNEL, X, domain=(0, 4), lengths=(2, 3)), "ls is 1.5. Widen"),
+        (lambda: gp.hilbert("f", gp.Periodic(1, 0.02), X), "Raise Periodic's harmonics"),
         (lambda: gp.hilbert("f", KERNEL, A, domain=(0, 4), lengths=(0.01, 9)), "limit is 20,000"),
         (lambda: gp.hilbert("f", gp.RatQuad(1, 1), X, domain=(0, 4), lengths=(1, 2)), "no Hilbert-space"),
     ],

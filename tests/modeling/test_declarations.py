@@ -268,3 +268,13 @@ def test_a_model_function_that_was_not_called():
         ppl.sample(line)
     with pytest.raises(TypeError, match=r"Mark it with @ppl\.model"):
         ppl.sample(line.__wrapped__)
+
+
+@pytest.mark.parametrize("index", [0, slice(2)])
+def test_filling_a_numpy_array_gets_the_replacement(index):
+    @ppl.model
+    def filled():
+        np.zeros(3)[index] = ppl.prior("x", ppl.Normal(), shape=3)[index]
+
+    with pytest.raises(TypeError, match=r"ppl.constant\(x\).at\[i\].set"):
+        filled()

@@ -80,6 +80,8 @@ class StateSpace(Series):
     ) -> None:
         loadings = as_tensor(design, "design of StateSpace")
         self.scalar = as_tensor(obs_cov, "obs_cov of StateSpace").ndim < 2
+        if self.scalar and loadings.shape[:-1] == (1,):  # statsmodels writes one value's design as a row.
+            loadings = loadings[0]
         self.sizes = {"m": (1, *loadings.shape)[-1], "p": 1 if self.scalar else np.shape(obs_cov)[-1]}
         self.time_axis, self.event_shape = (-1, ()) if self.scalar else (-2, (self.sizes["p"],))
         given = transition, state_intercept, state_cov, loadings, obs_intercept, obs_cov

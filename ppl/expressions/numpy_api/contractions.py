@@ -9,8 +9,8 @@ import numpy as np
 
 from ppl.expressions.graph import movement
 from ppl.expressions.numpy_api import reductions
-from ppl.expressions.numpy_api.shaping import moveaxis, reshape
-from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor, spelt
+from ppl.expressions.numpy_api.shaping import broadcast_to, moveaxis, reshape
+from ppl.expressions.numpy_api.tensor import SPELLINGS, Operand, Tensor, as_tensor, spelt
 
 
 class _Indexed(NamedTuple):
@@ -102,6 +102,19 @@ def tensordot(a: Operand, b: Operand, axes: Any = 2) -> Tensor:
         raise ValueError(f"np.tensordot sums over axes of lengths {inner} and {right.shape[:count]}.")
     size = math.prod(inner)
     return reshape(reshape(left, (-1, size)) @ reshape(right, (size, -1)), rows + right.shape[count:])
+
+
+@spelt("matrix_power")
+def matrix_power(a: Tensor, n: int) -> Tensor:
+    """By repeated squaring."""
+    if not isinstance(n, int | np.integer) or a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise ValueError(f"matrix_power takes square matrices and a whole number, not {a.shape} and {n!r}.")
+    if n < 0:
+        return matrix_power(SPELLINGS["inv"](a), -n)
+    if n < 2:
+        return a if n else broadcast_to(np.eye(a.shape[-1]), a.shape)
+    half = matrix_power(a, n // 2)
+    return half @ half @ a if n % 2 else half @ half
 
 
 @spelt("kron")

@@ -59,6 +59,32 @@ def hstack(parts: Sequence[Operand]) -> Tensor:
     return concatenate(tensors, int(tensors[0].ndim > 1))
 
 
+@spelt("block")
+def block(blocks: Any) -> Tensor:
+    """Nested lists are joined along the last axes, the innermost along the very last."""
+
+    def depth(item: Any) -> int:
+        return 1 + max(map(depth, item)) if isinstance(item, list) else 0
+
+    def rank(item: Any) -> int:
+        return max(map(rank, item)) if isinstance(item, list) else np.ndim(item)
+
+    def assembled(item: Any) -> Tensor:
+        if not isinstance(item, list):
+            return reshape(item, (1,) * (ndim - np.ndim(item)) + np.shape(item))
+        if len(set(map(depth, item))) > 1:
+            raise ValueError("np.block needs all its blocks at the same depth of lists.")
+        return concatenate([assembled(part) for part in item], -depth(item))
+
+    ndim = max(depth(blocks), rank(blocks))
+    return assembled(blocks)
+
+
+@spelt("split")
+def split(x: Operand, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
+    return [take(x, rows, axis) for rows in np.split(np.arange(np.shape(x)[axis]), indices_or_sections)]
+
+
 @spelt("append")
 def append(x: Operand, values: Operand, axis: int | None = None) -> Tensor:
     return concatenate([x, values], axis)

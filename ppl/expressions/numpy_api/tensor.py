@@ -19,7 +19,7 @@ Operand: TypeAlias = Any
 
 SPELLINGS: dict[str, Callable[..., Any]] = {}
 """What each NumPy or SciPy function does on tensors, by its name."""
-_FILLING = "To put it into a NumPy array, write x = ppl.constant(x).at[i].set(value)."
+FILLING = "For x[i] = value in a NumPy array, write x = ppl.constant(x).at[i].set(value)."
 _KEEP_AXES = (np.where, np.clip, np.astype, np.round, np.copy)
 
 
@@ -188,7 +188,7 @@ class Tensor:
         return bool(self._known(advice))
 
     def __float__(self) -> float:
-        advice = f"Write np.exp for math.exp, and likewise for the rest of `math`. {_FILLING}"
+        advice = f"Write np.exp for math.exp, and likewise for the rest of `math`. {FILLING}"
         return float(self._known(advice))
 
     def __index__(self) -> int:
@@ -199,9 +199,10 @@ class Tensor:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
         advice = (
-            "Write np.stack([a, b]) for np.array([a, b]); ppl.constant(data) for an xarray DataArray or a sparse "
-            "matrix on the left of a variable, and for data indexed by one; ppl.logsumexp, ppl.softmax and ppl.expm "
-            f"for SciPy's. A masked array cannot be an operand, since its mask would be lost. {_FILLING}"
+            "Write np.stack([a, b]) for np.array([a, b]); np.hstack for np.r_; np.block for block_diag; "
+            "ppl.constant(data) for an xarray DataArray or a sparse matrix on the left of a variable, and for "
+            "data indexed by one; ppl.logsumexp, ppl.softmax and ppl.expm for SciPy's. A masked array cannot be "
+            f"an operand, since its mask would be lost. {FILLING}"
         )
         return np.asarray(self._known(advice), dtype)
 

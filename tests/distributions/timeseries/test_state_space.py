@@ -156,6 +156,11 @@ def test_several_series_and_the_density_of_the_states():
     )
 
 
+def test_the_design_of_one_value_may_be_a_row():
+    y = np.arange(5.0)
+    assert ppl.StateSpace(**ARMA | {"design": [ARMA["design"]]}).logp(y) == ppl.StateSpace(**ARMA).logp(y)
+
+
 @pytest.mark.parametrize(
     ("change", "shape", "message"),
     [

@@ -100,6 +100,8 @@ windows(a, 3, 0).sum(1) + windows(v, 3) + windows(a, (3, 2))[:, 0, :, 1] + windo
 np.convolve(v, a[0]) + np.convolve(a[1], V) + np.convolve(v, A[0]) + np.convolve(a.ravel(), a.T.ravel())[30:42]
 np.convolve(v, a[0], "same") + np.convolve(v[:3], v, "same") + np.convolve(a.ravel()[:12], v[:4], "valid")
 np.kron(a[:2, :3], a[2:5, :2]) + np.kron(v[:3], a[:6, :2]) + np.kron(np.eye(2), a[:3, :3])
+np.block([[a[:2, :2], np.zeros((2, 1))], [v[:2], 3]]) + np.block([v[0], v[:2]]) + np.split(a, [1], 1)[1][:3]
+np.linalg.matrix_power(a[:4], 5) + np.linalg.matrix_power(a[:4] + 2 * np.eye(4), -2) + np.linalg.matrix_power(a[:4], 0)
 np.einsum("ij,ik,i->jk", a, a, v) + np.einsum("ji", a[:4]) + np.einsum("ii->i", a[:4]) + np.einsum("ij->", a)
 np.einsum("ni,ij,nj->n", DATA[:9, :4], a[:4], a) + np.einsum("ij,j", a, a[0]) + np.einsum("i,i,ij->i", v, v[:1], a)
 np.einsum("...ij,...kj->...ik", a.reshape(3, 3, 4), a.reshape(3, 3, 4)) + np.einsum("i...,i->...", a[:, None, :3], v)
