@@ -26,6 +26,8 @@ from ppl.native.random import generators
 
 ROUNDS = (40, 120, 120, 240)
 """The iterations of each round of the pilot, if it is needed. The sites are fitted to the later three quarters."""
+FEW_SITES = 256
+"""With no more, a chain soon leaves a poor start even in centred coordinates."""
 APPROACH = 14
 """The iterations of `approach`: too few for a metric to be fitted, which would take longer than they do."""
 SETTLED = 0.3
@@ -38,8 +40,8 @@ MOST_HELD, FEWEST_HELD = 2**22, 16
 
 class Learnt(NamedTuple):
     sites: Sites
-    are_exact: bool
-    """Whether they hold everywhere, and not only where the posterior lies."""
+    needs_approach: bool
+    """Whether the sites are many, and hold only where the posterior lies."""
 
 
 def learning_space(model: Model, assigned: Sequence[Assigned]) -> Space:
@@ -104,7 +106,7 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
             replica.set_sites({name: (fit.h, fit.b) for name, fit in fits.items()})
             if done:
                 break
-        return Learnt(replica.sites(), exact)
+        return Learnt(replica.sites(), not exact and sum(fit.b.size for fit in fits.values()) > FEW_SITES)
 
     return in_threads(pilot, 1, 1)[0]  # On a thread, so that the caller hears Ctrl-C.
 

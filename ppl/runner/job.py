@@ -84,7 +84,7 @@ class Job:
         def start(values: Mapping[str, Array]) -> Chain:
             return start_chain(density, self.assigned, seed, values, threads, turn, sites)
 
-        if self.learnt and not self.learnt.are_exact and not given:
+        if self.learnt and self.learnt.needs_approach and not given:
             with contextlib.suppress(
                 ValueError
             ):  # A value may have been rounded onto the edge of its support.
