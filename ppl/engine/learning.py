@@ -11,13 +11,14 @@ from ppl.engine.chain import Chain
 from ppl.engine.initialize import current_log_density, find_start
 from ppl.engine.plan import Plan
 from ppl.engine.sampler import Assigned
-from ppl.engine.sites import Fit, fit_site
+from ppl.engine.sites import Fit, fit_bend, fit_site
 from ppl.engine.sweep import Sweep
 from ppl.expressions.graph.node import Node, evaluate, walk
 from ppl.lowering.density import Density
 from ppl.lowering.space import Sites, Space, continuous
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites import rewrite
+from ppl.modeling.rewrites.coordinates import Bent
 from ppl.modeling.rewrites.learning import learnable
 from ppl.native.failure import Control
 from ppl.native.memory import Array
@@ -90,6 +91,7 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
     def pilot(_: int, control: Control) -> Learnt:
         sweep = _default_sweep(density, given, rng, control)
         replica, exact = sweep.replica, False
+        bent = [name for name, own in density.space.coordinates.items() if isinstance(own, Bent)]
         for length in ROUNDS:
             every = max(1, length // max(FEWEST_HELD, MOST_HELD // replica.reals.size))
             points = np.empty((length // every, replica.reals.size))
@@ -98,15 +100,21 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
             recording = Plan(after=[plan.copy(replica.reals).along(points).timed(every)])
             Chain(sweep.start(rng), stream).warm_up(length, recording)
             if control.stop:
-                break
+                return Learnt(replica.sites(), False)
             fits, old = _fit_sites(sweep, points[len(points) // 4 :]), replica.sites()
             exact = all(fit.is_exact for fit in fits.values())
             enough = SETTLED if length > ROUNDS[0] else 0.0
             done = all(fit.is_exact or fit.distance(*old[name]) <= enough for name, fit in fits.items())
-            replica.set_sites({name: (fit.h, fit.b) for name, fit in fits.items()})
+            replica.set_sites(old | {name: (fit.h, fit.b) for name, fit in fits.items()})
             if done:
                 break
-        return Learnt(replica.sites(), not exact and sum(fit.b.size for fit in fits.values()) > FEW_SITES)
+        # Until now the bends were straight, so the raw values are the logs of the scales.
+        logs = {
+            name: points[len(points) // 4 :, replica.slices[name]].reshape(-1, *replica[name].shape)
+            for name in bent
+        }
+        sites = replica.sites() | {name: fit_bend(own) for name, own in logs.items()}
+        return Learnt(sites, not exact and sum(fit.b.size for fit in fits.values()) > FEW_SITES)
 
     return in_threads(pilot, 1, 1)[0]  # On a thread, so that the caller hears Ctrl-C.
 
@@ -144,12 +152,12 @@ def _fit_sites(sweep: Sweep, points: Array) -> dict[str, Fit]:
         gradient[:] = target.log_density_and_gradient(target.position)[1]
     draws = {raw: points[:, replica.slices[name]].reshape(-1, *raw.shape) for name, raw in space.raw.items()}
     nodes = []
-    for part in (part for part in target.parts if part.name in space.coordinates):
+    for part in (part for part in target.parts if part.name in space.effect_gradients):
         seed, *found = space.effect_gradients[part.name]
         draws[seed] = gradients[:, part.slice].reshape(-1, *part.shape)
         nodes += found
     values, fits = iter(_at_each(nodes, draws, replica.arrays, len(points))), {}
-    for name in (name for name in target.names if name in space.coordinates):
+    for name in (name for name in target.names if name in space.effect_gradients):
         effect, whole, own = np.broadcast_arrays(next(values), next(values), next(values))
         with np.errstate(all="ignore"):
             rest, (h_shape, b_shape) = whole - own, space.coordinates[name].site_shapes

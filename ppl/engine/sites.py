@@ -52,6 +52,13 @@ def fit_site(x: Array, g: Array, usable: Array, blocks: bool) -> Fit:
     return Fit(h, mean_g + _times(h, mean_x), mean_x, sd, is_exact)
 
 
+def fit_bend(logs: Array) -> tuple[Array, Array]:
+    """The h and b of `Bent` coordinates, from draws of a log-scale. The bend is where the scale is one sd from 0."""
+    low, middle, high = np.quantile(logs, [0.15, 0.5, 0.85], axis=0)
+    spread = np.maximum(np.exp(high - middle) - np.exp(low - middle), 1e-3) / 2
+    return np.asarray(np.clip(high - middle, 0.3, 1)), np.asarray(middle + np.log(spread))
+
+
 def _times(h: Array, x: Array) -> Array:
     return np.asarray((h @ x[..., None])[..., 0] if h.ndim > x.ndim else h * x)
 

@@ -14,7 +14,7 @@ from ppl.expressions.random import Random
 from ppl.lowering.angles import Angles
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites import rewrite
-from ppl.modeling.rewrites.coordinates import Coordinates
+from ppl.modeling.rewrites.coordinates import Bent, Coordinates
 from ppl.modeling.rewrites.learning import Learnable
 from ppl.modeling.variables import ContinuousField, DiscreteField, Prior, Variable
 from ppl.native.memory import Array
@@ -170,10 +170,14 @@ class Space:
 
     @functools.cached_property
     def effect_gradients(self) -> dict[str, tuple[Node, Node, Node, Node]]:
-        """For each set of learnt coordinates, an Input for the log-density's gradient in them, and three expressions:
-        their effect, the log-density's gradient in the effect, and the part of that which is due to their own prior.
+        """For each variable with a site, an Input for the log-density's gradient in it, and three expressions:
+        its effect, the log-density's gradient in the effect, and the part of that which is due to its own prior.
         """
-        return {name: self._effect_gradient(name) for name in self.coordinates}
+        return {
+            name: self._effect_gradient(name)
+            for name, own in self.coordinates.items()
+            if not isinstance(own, Bent)
+        }
 
     def _effect_gradient(self, name: str) -> tuple[Node, Node, Node, Node]:
         coordinates, prior = self.coordinates[name], self.working.priors[name]

@@ -90,7 +90,7 @@ def learnt(model, sampler=None):
 
 
 def test_a_fixed_form_and_a_sampler_on_the_user_s_scale_are_respected():
-    assert learnt(schools()) == ["theta"]
+    assert learnt(schools()) == ["theta", "tau"]
     assert learnt(schools(noncentered=True)) == learnt(schools(noncentered=False)) == []
     for name in ("theta", "tau"):
         assert learnt(schools(), {name: ppl.samplers.Metropolis(lambda x: ppl.Normal(x, 1))}) == []

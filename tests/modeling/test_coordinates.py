@@ -66,8 +66,8 @@ EFFECTS = {name: effect for name, (_, effect) in GAUSSIAN.items()} | OTHERS
 
 
 @ppl.model
-def observed(effect):
-    y = effect(ppl.prior("mu", ppl.Normal(0, 1)), ppl.prior("tau", ppl.LogNormal(0, 0.5)))
+def observed(effect, law=ppl.LogNormal(0, 0.5)):  # noqa: B008
+    y = effect(ppl.prior("mu", ppl.Normal(0, 1)), ppl.prior("tau", law))
     ppl.likelihood("y", ppl.Normal(y, 0.5), np.cos(np.arange(y.size)).reshape(y.shape))
 
 
@@ -88,12 +88,14 @@ def derivatives(function, point):
     ],
 )
 def test_any_site_gives_a_change_of_variables(name):
-    model, rng = observed(EFFECTS[name]), np.random.default_rng(1)
+    model, rng = observed(EFFECTS[name], ppl.HalfNormal(1)), np.random.default_rng(1)
     sweep = sweep_of(model)
     (target,), (h, b) = sweep.targets, sweep.replica.sites()["x"]
     h[...] = rng.exponential(size=h.shape)
     h[...] = h if h.shape == b.shape else h @ h.swapaxes(-1, -2)
     b[...] = rng.normal(size=b.shape)
+    for slope, bend in [site for other, site in sweep.replica.sites().items() if other == "tau"]:
+        slope[...], bend[...] = 0.4, 0.3
     point = rng.normal(size=target.dim) / 2
 
     def flat(position):
@@ -131,7 +133,8 @@ def test_under_a_gaussian_likelihood_the_learnt_coordinates_are_standard_normal(
     "name", ["by hand", "student", "gamma", "icar", "vectors", "process by hand", "walks"]
 )
 def test_simulation_based_calibration(name):
-    found = ppl.calibrate(
-        observed(EFFECTS[name]), runs=60, draws=200, warmup=100, chains=1, seed=0, progress=False, cores=1
+    model = observed(
+        EFFECTS[name], ppl.HalfNormal(1) if name in ("by hand", "icar") else ppl.LogNormal(0, 0.5)
     )
+    found = ppl.calibrate(model, runs=60, draws=200, warmup=100, chains=1, seed=0, progress=False, cores=1)
     assert found.passed, found

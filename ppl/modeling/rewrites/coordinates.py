@@ -128,6 +128,28 @@ class Elementwise(Coordinates):
 
 
 @dataclass(frozen=True, eq=False)
+class Bent(Coordinates):
+    """For the log of a scale that may be near zero, whose posterior has a long left tail and a steep right side.
+
+    It has no site. u is a hyperbola in z, whose slope bends from 1 on the left to h on the right, near u = b.
+    """
+
+    first_precision = 1.0
+
+    def place(self, z: Tensor) -> Placed:
+        root = fn.sqrt(fn.square(z) + 4)
+        free = self.b + ((1 + self.h) * z - (1 - self.h) * root) / 2
+        return Placed(free, free, fn.log((1 + self.h - (1 - self.h) * z / root) / 2), {})
+
+    def to_coordinates(self, free: Tensor) -> Tensor:
+        v = free - self.b
+        return ((1 + self.h) * v + (1 - self.h) * fn.sqrt(fn.square(v) + 4 * self.h)) / (2 * self.h)
+
+    def from_effect(self, effect: Tensor) -> tuple[Tensor, Tensor]:
+        return effect, self.to_coordinates(effect)
+
+
+@dataclass(frozen=True, eq=False)
 class Spectral(Coordinates):
     """For u whose prior has independent components along some fixed orthonormal `axes`, which are columns.
 

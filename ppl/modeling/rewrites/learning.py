@@ -14,7 +14,7 @@ import numpy as np
 from ppl.compiler.cost import operation_count
 from ppl.distributions import AR, ICAR, Flat, LogNormal
 from ppl.distributions.base import Distribution
-from ppl.distributions.continuous import LocationScale
+from ppl.distributions.continuous import Folded, LocationScale
 from ppl.distributions.multivariate.contrasts import Scaled
 from ppl.distributions.multivariate.correlated import Elliptical
 from ppl.distributions.supports import real
@@ -24,7 +24,7 @@ from ppl.expressions.linalg.matrix_ops import Cholesky, transposed
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.modeling.joint import Model
-from ppl.modeling.rewrites.coordinates import Affine, Coordinates, Correlated, Elementwise, Spectral
+from ppl.modeling.rewrites.coordinates import Affine, Bent, Coordinates, Correlated, Elementwise, Spectral
 from ppl.modeling.rewrites.effects import Stretch, Uses
 from ppl.modeling.rewrites.rewritten import Rewritten, change_variables
 from ppl.modeling.rewrites.series_coordinates import Autoregressive
@@ -37,6 +37,8 @@ MOST_LAGS = 4
 """The filter's cost grows as their square."""
 MOST_SPECTRAL = 400
 """Sites of an ICAR prior, beyond which a dense product in each gradient costs more than it saves."""
+MOST_BENT = 8
+"""More scales than this are local ones, as in a horseshoe, whose right tails are long too."""
 DEAREST = 20
 """The factorisations for one prior may cost this many times the operations of the density."""
 VAGUE = 1e3
@@ -79,6 +81,10 @@ def learnable(model: Model, fixed: Collection[str], see_through: bool = True) ->
         finder.add(prior, prior in declared)
     if not finder.found:
         return Learnable(rewritten, {}, model.latents)
+    scales = finder.uses.sources(*(scale for own in finder.found.values() for scale in own.scales()))
+    for prior in (prior for prior in open_priors if prior.name in scales and prior not in declared):
+        if isinstance(prior.dist, Folded) and prior.node.size <= MOST_BENT:
+            finder.found[prior.name] = Bent(prior.name, prior.shape, Affine(), Affine())
     parents = {name: sorted(finder.uses.parents.get(name, ())) for name in model.latents}
     return Learnable(rewritten, finder.found, tuple(graphlib.TopologicalSorter(parents).static_order()))
 
