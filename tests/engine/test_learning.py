@@ -105,6 +105,22 @@ def test_an_exact_process_is_learnt_and_otherwise_non_centred():
     assert learnt(model := process()) == ["f"] and space_of(model).is_rewritten("f")
 
 
+@pytest.mark.parametrize("form", ["centred", "by hand", "latent offset"])
+def test_a_row_with_no_exposure_keeps_its_prior(form):
+    @ppl.model
+    def rates(exposure):
+        scale = ppl.prior("scale", ppl.Uniform(0.5, 1))
+        own = ppl.prior("own", ppl.Normal(0, 1 if form == "by hand" else scale), shape=3)
+        effect = own * scale if form == "by hand" else own
+        offset = np.log(ppl.constant(exposure) * (scale if form == "latent offset" else 1))
+        ppl.likelihood("y", ppl.Poisson(np.exp(offset + effect)), [3, 0, 6])
+
+    draws = ppl.sample(rates([3.0, 0.0, 7.0]), seed=1, progress=False)["posterior"]
+    standard = draws["own"].values[..., 1] / (1 if form == "by hand" else draws["scale"].values)
+    assert_mean(standard, 0)
+    assert_mean(standard**2, 1)
+
+
 def test_a_plain_regression_has_nothing_to_learn():
     @ppl.model
     def regression(x):

@@ -12,9 +12,10 @@ import numpy as np
 
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.movement import Matrix, Read, Strided
-from ppl.expressions.graph.node import Node, const, evaluate, substitute, walk
+from ppl.expressions.graph.node import Node, const, evaluate, substitute, value_of, walk
 from ppl.expressions.graph.routines import CumulativeSum
 from ppl.expressions.linalg.matrix_ops import Product
+from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.shaping import broadcast_to, stack
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
@@ -109,7 +110,7 @@ class Uses:
                 for addend in _addends(others[0]):
                     shift = _aligned(addend, index, start)
                     if may_shift and shift is not None and self._may_shift(name, addend, usable):
-                        stretch.affine = Affine(sign * shift).after(stretch.affine)
+                        stretch.affine = Affine(sign * _finite(shift)).after(stretch.affine)
                         stretch.shifts.append(addend)
                     else:
                         # A later scale would move the site's centre, unless what is left out follows this effect.
@@ -209,6 +210,15 @@ def _addends(node: Node) -> Iterator[Node]:
             waiting += last.args[::-1]
         else:
             yield last
+
+
+def _finite(shift: Tensor) -> Tensor:
+    """A row with no exposure has the offset log(0). It says nothing of its effect, so any other offset will do."""
+    graph = walk([shift.node])
+    infinite = any(not np.isfinite(value_of(node)).all() for node in graph if node.constant and not node.args)
+    if infinite or any(node.op is ops.log for node in graph):
+        return fn.where(abs(shift) < np.inf, shift, 0.0)
+    return shift
 
 
 def _aligned(operand: Node, index: Array, start: Node) -> Tensor | None:
