@@ -57,6 +57,11 @@ STENCILS = {
         lambda x, a: -bonds(x) + 0.3 * (x * (shifted(x, 1, 1) + shifted(x, 1, -1))).sum(),
         "thresholds",
     ),
+    "third neighbours": (
+        SPINS,
+        lambda x, a: -bonds(x) + (x * (shifted(x, 2) - shifted(x, 0, 2) + shifted(x, 1, 1))).sum() / 3,
+        "thresholds",
+    ),
     "annni": (SPINS, lambda x, a: -bonds(x) + 0.6 * (x * shifted(x, 0, 2)).sum(), "thresholds"),
     "plaquettes": (
         SPINS,
@@ -114,6 +119,12 @@ STENCILS = {
         "in sequence",
     ),
     "umbrella": (SPINS, lambda x, a: -bonds(x) + (bonds(x) - x.size) ** 2 / x.size / 4, "in sequence"),
+    "spread": (THREE, lambda x, a: -bonds(x) + x.size * (x.std() + a * x.var()), "in sequence"),
+    "class sizes": (
+        range(3),
+        lambda x, a: np.sqrt(np.bincount(x.ravel(), minlength=3)).sum() + x.sum(),
+        "in sequence",
+    ),
     "tabulated energy": (range(3), tabulated, "in sequence"),
 }
 

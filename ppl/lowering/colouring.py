@@ -42,6 +42,21 @@ def colour_sites(links: Array, offsets: Array) -> Array:
     return colours
 
 
+def colour_by_rows(links: Array, offsets: Array, length: int) -> Array:
+    """As `colour_sites`, with few colours in each row of `length` sites: rows that touch have none in common."""
+    rows = np.arange(links.shape[1]) // length
+    count, inside, pairs = int(rows[-1]) + 1, links.copy(), []
+    for own in inside:
+        others = (np.arange(len(own)) + offsets[own]) // length
+        keys = (rows * count + others)[rows != others]
+        pairs.append(keys[np.diff(keys, prepend=-1) != 0])
+        own[rows != others] = 0
+    touching, others = np.divmod(np.unique(np.concatenate(pairs)), count)
+    of_rows = greedy_colouring(np.searchsorted(touching, np.arange(count + 1)), others)
+    within = colour_sites(inside, offsets)
+    return np.asarray(of_rows[rows] * (int(within.max()) + 1) + within)
+
+
 @entry
 def _first_fit(links: Array, offsets: Array, colours: Array, taken_at: Array) -> None:
     for i in range(colours.size):

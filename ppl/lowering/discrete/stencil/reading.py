@@ -7,21 +7,22 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ppl.compiler.program import Program
-from ppl.expressions.graph import movement, ops, sums
+from ppl.expressions.graph import movement, sums
 from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.node import Node, const, placeholder, substitute
 from ppl.expressions.graph.sums import WeightedTerm
-from ppl.lowering.colouring import colour_sites
+from ppl.lowering.colouring import colour_by_rows, colour_sites
 from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.lowering.discrete.pairs import pairwise_terms
-from ppl.lowering.discrete.stencil.blocks import BLOCK, Blocks
+from ppl.lowering.discrete.stencil.blocks import BLOCK, Blocks, in_blocks
 from ppl.lowering.discrete.stencil.deciding import LANES, Decider
 from ppl.lowering.discrete.stencil.in_sequence import InSequence
 from ppl.lowering.discrete.stencil.layers import MOST_LAYERS, Stencil
 from ppl.lowering.discrete.stencil.pieces import Irregular, Piece, has_infinity, pieces_of
 from ppl.lowering.discrete.stencil.thresholds import Thresholds, digits_of
+from ppl.lowering.discrete.stencil.totals import element_of, without_inner_totals
 from ppl.lowering.discrete.stencil.weights import MOST_SELECTED, Weights
-from ppl.lowering.discrete.terms import Reader, is_total, summands
+from ppl.lowering.discrete.terms import Reader, is_total
 from ppl.lowering.space import Space
 from ppl.modeling.graphs import Graph, Lattice
 from ppl.native.memory import Array
@@ -29,7 +30,7 @@ from ppl.native.memory import Array
 if TYPE_CHECKING:
     from ppl.lowering.density import Density
 
-MOST_TOTALS = 8
+MOST_TOTALS = 12
 MOST_UNROLLED = 16
 """Elements of an array that is a function of totals."""
 MOST_WEIGHED = 8
@@ -51,6 +52,7 @@ class LocalEnergy:
         self._all = Reader(
             [space.raw[other] for other in space.levels if space.raw[other].size == field.size], padding=True
         )
+        self._sums: list[Node] = []
         self._totals: dict[tuple[Node, int], Node] = {}
         if len(terms := [term for term in terms if any(map(self._own.moves, term))]) > MOST_LAYERS:
             raise Irregular
@@ -67,9 +69,9 @@ class LocalEnergy:
         self.constrained |= any(map(has_infinity, functions))
         self.function = sums.defined(add_all(functions)) if functions else const(0.0)
         self.totals = list(self._totals.values())
-        current = [movement.read(total, movement.Strided(k, ()), ()) for total, k in self._totals]
-        current = [movement.reshape(total, (1,)) for total in with_counts(space, current)]
-        self.current_totals = Program(vector=movement.concatenate(current)) if current else None
+        self.current_totals = (
+            Program(vector=movement.concatenate(with_counts(space, self._sums))) if self.totals else None
+        )
         self.blocks = Blocks(self.stencil, _colours(self.stencil))
         if len(self.blocks.visits) * FEWEST_LANES > field.size + 2 * LANES:
             raise Irregular
@@ -90,7 +92,7 @@ class LocalEnergy:
 
     def _of_totals(self, weighted: WeightedTerm) -> Iterator[Node]:
         """The elements of a term, each as a function of Inputs that stand for totals."""
-        term = self._own.term(self._own.whole(weighted))
+        term = self._own.term(without_inner_totals(self._own, weighted))
         if term.size > MOST_UNROLLED or not all(is_total(slot.source) for slot in term.moving):
             raise Irregular
         positions = {slot: slot.positions(term.shape) for slot in term.slots.values()}
@@ -108,17 +110,11 @@ class LocalEnergy:
 
     def _total(self, array: Node, k: int) -> Node:
         if (array, k) not in self._totals:
-            number, parts = len(self._totals) + 1, [array]
+            number = len(self._totals) + 1
             if array.size > MOST_TOTALS or number > MOST_TOTALS:
                 raise Irregular
-            if array.size > 1:
-                if (found := summands(array)) is None:
-                    raise Irregular
-                parts = [
-                    ops.multiply(const(matrix[[k]].toarray().reshape(values.shape)), values)
-                    for values, matrix in found
-                ]
-            for term in sums.weighted_terms(parts):
+            self._sums.append(movement.reshape(total := element_of(array, k), (1,)))
+            for term in sums.weighted_terms([total]):
                 if self._own.moves(term.scale):
                     raise Irregular
                 if self._own.moves(term.values):
@@ -144,28 +140,43 @@ def local_energy(density: "Density", name: str) -> LocalEnergy | None:
     """From the terms as they were written, or else from their pairwise form, which sees through sums and matrices."""
 
     def build() -> LocalEnergy | None:
-        if _may_be_regular(density.space.model.fields[name].graph):
+        graph = density.space.model.fields[name].graph
+        if (isinstance(graph, Lattice) or graph.n >= BLOCK) and _is_sparse(graph):
             with contextlib.suppress(Irregular):
                 return LocalEnergy(density.space, name, density.conditional([name]))
             with contextlib.suppress(Irregular):
-                if (found := pairwise_terms(density, name)) and _may_be_regular(found[0]):
+                if (found := pairwise_terms(density, name)) and _is_sparse(found[0]):
                     return LocalEnergy(density.space, name, found[1])
         return None
 
     return density.cached(("local energy", name), build)
 
 
-def _may_be_regular(graph: Lattice | Graph) -> bool:
-    return isinstance(graph, Lattice) or (graph.n >= BLOCK and graph.n_edges <= MOST_LAYERS // 4 * graph.n)
+def _is_sparse(graph: Lattice | Graph) -> bool:
+    return 2 * graph.n_edges <= MOST_LAYERS * graph.n
 
 
 def _colours(stencil: Stencil) -> Array:
-    """Neighbours differ, and so do the two sites of a lane."""
-    links = [neighbour.links for neighbour in stencil.neighbours if neighbour.field is stencil.field]
-    colours = colour_sites(
-        np.array(links, np.uint8).reshape(len(links), stencil.n), np.array(stencil.offsets)
-    )
+    """Neighbours differ. Each block is visited once for each of its colours, so it should have few."""
+    own = [neighbour.links for neighbour in stencil.neighbours if neighbour.field is stencil.field]
+    links, offsets = np.array(own, np.uint8).reshape(len(own), stencil.n), np.array(stencil.offsets)
+    colours = _apart_in_lanes(colour_sites(links, offsets))
+    if colours.max() > 1 and _colours_a_block(colours) > 2.5:
+        length = next((int(n) for n in np.cumprod(stencil.field.shape[::-1]) if n >= LANES), stencil.n)
+        if (by_rows := colour_by_rows(links, offsets, length)).max() < MOST_LAYERS:
+            return min(colours, _apart_in_lanes(by_rows.astype(np.uint8)), key=_colours_a_block)
+    return colours
+
+
+def _apart_in_lanes(colours: Array) -> Array:
+    """The two sites of a lane must differ too."""
     even, odd = colours[:-1:2], colours[1::2]
     if (same := even == odd).any():
         odd += same * (colours.max() + np.uint8(1))
     return colours
+
+
+def _colours_a_block(colours: Array) -> float:
+    """The mean, over a sample of the blocks."""
+    blocks = in_blocks(colours, colours[-1])
+    return 1 + float((np.diff(np.sort(blocks[:: len(blocks) // 997 | 1])) != 0).sum(1).mean())

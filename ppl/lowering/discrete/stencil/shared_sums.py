@@ -1,6 +1,7 @@
 """Sharing the sums over a large field among threads, as its sweep is shared."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,7 +46,7 @@ class Helpers(Workspace):
                 last=last,
                 scratch=aligned(SCRATCH, np.uint8),
             )
-            for first, last in zip(ends, ends[1:])
+            for first, last in itertools.pairwise(ends)
         ]
         super().__init__(team=Team(len(jobs)), worker=compile_for(_sum_parts, jobs[0]), jobs=jobs)
         self.words = np.array([compile_for(_run, self, int, int), self.address], np.int64).view(float)
