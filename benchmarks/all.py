@@ -9,7 +9,18 @@ import sys
 from pathlib import Path
 
 WITH_DATA = ("bayes", "annealing")
-SCRIPTS = ("bayes", "small_model", "ising", "spins", "annealing", "verbs", "runs", "scaling", "pathfinder")
+SCRIPTS = (
+    "bayes",
+    "small_model",
+    "ising",
+    "stencils",
+    "spins",
+    "annealing",
+    "verbs",
+    "runs",
+    "scaling",
+    "pathfinder",
+)
 PARTS = ("series", "discrete", "plugins", "distributions", "diagnostics")
 
 

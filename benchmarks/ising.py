@@ -88,7 +88,7 @@ def main():
     )
 
     print("| Site updates a nanosecond | ppl | mcising | Ratio |\n| --- | --- | --- | --- |")
-    for side in (32, 256, 1024, 4096):
+    for side in (32, 200, 256, 1001, 4096):
         ours = rate(spins(torus(side, side), BETA), "gibbs", side**2, 2e10 if side > 1024 else 4e9)
         row(f"gibbs, {side} x {side}", ours, mcising_rate(side, "metropolis", 1e8))
     ours = rate(spins(torus(256, 256), BETA), "swendsen-wang", 256**2, 1e8)
@@ -103,9 +103,9 @@ def main():
         ("256 x 256, Potts, q = 3", potts(torus(256, 256), 1.0, 3), 256**2, 2e8),
     ]:
         row(f"gibbs, {name}", rate(model, "gibbs", sites, updates))
-    row(
-        "gibbs, 4096 x 4096, two cores", rate(spins(torus(4096, 4096), BETA), "gibbs", 4096**2, 2e10, cores=2)
-    )
+    large = spins(torus(4096, 4096), BETA)
+    one, two = (rate(large, "gibbs", 4096**2, 2e10, cores=cores) for cores in (1, 2))
+    row(f"gibbs, 4096 x 4096, two cores: {two / one:.2f} times one", two)
 
     print("\n| ESS a second of the energy, critical 128 x 128 | ppl | mcising's best | Ratio |")
     print("| --- | --- | --- | --- |")

@@ -1,7 +1,6 @@
 """For kernels that work on raw memory: addresses, vector instructions and threads."""
 
 # mypy: implicit-reexport
-from ppl.compiler.numba_math import exp_in_range
 from ppl.compiler.program import invoke
 from ppl.native import simd
 from ppl.native.failure import Control

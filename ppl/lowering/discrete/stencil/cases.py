@@ -21,7 +21,7 @@ class Coordinates(NamedTuple):
     @property
     def radices(self) -> list[int]:
         """How many values each digit can take when one row of each table is added."""
-        return [int(top) + 1 for top in sum(digits.max(0) for digits in self.digits)]  # type: ignore[attr-defined]
+        return [int(top) + 1 for top in np.sum([digits.max(0) for digits in self.digits], 0)]
 
 
 def coordinates_of(tables: Sequence[Array], most: int) -> Coordinates | None:
@@ -37,7 +37,7 @@ def coordinates_of(tables: Sequence[Array], most: int) -> Coordinates | None:
 def _from_origins(tables: Sequence[Array], origins: Sequence[Array], most: int) -> Coordinates | None:
     rows = np.concatenate([table - origin for table, origin in zip(tables, origins)])
     tolerance = 8e-16 * np.concatenate([np.full(len(table), np.abs(table).max()) for table in tables])
-    sizes, generators, columns = np.abs(rows).max(1), [], []
+    sizes, generators, columns = np.abs(rows).max(1), list[Array](), list[Array]()
     left = sizes > tolerance
     while left.any():
         if len(generators) == most:
