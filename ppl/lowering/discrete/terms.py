@@ -323,7 +323,7 @@ def _unpadded(node: Node, moves: Callable[[Node], bool]) -> Node | None:
     """A concatenation, as `np.pad` makes, as `where(inside, a gather of what moves, the rest)`."""
     if not isinstance(node.op, Accumulate) or sum(arg.size for arg in node.args) != node.size:
         return None
-    parts = movement.deposits_of(node)
+    parts: list[Any] = movement.deposits_of(node)
     if not all(isinstance(part.placement, Strided) for part in parts):
         return None
     found: dict[Node, Array] = {}  # For each source, its positions and whether it fills each element.

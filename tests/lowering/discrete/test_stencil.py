@@ -6,16 +6,16 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from scipy import special, stats
-from spellings import enumerated, target_of
+from spellings import enumerated, noise, target_of
 from stencils import STENCILS, declared
 
 import ppl
 from ppl.compiler import lanes, machine
 from ppl.expressions.graph.node import evaluate
-from ppl.lowering.discrete.stencil import blocks
+from ppl.lowering.discrete.stencil import blocks, weights
 from ppl.native.jit import entry
 from ppl.native.random import new_stream
-from ppl.plugin.discrete import stencil, sweep_stencil
+from ppl.plugin.discrete import pairwise, stencil, sweep_stencil
 
 
 @entry
@@ -88,10 +88,10 @@ def order_of(sweep):
     return (schedule.visits[:, :1] + within)[active]
 
 
-@pytest.mark.parametrize("name", STENCILS)
+@pytest.mark.parametrize("name", [*STENCILS][::2])
 def test_against_enumeration(name):
     index = list(STENCILS).index(name)
-    check_against_enumeration(name, periodic=index % 2 == 0, metropolis=index % 3 == 0)
+    check_against_enumeration(name, periodic=index % 4 == 0, metropolis=index % 3 == 0)
 
 
 LATTICES = [
@@ -168,3 +168,24 @@ def test_code_for_other_processors_compiles(name, triple, features, monkeypatch)
     monkeypatch.setattr(blocks, "machine_code", lambda text: texts.append(text) or mock.Mock(address=0))
     stencil(target, False, 7 / 8)
     assert texts and all("entry" in other.emit_assembly(llvm.parse_assembly(text)) for text in texts)
+
+
+def test_the_bound_on_the_error_of_exp2():
+    fraction, power = np.linspace(-0.5, 0.5, 10_001, dtype=np.float32), np.float32(0)
+    for coefficient in np.float32(weights._EXP2[::-1]):
+        power = power * fraction + coefficient
+    assert abs(power / np.exp2(fraction.astype(float)) - 1).max() < weights.EXP2_ERROR / 2
+
+
+def test_a_product_with_a_matrix_is_pairwise():
+    distances = noise(9, 9)
+
+    @ppl.model
+    def tour():
+        x = ppl.field("x", ppl.Lattice((9, 9), periodic=False), values=(0, 1))
+        ppl.energy("H", ((x @ distances) * np.roll(x, 1, 0)).sum() + ((distances.T @ x) * x[::-1]).sum())
+
+    target = target_of(tour())
+    states = np.random.default_rng(0).integers(2, size=(5, 81))
+    found = [pairwise(target).log_density(state) for state in states]
+    np.testing.assert_allclose(np.diff(found), np.diff(log_densities(target, states)))

@@ -135,7 +135,9 @@ def _spread(variants: Array) -> Array:
     take turns among STREAMS parts of it, since a load that straddles the last block's fresh store would stall.
     """
     stretch = min(STRETCH, -(-max(len(variants), 1) // STREAMS) * STREAMS)
-    order = np.arange(len(variants) + -len(variants) % stretch).reshape(-1, STREAMS, stretch // STREAMS)
+    order: Array = np.arange(len(variants) + -len(variants) % stretch).reshape(
+        -1, STREAMS, stretch // STREAMS
+    )
     order = order.swapaxes(1, 2).reshape(-1, stretch)
     keys = variants.astype(np.uint8).take(order, mode="clip")
     order = np.take_along_axis(order, keys.argsort(1, kind="stable"), 1).ravel()

@@ -201,7 +201,7 @@ class InSequence(Decider):
         bits, *words = step_stream(*(place.load("i64") for place in places))
         for place, word in zip(places, words):
             place.store(word)
-        uniform = (
+        uniform: Value = (
             byte.cast("sitofp", "double") + (bits >> 11 | 1).cast("sitofp", "double") * 2.0**-53
         ) * 2.0**-8
         if self.laziness:

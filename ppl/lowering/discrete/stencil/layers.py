@@ -55,7 +55,7 @@ class _Plane(NamedTuple):
 
     offsets: tuple[int, ...]
     sites: tuple[slice, ...] | Array
-    count: int
+    size: int
     elements: Array | None = None
     shape: tuple[int, ...] = (-1,)  # In which `sites` indexes an array over the sites.
 
@@ -119,8 +119,8 @@ class Stencil:
     def _disjoint(self, planes: Iterator[_Plane]) -> list[list[_Plane]]:
         """The planes in groups that share no site. The elements that wrap round join those that do not."""
         groups: list[list[_Plane]] = []
-        for plane in sorted(planes, key=lambda plane: -plane.count):
-            roomy = (group for group in groups if plane.count + sum(own.count for own in group) <= self.n)
+        for plane in sorted(planes, key=lambda plane: -plane.size):
+            roomy = (group for group in groups if plane.size + sum(own.size for own in group) <= self.n)
             if found := next((group for group in roomy if not any(own.meets(plane) for own in group)), None):
                 found.append(plane)
             elif len(groups) < MOST_LAYERS:
@@ -151,7 +151,7 @@ class Stencil:
 
     def _with_data(self, layer: Layer, piece: Piece, group: Sequence[_Plane]) -> Layer:
         """The layer with its classes, or with its elements, and with zeros for the sites that have none."""
-        table, gaps = layer.table, sum(plane.count for plane in group) < self.n
+        table, gaps = layer.table, sum(plane.size for plane in group) < self.n
         if piece.by_element or piece.weights:
             count = piece.weights.size if piece.weights else table.shape[0]
             elements = self._filled([(plane, plane.elements) for plane in group], count, np.int32)
@@ -162,7 +162,7 @@ class Stencil:
         if piece.classes is None and (piece.weights or not gaps):
             return layer
         own = [(plane, 0 if piece.classes is None else piece.classes[plane.elements]) for plane in group]
-        classes, used = self._filled(own, table.shape[0], np.uint8), []
+        classes, used = self._filled(own, table.shape[0], np.uint8), list[int]()
         for row in range(table.shape[0] + 1):  # Number those that occur from 0.
             if (members := classes == row).any():
                 classes -= members * np.uint8(row - len(used))

@@ -135,7 +135,7 @@ class _Splitter:
         # Multiplied out, a forbidden value would meet zeros.
         whole = [_Product(1.0, (self.formula,))]
         for coefficient, factors in whole if has_infinity(self.formula) else self._expanded(self.formula, 2):
-            inside, scalars, weights = [const(coefficient * outer.coefficient)], [*outer.factors], []
+            inside, scalars, weights = [const(1.0)], [*outer.factors], []
             for factor in factors:
                 if self._ends_of(factor) or self._is_plain(factor):
                     inside.append(factor)
@@ -145,7 +145,10 @@ class _Splitter:
                     latent = _flattened(substitute([factor], self.given)[0])
                     inside.append(const(latent.coefficient))
                     scalars += latent.factors
-            formula = functools.reduce(ops.multiply, inside)
+            # At a beta of zero, a forbidden value is allowed.
+            formula = ops.strong_multiply(
+                coefficient * outer.coefficient, functools.reduce(ops.multiply, inside)
+            )
             groups[self._ends_of(formula), tuple(scalars), tuple(weights)].append(formula)
         for (_, own_scale, own_weights), formulas in groups.items():
             yield self._piece(add_all(formulas), own_scale, own_weights)

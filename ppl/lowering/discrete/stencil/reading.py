@@ -56,7 +56,7 @@ class LocalEnergy:
         self._totals: dict[tuple[Node, int], Node] = {}
         if len(terms := [term for term in terms if any(map(self._own.moves, term))]) > MOST_LAYERS:
             raise Irregular
-        functions = []
+        functions: list[Node] = []
         for term in terms:
             if self._own.moves(term.scale) or any(
                 is_total(slot.source) for slot in self._own.term(term.values).moving

@@ -180,7 +180,7 @@ def stencil_sweep_of(
     def build() -> _Compiled | None:
         try:
             energy = local_energy(replica.density, name)
-            return energy and _Compiled(energy, energy.decider(laziness * metropolis, laziness))
+            return _Compiled(energy, energy.decider(laziness * metropolis, laziness)) if energy else None
         except Irregular:
             return None
 
@@ -232,7 +232,7 @@ def stencil_sweep_of(
 
 
 @inline
-def _lowest_bit(word: int) -> int:
+def _lowest_bit(word: Any) -> int:
     return int(simd.count_ones((word - 1) & ~word))
 
 

@@ -44,7 +44,7 @@ class Tables(Workspace):
 
 
 @inline
-def _add_row(logs: Array, layer: LayerState, row: int, case: int, weight: float) -> None:
+def _add_row(logs: Array, layer: LayerState, row: Any, case: Any, weight: float) -> None:
     for value in range(logs.size if layer.scale[0] != 0 else 0):
         term = layer.scale[0] * (weight * layer.table[row, case, value])
         logs[value] += term if term < math.inf else -math.inf
@@ -73,7 +73,7 @@ def _cumulate(logs: Array, own: int, laziness: float, out: Array) -> None:
 
 
 @jit
-def site_law(tables: Tables, site: int, own: int, logs: Array, out: Array) -> None:
+def site_law(tables: Tables, site: int, own: Any, logs: Array, out: Array) -> None:
     """Write the cumulative probabilities of a site's next code. `logs` is scratch."""
     for value in range(logs.size):
         logs[value] = 0.0

@@ -92,7 +92,8 @@ class Thresholds(Decider):
         self.examples = _examples(digits, layers)
         self.shuffles = self.cases <= 256 and (q - 1) * -(-self.cases // 16) <= MOST_SHUFFLES
         k = np.arange(q - 1)
-        self.places, self.step = (256 * k, 1) if self.shuffles else (k // 4 * 4 * self.cases + k % 4, 4)
+        self.places: Array = 256 * k if self.shuffles else k // 4 * 4 * self.cases + k % 4
+        self.step = 1 if self.shuffles else 4
         self.table_size = 256 * (q - 1) if self.shuffles else -(-(q - 1) // 4) * 4 * self.cases
         self.compile()
 
