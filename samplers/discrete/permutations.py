@@ -69,9 +69,10 @@ def permute(state: _Permutation, target: Target, rng: Stream) -> int:
     for k in range(len(counts)):
         if k == 0 or not alike or counts[k] != counts[k - 1]:
             _choose_permutation(state.labels, counts[k], rng)
-        moves, lowest = alike or below(rng, 2) == 0, state.lowest[k]
-        for i in range(state.starts[k], state.starts[k + 1]):
-            new[i] = lowest + state.labels[np.int64(x[i]) - lowest] if moves else np.int64(x[i])
+        moves, lowest, labels = alike or below(rng, 2) == 0, state.lowest[k], state.labels
+        # Unsigned indices spare Numba's tests, which would cost as much as a sweep of a stencil.
+        for i in range(np.uint64(state.starts[k]), np.uint64(state.starts[k + 1])):
+            new[i] = lowest + labels[np.uint64(np.int64(x[i]) - lowest)] if moves else np.int64(x[i])
     change = log_density(target, new) - log_density(target, x)
     state.log_density_change = 0.0
     if accepts(HEAT_BATH, change, below(rng, 256), rng):
