@@ -14,9 +14,9 @@ import numpy as np
 from ppl.compiler import vector_math
 from ppl.compiler.builder import Loop, Value
 from ppl.compiler.lanes import first_of, gather, joined, reinterpret, resized
+from ppl.expressions.graph import ops
 from ppl.expressions.graph.movement import Indexed, Read
 from ppl.expressions.graph.node import Node, dependents, value_of, walk
-from ppl.expressions.graph.ops import Elementwise
 from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, Blocks
 from ppl.lowering.discrete.stencil.cases import coordinates_of
 from ppl.lowering.discrete.stencil.deciding import LANES, TIE_STREAM, Decider, step_stream
@@ -95,7 +95,7 @@ class InSequence(Decider):
         return reinterpret(last[-1], "i1")
 
     def _guesses(self, totals: list[Value], changes: list[Value], noise: Value) -> Value:
-        """The decisions if the function were linear about the current totals."""
+        """The decisions if the function were linear. Its slopes are those of the last visit, so as not to wait."""
         change = changes[0]
         for k, amounts in enumerate(changes[1:]):
             tables = [
@@ -106,9 +106,8 @@ class InSequence(Decider):
             above, below = (
                 [*totals[:k], at, *totals[k + 1 :]] for at in (totals[k] + step, totals[k] - step)
             )
-            change += amounts * ((self._evaluated(above) - self._evaluated(below)) / (step + step)).splat(
-                LANES
-            )
+            change += amounts * (slope := self.work(BLOCK)).load().splat(LANES)
+            slope.store((self._evaluated(above) - self._evaluated(below)) / (step + step))
         loss = change.cast("fptrunc", "float") * -math.log2(math.e)
         odds, uniform = (
             exp2((loss < 100.0).choose(loss, 100.0)),
@@ -224,26 +223,30 @@ class InSequence(Decider):
 
         for node in (node for node in order if node in moving and node not in found):
             op, args = node.op, node.args
-            if isinstance(op, Elementwise) and not node.shape:
+            if node.shape:
+                raise Irregular
+            if (
+                op in (ops.maximum, ops.minimum) and args[1].constant
+            ):  # One instruction, where the rule has four.
+                x, limit = map(number, args)
+                found[node] = (x < limit if op is ops.maximum else x > limit).choose(limit, x)
+            elif isinstance(op, ops.Elementwise):
                 count = vector_math.CONDITIONS.get(op, 0)
-                values = [*map(condition, args[:count]), *map(number, args[count:])]
-                if op.scalar is None:
-                    found[node] = vector_math.RULES[op](*values)
-                elif isinstance(op.scalar, str):
-                    found[node] = self.builder.by_lane(op.scalar, values)
-                else:
-                    self.arrays[op] = np.array([op.scalar()])
-                    found[node] = self.builder.by_lane(self.address(op).load("ptr"), values)
-            elif (
-                isinstance(op, Read)
-                and isinstance(op.placement, Indexed)
-                and args[0] not in moving
-                and not node.shape
-            ):
-                key, last = number(args[1]), args[0].size - 1.0 - op.placement.offset
-                key = (key > -op.placement.offset).choose(key, -op.placement.offset)
-                place = (key < last).choose(key, last).cast("fptosi", "i64") + op.placement.offset
-                found[node] = self.value(args[0]).at(place).load()
+                found[node] = self._applied(op, [*map(condition, args[:count]), *map(number, args[count:])])
+            elif isinstance(op, Read) and isinstance(op.placement, Indexed) and args[0] not in moving:
+                key = number(args[1].args[0] if args[1].op is ops.to_int else args[1])
+                place = (
+                    self.builder.emit("i64", 1, f"freeze {key.cast('fptosi', 'i64')}") + op.placement.offset
+                )
+                found[node] = self.value(args[0]).at(place.intrinsic("umin", args[0].size - 1)).load()
             else:
                 raise Irregular
         return number(self.function)
+
+    def _applied(self, op: ops.Elementwise, values: list[Value]) -> Value:
+        if op.scalar is None:
+            return vector_math.RULES[op](*values)
+        if isinstance(op.scalar, str):
+            return self.builder.by_lane(op.scalar, values)
+        self.arrays[op] = np.array([op.scalar()])
+        return self.builder.by_lane(self.address(op).load("ptr"), values)
