@@ -22,9 +22,13 @@ class Fit(NamedTuple):
     sd: Array
     """These two are of the draws."""
     is_exact: bool
+    is_unseen: bool
+    """Whether switches kept the whole effect at zero."""
 
     def distance(self, h: Array, b: Array) -> float:
         """How far the gradient of another site is from this one's over the draws, relative to their precision."""
+        if self.is_unseen:
+            return np.inf
         change = self.b - b - _times(self.h - h, self.mean)
         own, other = (
             _times(a * np.eye(a.shape[-1]) if a.ndim > b.ndim else a, self.sd**2) for a in (self.h, h)
@@ -45,11 +49,16 @@ def fit_site(x: Array, g: Array, usable: Array, blocks: bool) -> Fit:
     share = np.clip(np.maximum((correlation - 0.3) / 0.4, 2 * sd_x * sd_g), 0, 1)
     known = (count >= FEWEST_DRAWS) & np.isfinite(ratio * share)
     h, mean_x, mean_g, sd = (np.where(known, a, 0) for a in (ratio * share, *means, sd_x))
+    switched_off = ~known & (x == 0).any(0)
+    if not blocks and known.any():  # Such a coefficient is taken to be like the others.
+        h = np.where(switched_off, np.median(h[known]), h)
     if blocks:
         scaled = (np.where(known, a, 0) for a in (dx * np.sqrt(ratio), dg / np.sqrt(ratio)))
         h = _geometric_mean(*scaled) * np.sqrt(h[..., None] * h[..., None, :])
     is_exact = bool(known.any() and (correlation[known] > EXACT).all())
-    return Fit(h, mean_g + _times(h, mean_x), mean_x, sd, is_exact)
+    return Fit(
+        h, mean_g + _times(h, mean_x), mean_x, sd, is_exact, bool(switched_off.any() and not known.any())
+    )
 
 
 def fit_bend(logs: Array) -> tuple[Array, Array]:

@@ -63,6 +63,22 @@ def test_a_centred_spike_and_slab_weighs_its_switches(y):
         assert_mean(z[..., k], on[k] / (on[k] + off[k]))
 
 
+@pytest.mark.slow
+def test_a_switch_that_multiplies_a_wide_coefficient_mixes():
+    y = np.array([0.0, 0.1, 0.15])
+
+    @ppl.model
+    def selection():
+        effects = ppl.prior("z", ppl.Bernoulli(0.5), shape=3) * ppl.prior("beta", ppl.Normal(0, 2), shape=3)
+        ppl.likelihood("y", ppl.Normal(effects, 0.05), y)
+
+    z = ppl.sample(selection(), **QUIET)["posterior"]["z"].values
+    on, off = (stats.norm(0, np.hypot(slab, 0.05)).pdf(y) for slab in (2, 0))
+    for k in range(3):
+        assert_mean(z[..., k], on[k] / (on[k] + off[k]))
+    assert ppl.diagnostics.ess(z[..., 2].astype(float), "mean") > 1000
+
+
 class Still(ppl.Sampler):
     """Never moves, and notes the density's gradient at its start."""
 
