@@ -17,7 +17,7 @@ from ppl.samplers.importance import pareto_smoothed
 from ppl.samplers.settings import require_count
 
 FEWEST_PROPOSALS, MOST_PROPOSALS = 50, 1000
-OPERATIONS, NUMBERS = 2e9, 2**21
+OPERATIONS, NUMBERS = 6e8, 2**21
 """Between those limits, a path's proposals take at most this many operations, and hold at most this many numbers."""
 PATH_GRADIENTS = 1000
 POOR_K = 0.7
