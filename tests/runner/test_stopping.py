@@ -124,3 +124,20 @@ def test_a_run_that_would_outgrow_memory_returns_what_it_has(monkeypatch):
 def test_bad_precisions(options):
     with pytest.raises((TypeError, ValueError), match=r"ess|mcse|max_draws"):
         ppl.Precision(**options)
+
+
+@pytest.mark.parametrize(("cheap", "iterations"), [(0, 7 * 200), (1e99, 31 * 200)])
+def test_nuts_extends_a_long_warm_up_only_where_that_is_cheap(monkeypatch, cheap, iterations):
+    monkeypatch.setattr(run, "agree", lambda draws: False)
+    monkeypatch.setattr("ppl.samplers.nuts.sampler.CHEAP_STAGE", cheap)
+    with pytest.warns(ppl.SamplingWarning, match="did not agree"):
+        assert ppl.sample(gamma(), seed=1, draws=5).attrs["warmup"] == iterations
+
+
+def test_a_resumed_run_does_not_disperse_its_starts_again(monkeypatch, tmp_path):
+    options = dict(seed=1, warmup=10, chains=2, keep=["x"])
+    whole = ppl.sample(ising(0.2), "gibbs", draws=10, **options)
+    ppl.sample(ising(0.2), "gibbs", draws=5, checkpoint=tmp_path, **options)
+    monkeypatch.delattr("ppl.engine.initialize.disperse")
+    resumed = ppl.sample(ising(0.2), "gibbs", draws=10, checkpoint=tmp_path, **options)
+    assert resumed["posterior"]["x"].equals(whole["posterior"]["x"])
