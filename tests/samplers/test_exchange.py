@@ -92,7 +92,7 @@ def test_two_parameters_of_an_energy_that_is_not_pairwise():
     exact -= log_z(statistics(spins(lattice).reshape(-1, 3, 4)), grid)
     assert_moments(idata, "k", grid[:, 0], exact)
     assert_moments(idata, "h", grid[:, 1], exact)
-    assert idata.attrs["auxiliary_path"] == "general conditionals"
+    assert idata.attrs["auxiliary_path"] == "stencil thresholds"
 
 
 def test_a_hidden_field_by_the_default_samplers():
