@@ -96,7 +96,7 @@ def _reweighted_mean(source: Reweighting, g: Quantity) -> Estimate:
         slope = 1 - 2 * own.mean if is_event else own._slope * size / own.ess
         return np.array([own.mean, own.mcse, size, own._degrees, slope])
 
-    mean, error, size, degrees, slope = source.means(value, summarize)
+    mean, error, size, degrees, slope = source.means(g, value, summarize)
     return Estimate(mean, error, size, degrees, slope, (0.0, 1.0) if is_event else (-np.inf, np.inf))
 
 

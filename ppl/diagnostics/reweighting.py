@@ -1,12 +1,14 @@
 """A run's draws as weighted draws at another beta: of a plain run, a temperature scan or a multicanonical run.
 
 An energy may have further dimensions, over independent copies of a field. Each copy then has weights of its own.
-A quantity that lacks one of those dimensions depends on all the copies along it, whose energies are added up.
+A quantity that lacks one of those dimensions depends on all the copies along it, whose energies are added up. So
+does one that mixes them, or any quantity if something in the model joins them. The result's attribute
+`independent_dims` lists, for each variable, the dimensions for which none of this is so.
 """
 
 import contextlib
 import json
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,6 +25,7 @@ PERTURBATION = 0.75
 POINTS_A_DRAW, FEWEST_POINTS = 2, 4096
 """The size of a resample: for each effective draw of its weights, and at least."""
 ENERGY_CELLS = 256
+PROBED_DRAWS = 32
 
 
 class Reweighting:
@@ -53,7 +56,8 @@ class Reweighting:
         self.data, self._energy = data, energies[name].sel(draw=data["draw"].values)
         self._leading = ("chain", "draw", "beta") if group == "tempered" else ("chain", "draw")
         self._states = data["beta"].values if group == "tempered" else np.array([own_betas[name]], float)
-        self._log_bias = None
+        self._log_bias, self._energy_name = None, name
+        self._independent_dims: dict[Hashable, list[str]] = json.loads(attrs.get("independent_dims", "{}"))
         if group == "multicanonical":
             bias = dataset(idata, "sample_stats")["log_weight"].sel(chain=data["chain"], draw=data["draw"])
             self._states, self._log_bias = np.zeros(1), bias.values
@@ -65,8 +69,35 @@ class Reweighting:
         rest = array.shape[len(copies) + len(self._leading) :]
         return array.reshape(-1, self.chains * self.length, len(self._states), *rest)
 
-    def _copy_dims(self, values: Sequence["xarray.DataArray"]) -> list[Hashable]:
-        return [d for d in self._energy.dims if d not in self._leading and all(d in x.dims for x in values)]
+    def _copy_dims(self, names: Iterable[Hashable]) -> list[Hashable]:
+        """Those along which the elements of all these variables have weights of their own."""
+        if self._log_bias is not None:  # Multicanonical weights are a function of all the copies' energies.
+            return []
+        lists = [self._independent_dims.get(name, self.data[name].dims) for name in names]
+        lists.append(self._independent_dims.get(self._energy_name, self._energy.dims))
+        return [d for d in self._energy.dims if d not in self._leading and all(d in own for own in lists)]
+
+    def _copy_dims_of(self, quantity: Quantity, value: "xarray.DataArray") -> list[Hashable]:
+        if self._energy.ndim == len(self._leading):
+            return []
+        if isinstance(quantity, str):
+            return [dim for dim in self._copy_dims([quantity]) if dim in value.dims]
+        dims = self._copy_dims(self._needed(lambda data: value_in(data, quantity)))
+        return [dim for dim in dims if dim in value.dims and not self._mixes(quantity, dim)]
+
+    def _mixes(self, quantity: Quantity, dim: Hashable) -> bool:
+        """Whether a function's value for the first or the last copy changes when the others' draws are reordered."""
+        import xarray
+
+        few = self.data.isel(chain=[0], draw=slice(None, None, -(-self.length // PROBED_DRAWS)))
+        along = {name: x for name, x in few.data_vars.items() if dim in x.dims}
+        for copy in (0, few.sizes[dim] - 1):
+            own = xarray.DataArray(np.arange(few.sizes[dim]) == copy, dims=[dim])
+            mixed = few.assign({name: x.where(own, x.roll(draw=1)) for name, x in along.items()})
+            before, after = (value_in(data, quantity).isel({dim: copy}) for data in (few, mixed))
+            if not np.array_equal(before, after, equal_nan=True):
+                return True
+        return False
 
     def _pools(self, copies: Sequence[Hashable]) -> Iterator[Pooled]:
         joint = self._energy.sum([d for d in self._energy.dims if d not in (*self._leading, *copies)])
@@ -90,13 +121,15 @@ class Reweighting:
             )
         return value  # type: ignore[no-any-return]
 
-    def means(self, value: "xarray.DataArray", summarize: Callable[[Array, Array, float], Array]) -> Array:
-        """Rows (row, *betas' shape, *value's shape) about the value's mean at each beta.
+    def means(
+        self, quantity: Quantity, value: "xarray.DataArray", summarize: Callable[[Array, Array, float], Array]
+    ) -> Array:
+        """Rows (row, *betas' shape, *value's shape) about the mean at each beta of a quantity's `values_of`.
 
         `summarize` makes the rows from a series (chain, draw, element) whose mean has that value and, to first order,
         that error; from the value's variance; and from the effective number of draws.
         """
-        copies, found = self._copy_dims([value]), []
+        copies, found = self._copy_dims_of(quantity, value), []
         for pool, values in zip(self._pools(copies), self._flat(value, copies)):
             values = values.reshape(*values.shape[:2], -1)
             for beta in self.betas.flat:
@@ -123,7 +156,7 @@ class Reweighting:
         from scipy.linalg import hadamard
 
         used = self._needed(statistic)
-        copies, count = self._copy_dims(list(used.values())), self.chains * blocks
+        copies, count = self._copy_dims(used), self.chains * blocks
         arrays = {name: self._flat(x, copies) for name, x in used.items()}
         arrays = {name: x.reshape(len(x), -1, *x.shape[3:]) for name, x in arrays.items()}
         labels = {k: x for k, x in self.data.coords.items() if set(x.dims).isdisjoint(self._leading)}
@@ -146,12 +179,14 @@ class Reweighting:
                 variables, labels if "beta" in (*variables, *labels) else labels | {"beta": beta}
             )
 
-        pools, found = list(self._pools(copies)), []
+        pools, found, rng = list(self._pools(copies)), [], np.random.default_rng(0)
         for beta in self.betas.flat:
             samplers = [_Resampler(pool, _weights(pool, beta), block_of, changes) for pool in pools]
             size = max(sampler.size for sampler in samplers)
             for replicate in range(len(changes)):
                 chosen = np.stack([sampler.choose(replicate, size) for sampler in samplers], 1)
+                # Resamples are in order of energy. Side by side like that, independent copies would be correlated.
+                chosen = rng.permuted(chosen, axis=0) if len(pools) > 1 else chosen
                 found.append(statistic(resampled(chosen, beta)))
         values = np.moveaxis(np.reshape(found, (*self.betas.shape, -1, *found[0].shape)), self.betas.ndim, 0)
         influences = np.tensordot(signs.T, values[1:] - values[0], 1) / (len(signs) * PERTURBATION)

@@ -101,9 +101,11 @@ def _constants(replica: Replica, name: str, rng: np.random.Generator | None) -> 
     if name in replica.space.levels:
         count = len(replica.space.levels[name])
         return np.arange(count) if rng is None else rng.permutation(count)
-    graph = replica.space.model.fields[name].graph
-    sites = replica[name].reshape(graph.n, *replica[name].shape[len(graph.shape) :])
-    return sites[:: -(-graph.n // TRIED_SITES)].copy()
+    field = replica.space.model.fields[name]
+    sites = replica[name].reshape(
+        field.n_sites, *replica[name].shape[len(field.copies + field.graph.shape) :]
+    )
+    return sites[:: -(-field.n_sites // TRIED_SITES)].copy()
 
 
 def _free_priors(space: Space, given: Collection[str]) -> list[str]:

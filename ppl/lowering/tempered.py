@@ -20,6 +20,7 @@ from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.node import Node, const, placeholder, value_of
 from ppl.expressions.numpy_api.tensor import Tensor, as_node
 from ppl.expressions.random import Random
+from ppl.lowering.copies import by_copy, count_copies
 from ppl.lowering.density import Density, draw_program
 from ppl.lowering.space import Space, kind_of
 from ppl.modeling.joint import Model
@@ -152,12 +153,26 @@ class Path:
         def build() -> Program:
             parts = self._reference, self._ratio_terms
             reference, ratio = (self.tempered.summed(sums.weighted_terms(own)) for own in parts)
-            # A draw with invalid parameters is outside the model, so it has no weight.
-            return Program(
-                value=ops.where(ops.less(ops.absolute(reference), np.inf), sums.defined(ratio), -np.inf)
-            )
+            return Program(value=_within_model(reference, ratio))
 
         return self.space.model.cached((self, "log-ratio"), build)
+
+    @functools.cached_property
+    def copies(self) -> int:
+        """How many independent copies the model is, all along the path. It is 1 if something joins them."""
+        return count_copies(Density(self.space, [*self._reference, *self._ratio_terms]), list(self.space.raw))
+
+    def copy_log_ratios_program(self) -> Program:
+        """Writes the log-ratio of each of the `copies`."""
+
+        def build() -> Program:
+            reference, ratio = (
+                by_copy(self.space, list(self.space.raw), sums.weighted_terms(own), self.copies)
+                for own in (self._reference, self._ratio_terms)
+            )
+            return Program(vector=_within_model(reference, ratio))
+
+        return self.space.model.cached((self, "log-ratios"), build)
 
     def draw_program(self, order: tuple[str, ...]) -> Program:
         """Writes a draw of these priors from the reference, given the fields."""
@@ -185,6 +200,11 @@ class EnergyPath(Path):
         self.fitted, self._parameters = {}, {}
         self._reference = [term for name, terms in space.terms.items() if name != energy for term in terms]
         self._ratio_terms = [ops.negative(space.recorded(energy))]
+
+
+def _within_model(reference: Node, log_ratio: Node) -> Node:
+    """A draw with invalid parameters is outside the model, so it has no weight."""
+    return ops.where(ops.less(ops.absolute(reference), np.inf), sums.defined(log_ratio), -np.inf)
 
 
 def _total(terms: Sequence[Node]) -> Node:

@@ -40,9 +40,11 @@ def factor(name: str, expr: Operand) -> None:
 
 
 def derived(name: str, expr: Operand, *, dims: Dims = None) -> Named:
-    """Record a quantity with each draw."""
+    """Record a quantity with each draw. Leading axes that run over a field's copies keep their names."""
     with declaring("derived", name) as draft:
         node = draft.expression(expr)
+        if dims is None and (copies := draft.copy_dims(node)):
+            dims = [*copies, *(f"{name}_dim_{axis}" for axis in range(len(node.shape) - len(copies)))]
         names = draft.shape(dims, node.shape, ())[1]
         axes = draft.aligned(names, expr, "The expression")
         variable = draft.add(name, Derived, node, names)

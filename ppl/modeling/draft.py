@@ -5,7 +5,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -17,17 +17,20 @@ from ppl.expressions.graph.node import (
     Input,
     Node,
     Shape,
+    input_names,
     placeholder,
 )
 from ppl.expressions.numpy_api.axes import Axes, axes_of, joined
 from ppl.expressions.numpy_api.columns import deferring_to_tensors
 from ppl.expressions.numpy_api.tensor import FILLING, Operand, as_node
 from ppl.modeling.arguments import note_categories, numeric_arguments
+from ppl.modeling.copies import own_axes, shared_copies
 from ppl.modeling.dimensions import Dimensions, Dims, as_shape, check_name
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Likelihood, Variable
+from ppl.modeling.variables import Field, Likelihood, Variable
 
 P = ParamSpec("P")
+V = TypeVar("V", bound=Variable)
 
 
 class Draft:
@@ -37,6 +40,7 @@ class Draft:
         self.variables: dict[str, Variable] = {}
         self.dimensions = Dimensions()
         self.checked: set[Node] = set()
+        self.has_copies = False
 
     def check(self, roots: Iterable[Node]) -> None:
         """Refuse data that are not finite, and variables of another model."""
@@ -69,9 +73,7 @@ class Draft:
         """A variable's axes, once the labels of the value that it is given are seen to agree with them."""
         return joined(self.dimensions.axes(names), axes_of(value), what)
 
-    def add(
-        self, name: str, cls: Callable[..., Variable], node: Node, dims: list[str], **details: Any
-    ) -> Variable:
+    def add(self, name: str, cls: Callable[..., V], node: Node, dims: list[str], **details: Any) -> V:
         axes = tuple(dims or (f"{name}_dim_{k}" for k in range(len(node.shape))))
         for axis, size in zip(axes, node.shape):
             self.dimensions.resize(axis, size)
@@ -79,8 +81,17 @@ class Draft:
             if clash in self.dimensions.sizes and (clash == name or clash in self.variables):
                 raise ValueError(f"{clash!r} names both a variable and a dimension. Rename one.")
         self.checked.add(node)
-        self.variables[name] = cls(name, node, axes, **details)
-        return self.variables[name]
+        variable = self.variables[name] = cls(name, node, axes, **details)
+        return variable
+
+    def copy_dims(self, node: Node) -> tuple[str, ...]:
+        """The names of those leading axes of an expression along which each element is of one copy of its fields."""
+        used = (
+            (self.variables[name] for name in input_names([node])) if node.shape and self.has_copies else ()
+        )
+        fields = [own for own in used if isinstance(own, Field) and own.copies]
+        dims, shape = shared_copies(fields)
+        return dims[: own_axes(node, [own.node for own in fields], shape)]
 
     def random(self, name: str, dist: Distribution, shape: Shape, whose: str) -> Node:
         """The Input for a variable with this distribution, once that is checked."""
@@ -111,6 +122,10 @@ class Draft:
 
 
 _current: contextvars.ContextVar[Draft] = contextvars.ContextVar("model")
+
+
+def current_draft() -> Draft | None:
+    return _current.get(None)
 
 
 @contextlib.contextmanager

@@ -288,6 +288,14 @@ class Graph:
         vars(self).update(state, edges=_frozen(state["edges"]), weights=_frozen(state["weights"]))
 
 
+def repeated(graph: Lattice | Graph, count: int) -> Graph:
+    """Copies of a graph with no edges between them. Sites and edges are numbered copy by copy."""
+    _count(count * graph.n, "The number of sites in all copies")
+    edges = graph.edges + graph.n * np.arange(count)[:, None, None]
+    weights = np.tile(graph.weights, count) if isinstance(graph, Graph) else None
+    return Graph(count * graph.n, edges.reshape(-1, 2), weights=weights)
+
+
 def _count(value: Any, what: str) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or not 1 <= value <= MAX_SITES:
         raise ValueError(f"{what} must be an integer from 1 to {MAX_SITES:,}: got {value!r}.")

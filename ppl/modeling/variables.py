@@ -1,5 +1,7 @@
 """What a model is made of: a class for each kind of declaration."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ from ppl.distributions.base import Distribution
 from ppl.distributions.directions import UnitVectors
 from ppl.distributions.supports import Circle, Support
 from ppl.expressions.graph.node import Node, Op, Shape
-from ppl.modeling.graphs import Graph, Lattice
+from ppl.modeling.graphs import Graph, Lattice, repeated
 from ppl.native.memory import Array
 
 
@@ -116,6 +118,18 @@ class Field(Variable):
 
     graph: Lattice | Graph
     data: Node | None = None
+    copies: Shape = ()
+    """The lengths of its leading axes, along which lie independent copies of the graph."""
+
+    @property
+    def n_sites(self) -> int:
+        """In all copies."""
+        return math.prod(self.copies) * self.graph.n
+
+    @functools.cached_property
+    def whole_graph(self) -> Lattice | Graph:
+        """The sites of all copies, as samplers see them."""
+        return repeated(self.graph, math.prod(self.copies)) if self.copies else self.graph
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,7 +210,7 @@ class EdgeEnds(Op):
     side: int
 
     def evaluate(self, node: Node, *values: Any) -> Array:
-        return np.asarray(self.graph.edges[None, :, self.side], float)
+        return np.asarray(self.graph.edges[:, self.side], float).reshape(1, *node.shape)
 
 
 @dataclass(frozen=True)

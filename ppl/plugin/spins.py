@@ -8,6 +8,7 @@ import numpy as np
 from ppl.engine.target import Target
 from ppl.expressions.graph import sums
 from ppl.expressions.graph.node import evaluate
+from ppl.lowering.copies import count_copies
 from ppl.lowering.spins.form import SpinForm, spin_form
 from ppl.lowering.spins.remainder import DIRECT, MOST_TOTALS
 from ppl.native.memory import Array, aligned
@@ -26,6 +27,8 @@ class SpinDensity(Workspace):
     spins: Array
     radii: Array
     """The length of each site's raw value, where the spins are directions."""
+    copy_size: int
+    """The sites in each independent copy of the field. That is all of them, if it has no such copies."""
     write_scales: Handle
     """`invoke(write_scales, 0, scales)` gives the factor of each of the form's layers."""
     write_elements: Handle | None
@@ -39,7 +42,15 @@ class SpinDensity(Workspace):
         self._replica, spins, radii = replica, aligned(form.spins.size + SPARE)[:-SPARE], np.ones(form.count)
         own = {form.spins: spins, form.radii: radii}
         scales, elements, outer = (program and replica.bind(program, own) for program in form.programs)
-        super().__init__(spins=spins, radii=radii, write_scales=scales, write_elements=elements, outer=outer)
+        size = form.count // count_copies(replica.density, target.names)
+        super().__init__(
+            spins=spins,
+            radii=radii,
+            copy_size=size,
+            write_scales=scales,
+            write_elements=elements,
+            outer=outer,
+        )
 
     def shared(self, build: Callable[[SpinForm], T]) -> T:
         """`build(form)`, once for all chains."""

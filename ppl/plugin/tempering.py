@@ -19,6 +19,7 @@ from ppl.engine.sampler import KINDS, Assigned, Companions, Kernel, Sampler, Sam
 from ppl.engine.snapshot import restore, snapshot
 from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
+from ppl.lowering.copies import stretches
 from ppl.lowering.density import Density
 from ppl.lowering.replica import Replica
 from ppl.lowering.tempered import BETA, GRID, LINES, SEGMENTS, Path, energy_path_of, path_of, varied_energy
@@ -37,7 +38,9 @@ __all__ = [
     "PathSampler",
     "Replica",
     "Rung",
+    "copy_log_ratios",
     "next_step",
+    "swap_copy",
     "swap_points",
     "varied_energy",
 ]
@@ -87,6 +90,10 @@ class Rung(Record):
     """The values of its priors: the start of the point."""
     log_ratio: Handle
     """`invoke` gives the log-likelihood ratio of the model to the reference at the point. It is never NaN."""
+    by_copy: Handle | None
+    """Writes that for each of the path's independent `copies`, if there are several."""
+    stretches: Array
+    """Rows (first byte, bytes in a copy): where the copies of each variable lie in the point."""
 
     def __init__(
         self,
@@ -104,6 +111,8 @@ class Rung(Record):
             point=replica.buffer,
             reals=replica.reals,
             log_ratio=replica.bind(path.log_ratio_program()),
+            by_copy=replica.bind(path.copy_log_ratios_program()) if path.copies > 1 else None,
+            stretches=stretches(replica, path.copies),
         )
 
     def another(self, beta: float) -> "Rung":
@@ -168,6 +177,29 @@ def swap_points(one: Rung, other: Rung) -> None:
     first, second = pointer(address(one.point), np.int64), pointer(address(other.point), np.int64)
     for k in range(one.point.size // 8):
         first[k], second[k] = second[k], first[k]
+
+
+@inline
+def swap_copy(one: Rung, other: Rung, copy: int) -> None:
+    """In a kernel, exchange the values of one of the path's independent `copies` between two rungs."""
+    for row in range(len(one.stretches)):
+        length = one.stretches[row, 1]
+        start = one.stretches[row, 0] + copy * length
+        first, second = (
+            pointer(address(one.point) + start, np.uint8),
+            pointer(address(other.point) + start, np.uint8),
+        )
+        for k in range(length):
+            first[k], second[k] = second[k], first[k]
+
+
+@inline
+def copy_log_ratios(rung: Rung, out: Array) -> None:
+    """In a kernel, write the log-ratio of each of the path's independent `copies`."""
+    if address(rung.by_copy):
+        invoke(rung.by_copy, 0, out)
+    else:
+        out[0] = invoke(rung.log_ratio, 0, 0)
 
 
 def next_step(log_ratios: Array, share: float, most: float) -> float:

@@ -215,8 +215,8 @@ def _spins(field: ContinuousField, draws: Array) -> tuple[list[int], Array, Arra
 
     A rotation of all spins makes each look well mixed, even if the pattern never changes, but leaves the products.
     """
-    spins = draws.reshape(*draws.shape[:2], field.graph.n, field.node.size // field.graph.n)
-    sites, width = np.arange(0, field.graph.n, coprime_step(field.graph.n, SPACED_SITES)), spins.shape[-1]
+    spins = draws.reshape(*draws.shape[:2], field.n_sites, field.node.size // field.n_sites)
+    sites, width = np.arange(0, field.n_sites, coprime_step(field.n_sites, SPACED_SITES)), spins.shape[-1]
     spins, components = spins[:, :, sites], np.arange(len(sites)) % width
     values = spins[:, :, np.arange(len(sites)), components]
     if field.has_angles:

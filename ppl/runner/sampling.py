@@ -16,6 +16,7 @@ from ppl.diagnostics import SamplingWarning
 from ppl.engine.sampler import SamplerSpec
 from ppl.engine.sweep import reports
 from ppl.expressions.graph.node import value_of
+from ppl.lowering.copies import independent_dims
 from ppl.modeling.joint import Model
 from ppl.native.blas import one_blas_thread
 from ppl.runner import job as arguments
@@ -195,12 +196,16 @@ def _settings(layout: Layout) -> dict[str, Any]:
     # Reweighting needs each energy's beta, and which energy the sampler varied.
     betas = {name: float(value_of(e.beta)) for name, e in job.model.energies.items() if e.beta.constant}
     varied = [declared.energy for _, declared in layout.companions.values()]
+    # It also needs to know which elements belong to independent copies of a field.
+    has_copies = any(own.copies for own in job.model.fields.values())
+    apart = independent_dims(layout.density, dict.fromkeys([*job.keep, *varied])) if has_copies else {}
     blocks = [{"variables": names, "sampler": _named(sampler)} for names, sampler in job.assigned]
     if summed := list(job.marginal.draws):
         blocks.append({"variables": summed, "sampler": "summed out"})
     return {
         **({"energy_betas": json.dumps(betas)} if betas else {}),
         **({"varied_energy": varied[0]} if varied else {}),
+        **({"independent_dims": json.dumps(apart)} if apart else {}),
         **({"approximate": 1} if job.approximate else {}),
         "inference_library": "ppl",
         "inference_library_version": results.version("ppl-mcmc"),

@@ -57,7 +57,7 @@ class FieldSampler(MoveSampler):
             and self.cluster is not False
         ):
             local.state.repeats = max(CHEAP_SWEEPS // int(block.target.parts[0].bounds[1]), 1)
-            least_size = min(max(block.position.size / 1024, 1), 32)
+            least_size = min(max(block.position.size / block.copies / 1024, 1), 32)
         if self.cluster is False or obstacle_to_clusters(block) or not len(block.form.tables):
             return [local, permutation(block)]
         return [local, cluster_sweep(block, 0 if self.cluster else least_size), permutation(block)]

@@ -10,6 +10,7 @@ import numpy as np
 
 from ppl import plugin
 from ppl.plugin import Array, Kernel, Pairwise, Record, Sampler, State, Stream, Sweep, Target, Workspace
+from ppl.plugin.copies import independent_copies
 from ppl.plugin.discrete import FormUpdate
 from ppl.samplers.discrete.neighbours import Adjacency, adjacency_of
 
@@ -29,6 +30,11 @@ class Structure:
     @functools.cached_property
     def _form(self) -> Pairwise | None:
         return plugin.pairwise(self.target)
+
+    @property
+    def copies(self) -> int:
+        """How many equal stretches of each variable are independent of one another."""
+        return independent_copies(self.target)
 
     @property
     def is_pairwise(self) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 
 from ppl.diagnostics import SamplingWarning
 from ppl.plugin import OK, Array, State, Stream, Target, Workspace, below, inline
-from ppl.plugin.discrete import Graph, Lattice
 from ppl.plugin.lowlevel import address, pointer
 from ppl.samplers.discrete.acceptance import HEAT_BATH, METROPOLIS, accepts, byte_buffer, random_bytes
 from ppl.samplers.discrete.local import local_sweep
@@ -23,6 +22,7 @@ PINNING = 20.0
 class _Swaps(MoveState, Workspace):
     graph: Adjacency
     edges: Array  # The pairs that may swap, or none if any two sites may.
+    reach: int  # Any two means two within one stretch of this many sites, such as a copy of the field.
     conserve: bool
     noise: Array
 
@@ -53,14 +53,23 @@ class Swap(MoveSampler):
         free = allowed.sum(1) > 1
         # Single-site moves get round a pinned site, unless the counts or a total must be kept.
         passable = free if len(free) > 1 and (conserve or form.has_total) else np.ones(form.graph.n, bool)
-        if self.neighbours and not _is_connected(form.graph, passable):
+        # Each copy keeps its own counts. Only a total over all of them calls for swaps between copies.
+        field = block.target.replica.space.model.fields[block.target.names[0]]
+        reach = x.size if form.has_total and not conserve else field.graph.n
+        edges = np.array(form.graph.edges if self.neighbours else np.zeros((0, 2), np.int64))
+        edges = edges[edges[:, 0] // reach == edges[:, 1] // reach]
+        if self.neighbours and not _is_connected(edges, np.broadcast_to(passable, x.size), reach):
             raise Unsuitable(
                 "its edges do not join all its sites, or do so only through sites that are pinned to one value, "
                 "so swaps of neighbours cannot reach all states. Use Swap(neighbours=False)."
             )
-        edges = np.array(form.graph.edges if self.neighbours else np.zeros((0, 2), np.int64))
         state = _Swaps(
-            position=x, graph=block.adjacency, edges=edges, conserve=conserve, noise=byte_buffer(x.size)
+            position=x,
+            graph=block.adjacency,
+            edges=edges,
+            reach=reach,
+            conserve=conserve,
+            noise=byte_buffer(x.size),
         )
         if conserve:
             uneven = np.diff(np.isfinite(form.site[free]), axis=0).any()
@@ -69,13 +78,16 @@ class Swap(MoveSampler):
         return [Move("swaps", sweep_swaps, state), local_sweep(block, HEAT_BATH)]
 
 
-def _is_connected(graph: Lattice | Graph, among: Array) -> bool:
-    """Whether the edges between the sites of a mask join them all."""
+def _is_connected(edges: Array, among: Array, reach: int) -> bool:
+    """Whether the edges between the sites of a mask join all those in each stretch of `reach` sites."""
     from scipy import sparse
 
-    edges = graph.edges[among[graph.edges].all(1)]
-    matrix = sparse.coo_array((np.ones(len(edges)), edges.T), (graph.n, graph.n))
-    return len(np.unique(sparse.csgraph.connected_components(matrix, directed=False)[1][among])) <= 1
+    edges = edges[among[edges].all(1)]
+    matrix = sparse.coo_array((np.ones(len(edges)), edges.T), (among.size, among.size))
+    return (
+        len(np.unique(sparse.csgraph.connected_components(matrix, directed=False)[1][among]))
+        <= among.reshape(-1, reach).any(1).sum()
+    )
 
 
 def _doubt(targets: Sequence[Target], states: Sequence[State]) -> dict[str, Any]:
@@ -104,7 +116,8 @@ def sweep_swaps(state: _Swaps, target: Target, rng: Stream) -> int:
             edge = below(rng, len(state.edges))
             i, j = state.edges[edge, 0], state.edges[edge, 1]
         else:
-            i, j = below(rng, n), below(rng, n)
+            i, j = below(rng, n), below(rng, state.reach)
+            j += 0 if state.reach == n else i - i % state.reach
         a, b = int(np.int64(x[i])), int(np.int64(x[j]))
         c, d = b, a
         if not state.conserve and below(rng, 2):  # Other pairs keep a total too, as 0 + 2 = 1 + 1.

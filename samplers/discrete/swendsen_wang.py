@@ -35,6 +35,7 @@ class _Clusters(Workspace):
     potts: bool  # Whether the pair terms are those of a ferromagnetic Potts model, at positive strengths.
     runs: Array  # From `edge_runs`. The first `rows` of them lie along the rows of a lattice.
     rows: int
+    copies: int
     parents: Array  # A union-find forest.
     fields: Array  # On each site's spin; then, at a root, on its cluster.
     labels: Array
@@ -80,6 +81,7 @@ def cluster_sweep(block: Structure, least_size: float = 0.0) -> Move:
         potts=bool(potts and ((equal - unequal)[:, 0] * form.weights >= 0).all()),
         runs=runs[np.argsort(~along_rows, kind="stable")],
         rows=int(along_rows.sum()),
+        copies=block.copies,
         parents=np.zeros(n, np.uint32),
         fields=np.zeros(n),
         labels=byte_buffer(n),
@@ -151,17 +153,19 @@ def _bond_equal_values(spins: _Embedding) -> None:
 def _learn_size(clusters: _Clusters, labels: Array, state: _SwendsenWang) -> None:
     """Average the size of the moved cluster that holds a site: roughly, how many local sweeps this one saves.
 
-    The largest cluster does not count, since moving it only renames the values.
+    The largest cluster of each copy does not count, since moving it only renames the values.
     """
-    sizes, squares, largest = clusters.fields, 0.0, 0
+    sizes, squares, length = clusters.fields, 0.0, clusters.fields.size // clusters.copies
     for i in range(sizes.size):
         sizes[i] = 1.0
     gather(clusters.parents, sizes)
-    for i in range(sizes.size):
-        if clusters.parents[i] == i:
-            squares += 2 * sizes[i] ** 2 * (labels[i] != 0)
-            largest = i if sizes[i] > sizes[largest] else largest
-    squares -= 2 * sizes[largest] ** 2 * (labels[largest] != 0)
+    for first in range(0, sizes.size, length):
+        largest = first
+        for i in range(first, first + length):
+            if clusters.parents[i] == i:
+                squares += 2 * sizes[i] ** 2 * (labels[i] != 0)
+                largest = i if sizes[i] > sizes[largest] else largest
+        squares -= 2 * sizes[largest] ** 2 * (labels[largest] != 0)
     state.tuned += 1
     state.mean_size += (squares / sizes.size - state.mean_size) * 4 / (state.tuned + 3)
 

@@ -14,7 +14,7 @@ from ppl.plugin.lowlevel import address, copy_bytes, invoke, pointer
 from ppl.plugin.spins import DIRECT, SpinDensity, SpinForm
 from ppl.samplers.discrete.acceptance import BOND, HEAT_BATH, accepts, byte_buffer, random_bytes
 from ppl.samplers.discrete.union_find import gather, union
-from ppl.samplers.spins.system import System, dot, floats, local_field, neighbourhood, outer_at
+from ppl.samplers.spins.system import Remainder, System, dot, floats, local_field, neighbourhood, outer_at
 from ppl.samplers.spins.wolff import choose_mirror
 
 MIRRORS = 32
@@ -23,7 +23,10 @@ MOST_TESTED = 4
 
 
 class Clusters(Workspace):
-    is_pairwise: bool  # If not, all sites are one cluster.
+    is_pairwise: bool  # If not, all sites of a copy of the field are one cluster.
+    copy_changes: Array  # What mirroring each copy then adds to the log-density.
+    element_copies: Array  # The copy that each of the remainder's elements lies in,
+    total_copies: Array  # and each of its totals.
     edges: Array  # Rows (site, other site, entry of the coupling).
     singles: Array  # The remainder's elements in one site: rows (element, site).
     pairs: Array  # Those in two: rows (element, edge, the element's entry at each end).
@@ -54,8 +57,17 @@ def _tables(form: SpinForm) -> dict[str, Array]:
 
 def clusters_of(density: SpinDensity) -> Clusters:
     form, tables = density.form, density.shared(_tables)
+    rest = form.remainder
+    size = density.copy_size if rest.is_local else form.count
+    element_copies = np.append(rest.sites.indices, 0)[rest.sites.indptr[:-1]].astype(np.int64) // size
+    total_copies, summed = np.zeros(rest.totals.max(initial=DIRECT) + 1, np.int64), rest.totals != DIRECT
+    summed &= np.diff(rest.sites.indptr) > 0
+    total_copies[rest.totals[summed]] = element_copies[summed]
     return Clusters(
         **tables,
+        copy_changes=np.zeros(form.count // size),
+        element_copies=element_copies,
+        total_copies=total_copies,
         is_pairwise=form.is_pairwise,
         alone=np.zeros(form.remainder.sites.nnz if len(tables["pairs"]) else 0),
         normal=np.zeros(form.width),
@@ -199,18 +211,33 @@ def _choose_clusters(clusters: Clusters, changes: Array, rng: Stream) -> Array:
 
 @jit
 def _choose_all(system: System, clusters: Clusters, rng: Stream) -> Array:
-    """The Metropolis rule for mirroring every spin."""
-    rest, change = system.rest, 0.0
-    for i in range(system.changes.size):
-        change += system.changes[i]
+    """The Metropolis rule for mirroring every spin, in each copy of the field by itself."""
+    rest, changes = system.rest, clusters.copy_changes
+    size, labels = system.changes.size // changes.size, pointer(address(clusters.labels), np.uint8)
+    for copy in range(changes.size):
+        changes[copy] = 0.0
+        for i in range(copy * size, (copy + 1) * size):
+            changes[copy] += system.changes[i]
     for element in range(rest.current.size):
-        change += rest.trial[element] - rest.current[element] if rest.adds_to[element] == DIRECT else 0.0
+        if rest.adds_to[element] == DIRECT:
+            changes[clusters.element_copies[element]] += rest.trial[element] - rest.current[element]
     if system.density.outer:
-        change += outer_at(system, rest.trial, rest.trial_totals) - rest.outer
-    accepted = (
-        below(rng, 2) == 0 and metropolis(change, rng)[0]
-    )  # A certain flip would make real spins alternate.
-    labels: Array = pointer(address(clusters.labels), np.uint8)
-    for i in range(system.changes.size):
-        labels[i] = accepted
-    return labels
+        outer_at(system, rest.trial, rest.trial_totals)
+    for copy in range(changes.size):
+        if system.density.outer:
+            _exchange_totals(rest, clusters.total_copies, copy)
+            changes[copy] += invoke(system.density.outer, rest.totals, 0) - rest.outer
+            _exchange_totals(rest, clusters.total_copies, copy)
+        # A certain flip would make real spins alternate.
+        accepted = below(rng, 2) == 0 and metropolis(changes[copy], rng)[0]
+        for i in range(copy * size, (copy + 1) * size):
+            labels[i] = accepted
+    return labels  # type: ignore[no-any-return]
+
+
+@inline
+def _exchange_totals(rest: Remainder, total_copies: Array, copy: int) -> None:
+    """Exchange one copy's current totals with its trial ones."""
+    for k in range(total_copies.size):
+        if total_copies[k] == copy:
+            rest.totals[k], rest.trial_totals[k] = rest.trial_totals[k], rest.totals[k]

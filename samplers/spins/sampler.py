@@ -132,7 +132,9 @@ def _kernel(width: int) -> Kernel:
             sweep_clusters(system, state.clusters, state.axes, n, rng)
             evaluate_remainder(system)
         lead = (
-            state.single_clusters and not wolff.has_field and wolff.mean_size < PERCOLATING * state.steps.size
+            state.single_clusters
+            and not wolff.has_field
+            and wolff.mean_size < PERCOLATING * system.density.copy_size
         )
         count = state.few_overrelaxations if lead else state.overrelaxations
         # Sweep 0 is Metropolis's. The clusters come in two sets, after that sweep and after the next.

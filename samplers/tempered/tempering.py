@@ -12,8 +12,15 @@ import numpy as np
 from ppl import plugin
 from ppl.diagnostics import SamplingWarning
 from ppl.plugin import OK, Array, Copies, Kernel, Record, SamplerSpec, Stream, Target, jit
-from ppl.plugin.lowlevel import invoke
-from ppl.plugin.tempering import Companions, Model, PathSampler, Replica, swap_points, varied_energy
+from ppl.plugin.tempering import (
+    Companions,
+    Model,
+    PathSampler,
+    Replica,
+    copy_log_ratios,
+    swap_copy,
+    varied_energy,
+)
 from ppl.samplers.settings import require_betas, require_count
 from ppl.samplers.tempered.batches import LogSums, log_add, next_iteration, standard_error
 from ppl.samplers.tempered.ladder import (
@@ -33,22 +40,27 @@ FEWEST_SWAPS = 10
 
 
 class RoundStatistics(Record):
-    """What a chain has seen since its ladder last changed, or since the warm-up ended."""
+    """What a chain has seen since its ladder last changed, or since the warm-up ended.
+
+    Each independent copy of the model's fields swaps by itself. Most models are one copy.
+    """
 
     betas: Array
     log_ratios: Array
+    """For each rung in turn, those of its copies. `directions` has the same order."""
     moved: Array
     """Which rungs have had their points swapped since their last step."""
     directions: Array
     steps: int = 0
-    trips: int = 0
+    trips: Array
+    """Of each copy."""
     ruled_out: int = 0
-    """Draws of the reference that the model rules out."""
+    """Draws of the reference that the model rules out. This and the `rejections` are sums over the copies."""
     rejections: Array
     moments: Array
     """The running mean of the home rung's reals, and their sum of squares about it."""
     bridges: LogSums
-    """For each pair of neighbours, the two sums of the bridge estimate."""
+    """For each pair of neighbours and each copy, the two sums of the bridge estimate."""
 
 
 class TemperingState(Record):
@@ -76,6 +88,8 @@ class Tempering(PathSampler):
     `betas` makes it a temperature scan: a fixed ladder in the units of one energy's `beta`, whose own value is
     added. `energy` names that energy if there are several. The result's group `tempered` then holds the kept
     energies and derived quantities at every beta.
+
+    The `copies` of a field swap one by one, unless a factor or a latent variable joins them.
     """
 
     sampler: SamplerSpec = None
@@ -173,17 +187,20 @@ class Tempering(PathSampler):
         rounds, ladder = [state.round for state in states], states[0].ladder
         if not (steps := sum(own.steps for own in rounds)):
             return {}
-        trips = sum(own.trips for own in rounds)
-        rates = 1 - np.sum([own.rejections for own in rounds], 0) / steps
-        rates[0] -= sum(own.ruled_out for own in rounds) / steps
+        by_copy = np.sum([own.trips for own in rounds], 0)
+        trips, proposals = int(by_copy.min()), steps * len(by_copy)
+        rates = 1 - np.sum([own.rejections for own in rounds], 0) / proposals
+        rates[0] -= sum(own.ruled_out for own in rounds) / proposals
         if trips < FEWEST_TRIPS and self.betas is None:
+            slowest = " in the slowest copy" * (len(by_copy) > 1)
             warnings.warn(
-                f"Tempering made only {trips} round trips between the reference and the posterior, so neither the "
-                "weights of the modes nor log Z can be trusted. Take more draws, or a larger thin=.",
+                f"Tempering made only {trips} round trips between the reference and the posterior{slowest}, so neither "
+                "the weights of the modes nor log Z can be trusted. Take more draws, or a larger thin=.",
                 SamplingWarning,
                 stacklevel=2,
             )
         found = {"round_trips": trips, "ladder": ladder.betas, "swap_rates": rates}
+        found |= {"copy_round_trips": by_copy} if len(by_copy) > 1 else {}
         with warnings.catch_warnings():  # A sampler that is stuck on one rung is freed by the swaps.
             warnings.simplefilter("ignore", SamplingWarning)
             inner = plugin.reports([state.ladder.home.sweep for state in states])
@@ -200,20 +217,21 @@ class Tempering(PathSampler):
 
 
 def _new_round(ladder: Ladder) -> RoundStatistics:
-    count, home = len(ladder.rungs), ladder.home
+    count, home, copies = len(ladder.rungs), ladder.home, ladder.home.path.copies
     return RoundStatistics(
         betas=ladder.betas,
-        log_ratios=np.zeros(count),
+        log_ratios=np.zeros(count * copies),
         moved=np.ones(count, bool),
-        directions=np.full(count, UNSEEN),
+        directions=np.full(count * copies, UNSEEN),
+        trips=np.zeros(copies, np.int64),
         rejections=np.zeros(count - 1),
         moments=np.zeros((2, home.replica.reals.size * bool(home.path.fitted))),
-        bridges=LogSums(2 * (count - 1)),
+        bridges=LogSums(2 * (count - 1) * copies),
     )
 
 
 def _rejection_rates(rounds: Sequence[RoundStatistics]) -> Array:
-    proposals = np.full(len(rounds[0].rejections), sum(own.steps for own in rounds))
+    proposals = np.full(len(rounds[0].rejections), sum(own.steps * len(own.trips) for own in rounds))
     proposals[0] -= sum(own.ruled_out for own in rounds)  # These swaps fail however close the rungs are.
     return np.asarray(sum(own.rejections for own in rounds) / np.maximum(proposals, 1))
 
@@ -238,9 +256,12 @@ def _log_z(rounds: Sequence[RoundStatistics], origin: int, usable: Array) -> tup
     """
     sums = np.concatenate([own.bridges.used for own in rounds])
     totals = np.logaddexp.reduce(sums)
-    totals[~(np.isfinite(totals) & np.repeat(usable, 2) & (len(sums) > 1))] = math.nan
+    totals[~(np.isfinite(totals) & np.repeat(usable, len(totals) // len(usable)) & (len(sums) > 1))] = (
+        math.nan
+    )
     rows = np.vstack([totals, np.exp(sums - totals)])  # The estimate, and then each batch's influence on it.
-    steps, summed = rows[:, ::2] - rows[:, 1::2], np.zeros((len(rows), len(usable) + 1))
+    steps = (rows[:, ::2] - rows[:, 1::2]).reshape(len(rows), len(usable), -1).sum(2)  # Over the copies.
+    summed = np.zeros((len(rows), len(usable) + 1))
     summed[:, origin + 1 :] = steps[:, origin:].cumsum(1)
     summed[:, :origin] = -steps[:, :origin][:, ::-1].cumsum(1)[:, ::-1]
     return summed[0], standard_error(summed[1:])
@@ -249,10 +270,12 @@ def _log_z(rounds: Sequence[RoundStatistics], origin: int, usable: Array) -> tup
 @jit
 def _add_to_bridges(seen: RoundStatistics) -> None:
     sums, log_ratios, betas = seen.bridges.logs[next_iteration(seen.bridges)], seen.log_ratios, seen.betas
+    copies = seen.trips.size
     for k in range(len(betas) - 1):
         half = (betas[k + 1] - betas[k]) / 2
-        sums[2 * k] = log_add(sums[2 * k], half * log_ratios[k])
-        sums[2 * k + 1] = log_add(sums[2 * k + 1], -half * log_ratios[k + 1])
+        for hot in range(k * copies, (k + 1) * copies):
+            sums[2 * hot] = log_add(sums[2 * hot], half * log_ratios[hot])
+            sums[2 * hot + 1] = log_add(sums[2 * hot + 1], -half * log_ratios[hot + copies])
 
 
 @jit
@@ -260,26 +283,36 @@ def _swap_neighbours(state: TemperingState, rng: Stream) -> None:
     """Even and odd pairs take turns, so that a point keeps its direction until a swap is rejected."""
     rungs, seen, total = state.ladder.rungs, state.round, 0.0
     betas, log_ratios, directions, last = seen.betas, seen.log_ratios, seen.directions, len(rungs) - 1
+    copies = seen.trips.size
     for k in range(last):
-        possible = log_ratios[k] > -math.inf
-        change = (betas[k + 1] - betas[k]) * (log_ratios[k] - log_ratios[k + 1]) if possible else -math.inf
-        probability = plugin.acceptance_probability(change)
-        total += probability
-        seen.rejections[k] += (1 - probability) * possible
-        if k % 2 == state.parity and plugin.metropolis(change, rng)[0]:
-            swap_points(rungs[k], rungs[k + 1])
-            seen.moved[k] = seen.moved[k + 1] = True
-            directions[k], directions[k + 1] = directions[k + 1], directions[k]
-    seen.trips += directions[0] == WARMING
-    directions[0] = COOLING
-    if directions[last] == COOLING:
-        directions[last] = WARMING
-    state.parity, state.swap_rate, state.trips = 1 - state.parity, total / last, seen.trips
+        for copy in range(copies):
+            hot, cold = k * copies + copy, (k + 1) * copies + copy
+            possible = log_ratios[hot] > -math.inf
+            change = (
+                (betas[k + 1] - betas[k]) * (log_ratios[hot] - log_ratios[cold]) if possible else -math.inf
+            )
+            if k % 2 == state.parity:
+                accepted, probability = plugin.metropolis(change, rng)
+            else:
+                accepted, probability = False, plugin.acceptance_probability(change)
+            total += probability
+            seen.rejections[k] += (1 - probability) * possible
+            if accepted:
+                swap_copy(rungs[k], rungs[k + 1], copy)
+                seen.moved[k] = seen.moved[k + 1] = True
+                directions[hot], directions[cold] = directions[cold], directions[hot]
+    state.trips = seen.steps + 1  # No copy can have made more.
+    for copy in range(copies):
+        seen.trips[copy] += directions[copy] == WARMING
+        state.trips, directions[copy] = min(state.trips, seen.trips[copy]), COOLING
+        if directions[last * copies + copy] == COOLING:
+            directions[last * copies + copy] = WARMING
+    state.parity, state.swap_rate = 1 - state.parity, total / (last * copies)
 
 
 def temper(state: TemperingState, target: Target, rng: Stream) -> int:
     rungs, seen = state.ladder.rungs, state.round
-    home, moments = state.ladder.home, seen.moments
+    home, moments, copies = state.ladder.home, seen.moments, seen.trips.size
     if target.changed:
         plugin.copy_all(state.from_chain)
         seen.moved[state.home] = True
@@ -288,9 +321,11 @@ def temper(state: TemperingState, target: Target, rng: Stream) -> int:
             return OK
         if plugin.advance(rungs[k].sweep, rng, target.tune, seen.moved[k]) != OK:
             return 0
-        seen.log_ratios[k], seen.moved[k] = invoke(rungs[k].log_ratio, 0, 0), False
+        copy_log_ratios(rungs[k], seen.log_ratios[k * copies :])
+        seen.moved[k] = False
     state.diverging = plugin.diverged(home.sweep)
-    seen.ruled_out += seen.log_ratios[0] == -math.inf
+    for copy in range(copies):
+        seen.ruled_out += seen.log_ratios[copy] == -math.inf
     _add_to_bridges(seen)
     _swap_neighbours(state, rng)
     seen.steps += 1

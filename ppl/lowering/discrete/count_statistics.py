@@ -9,7 +9,7 @@ import numpy as np
 
 from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.gradient import add_all
-from ppl.expressions.graph.movement import Accumulate
+from ppl.expressions.graph.movement import Accumulate, Deposit, Strided
 from ppl.expressions.graph.node import Node, Shape, const, substitute, value_of, walk
 from ppl.expressions.graph.sums import WeightedTerm
 from ppl.lowering.discrete.mismatches import Mismatches, Pairs
@@ -28,20 +28,29 @@ MOST_COUPLINGS = 3
 
 def with_counts(space: Space, nodes: Sequence[Node]) -> list[Node]:
     """The same expressions, with their sums over fields in a cheaper form."""
-    for name, raw in space.raw.items():
-        if name in space.levels:
-            nodes = substitute(nodes, {}, _Counter(space, raw).rewritten)
+    for name in space.levels:
+        nodes = substitute(nodes, {}, _Counter(space, name).rewritten)
     return list(nodes)
 
 
 class _Counter:
-    def __init__(self, space: Space, raw: Node) -> None:
+    def __init__(self, space: Space, name: str) -> None:
+        raw, self.has_copies = space.raw[name], bool(space.model.fields[name].copies)
         self.space, self.raw, self.reader = space, raw, Reader([raw])
         self.expansion, self.q = Expansion(self.reader), len(levels_of(raw))
 
     def rewritten(self, node: Node) -> Node:
-        if node.shape or not isinstance(node.op, Accumulate) or not self.reader.moves(node):
+        if (
+            not isinstance(node.op, Accumulate)
+            or (node.shape and not self.has_copies)
+            or not self.reader.moves(node)
+        ):
             return node
+        if node.shape:
+            parts = movement.deposits_of(node)
+            by_copy = [self._by_copy(part) for part in parts]
+            found = [new or old for new, old in zip(by_copy, parts)]
+            return movement.accumulate(node.shape, found, node.dtype) if any(by_copy) else node
         terms = sums.weighted_terms([node])
         cheaper = [self._cheaper(weighted.values) for weighted in terms]
         if not any(cheaper):
@@ -50,6 +59,23 @@ class _Counter:
             WeightedTerm(weighted.scale, new or weighted.values) for weighted, new in zip(terms, cheaper)
         )
         return total if node.dtype == "float" else ops.to_int(ops.rint(total))
+
+    def _by_copy(self, part: Deposit) -> Deposit | None:
+        """A sum over the last axes of an array whose first run over copies."""
+        placement, values, _ = part
+        if not isinstance(placement, Strided) or not self.reader.moves(values):
+            return None
+        strides = tuple(np.trim_zeros(placement.strides, "b"))
+        shape = values.shape[: len(strides)]
+        if (rows := math.prod(shape)) == values.size:
+            return None
+        found = self.space.model.cached(
+            ("stencil sum", values, rows), lambda: stencil_sum(self.space, values, rows)
+        )
+        if found is None:
+            return None
+        found = found if values.dtype == "float" else ops.to_int(ops.rint(found))
+        return Deposit(Strided(placement.offset, strides), movement.reshape(found, shape))
 
     def _cheaper(self, values: Node) -> Node | None:
         if not values.shape or not self.reader.moves(values):

@@ -76,7 +76,7 @@ def _analyse(density: "Density", name: str) -> _Analysis | None:
     terms = [term for term in density.conditional([name]) if any(map(reader.moves, term))]
     total, rest = take_total(expansion, raw, terms)
     by_scale: dict[Scale, list[Product]] = defaultdict(list)
-    graph = density.space.model.fields[name].graph
+    graph = density.space.model.fields[name].whole_graph
     # The sweeps of a lattice know only the grids, whose steps are 0 or 1 along each axis.
     layers = Layers(raw, Graph(graph.n, graph.edges) if isinstance(graph, Lattice) and graph.bonds else graph)
     for term in rest:

@@ -39,7 +39,7 @@ class SpinForm:
 
     def __init__(self, density: Density, name: str) -> None:
         field, raw = density.space.model.continuous_fields[name], density.space.raw[name]
-        self.count, self.width = field.graph.n, raw.size // field.graph.n
+        self.count, self.width = field.n_sites, raw.size // field.n_sites
         self.is_unit = field.has_directions
         self.spins = placeholder(f"/{name}/spins", (self.count, self.width))
         self.radii = placeholder(f"/{name}/radii", (self.count, 1))

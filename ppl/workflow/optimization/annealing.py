@@ -22,17 +22,18 @@ from ppl.engine.sampler import Assigned, Sampler, SamplerSpec
 from ppl.engine.sweep import reports
 from ppl.expressions.graph.data import as_array
 from ppl.expressions.graph.node import value_of
+from ppl.lowering.copies import count_copies, stretches, totals
 from ppl.lowering.space import continuous
 from ppl.lowering.tempered import Path, path_of
 from ppl.modeling.joint import Model
 from ppl.native.failure import Control
-from ppl.native.memory import Array, address, copy_bytes
+from ppl.native.memory import Array, address, address_of, copy_bytes
 from ppl.native.pool import Pool
 from ppl.native.random import child, generators
 from ppl.native.record import Handle, Record
 from ppl.plugin.tempering import Rung
 from ppl.runner.job import checked_count, checked_model, checked_seed
-from ppl.workflow.optimization.modes import Mode, Point, best_of, recorded, scorer
+from ppl.workflow.optimization.modes import Mode, Point, best_of, recorded, scorer, user_density
 from ppl.workflow.optimization.quadratic import from_dimod
 
 SWEEPS, RESTARTS = 1000, 8
@@ -60,6 +61,8 @@ def anneal(
     seed: int | None = None,
 ) -> Mode:
     """Search for the maximum of `model.log_density` by sampling ever higher powers of the density.
+
+    Each independent copy of a field keeps the best state that it had in any sweep of any restart.
 
     Args:
         model: A model, or a `dimod.BinaryQuadraticModel`. That becomes a field "x", in the order of its
@@ -110,7 +113,8 @@ def anneal(
             if start <= min(successes):
                 pool.map(functools.partial(run, start, start + wave), chains, [control])
     path = first.description()
-    return best_of([replace(found[index], path=path) for index in range(min(successes) + 1)])
+    modes = [replace(found[index], path=path) for index in range(min(successes) + 1)]
+    return best_of(modes) if first.copies == 1 else first.best_by_copy(modes)
 
 
 def _check_goal(model: Model, stop_at: Any) -> None:
@@ -123,6 +127,8 @@ def _check_goal(model: Model, stop_at: Any) -> None:
             f"stop_at is a value of the model's one ppl.energy, but it has {list(model.energies) or 'none'}."
         )
     ((name, energy),) = model.energies.items()
+    if energy.shape:
+        raise ValueError(f"stop_at is one energy, but {name!r} has one for each copy. Leave it out.")
     if not (energy.beta.constant and value_of(energy.beta) > 0):
         raise ValueError(f"stop_at needs annealing to lower {name!r}, so its beta must be a positive number.")
 
@@ -192,6 +198,31 @@ def _keep_best(best: _Best) -> int:
     return 0
 
 
+class _BestCopies(Record):
+    """The same for each of several independent copies of a model's fields."""
+
+    best: _Best
+    score: Handle
+    """Writes their log-densities to `current`."""
+    current: Array
+    highest: Array
+    stretches: Array
+
+
+def _keep_best_copies(copies: _BestCopies) -> int:
+    invoke(copies.score, 0, copies.current)
+    best, stretches = copies.best, copies.stretches
+    best.current = 0.0
+    for copy in range(copies.current.size):
+        best.current += copies.current[copy]
+        if copies.current[copy] > copies.highest[copy]:
+            copies.highest[copy] = copies.current[copy]
+            for row in range(len(stretches)):
+                start, length = stretches[row, 0] + copy * stretches[row, 1], stretches[row, 1]
+                copy_bytes(address(best.saved) + start, address(best.point) + start, length)
+    return 0
+
+
 class _Annealer:
     """A chain that makes some of the restarts, one after another."""
 
@@ -222,6 +253,37 @@ class _Annealer:
             energy=np.zeros(1),
             pause=self.chain.cell("pause").reshape(1),
         )
+        density = user_density(path.space)
+        self.copies = count = count_copies(density, list(path.space.raw))
+        if count > 1:
+            self.best_copies = _BestCopies(
+                best=self.best,
+                score=rung.replica.bind(totals(density)),
+                current=np.zeros(count),
+                highest=np.zeros(count),
+                stretches=stretches(rung.replica, count),
+            )
+
+    def best_by_copy(self, modes: Sequence[Mode]) -> Mode:
+        """Each independent copy from the restart that did best for it."""
+        point, scores = self.point, np.zeros((len(modes), self.copies))
+        score = point.replica.bind(totals(point.replica.density))
+        for mode, row in zip(modes, scores):
+            find_start(
+                point.replica,
+                {name: mode.values[name] for name in point.model.latents},
+                self.rng,
+                point.score,
+            )
+            score(0, address_of(row))
+        values = {}
+        for name in point.model.latents:
+            stack = np.stack([mode.values[name] for mode in modes])
+            chosen = stack.reshape(len(modes), self.copies, -1)[scores.argmax(0), range(self.copies)]
+            values[name] = chosen.reshape(stack.shape[1:])
+        find_start(point.replica, values, self.rng, point.score)
+        best, joined = best_of(modes), point.mode()
+        return replace(best, values=joined.values, log_density=joined.log_density, converged=joined.converged)
 
     def description(self) -> str:
         """Each block's path, or the name of its sampler if that has only one."""
@@ -294,7 +356,12 @@ class _Annealer:
         every = -(-len(powers) // LONGEST_TRACE)
         trace, chain.iterations = np.empty(len(powers) // every), 0
         tracing = plan.gather([best.cell("current")]).along(trace).timed(every)
-        cooling = plan.Plan([plan.load(rung.beta).along(powers)], [plan.hook(_keep_best, best), tracing])
+        if self.copies > 1:
+            self.best_copies.highest[:] = -math.inf
+        keeping = (
+            plan.hook(_keep_best_copies, self.best_copies) if self.copies > 1 else plan.hook(_keep_best, best)
+        )
+        cooling = plan.Plan([plan.load(rung.beta).along(powers)], [keeping, tracing])
 
         def run(start: int, end: int) -> None:
             chain.run(0 if chain.pause else end - start, cooling, tune=True)

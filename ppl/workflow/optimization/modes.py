@@ -105,14 +105,14 @@ def scorer(replica: Replica) -> Context:
     space = replica.space
 
     def build() -> Program:
-        density = _user_density(space)
+        density = user_density(space)
         outputs = with_counts(space, [space.recorded(name) for name in recorded(space)])
         return Program(value=sums.defined(density.summed(density.weighted_terms)), outputs=outputs)
 
     return replica.bind(space.model.cached(("score", space), build))
 
 
-def _user_density(space: Space) -> Density:
+def user_density(space: Space) -> Density:
     return space.model.cached(
         ("user density", space), lambda: Density(space, list(space.user_terms.values()))
     )
@@ -127,7 +127,7 @@ class Point:
 
     def __init__(self, space: Space) -> None:
         self.model, self.moving = space.model, continuous(space.model)
-        self.replica = Replica(_user_density(space), self.moving)
+        self.replica = Replica(user_density(space), self.moving)
         self.score = scorer(self.replica)
 
     def mode(self) -> Mode:

@@ -94,7 +94,7 @@ class _Law:
         )
         statistics = [sums.total(self.density.weighted_terms)]
         for name, field in model.fields.items():
-            raw, count = space.raw[name], field.graph.n
+            raw, count = space.raw[name], field.n_sites
             middle = (len(space.levels[name]) - 1) / 2 if name in space.levels else 0
             # A weighted sum of some sites tells apart patterns that have the same energy and total.
             sites = np.unique(np.linspace(0, count - 1, WATCHED_SITES).astype(int))

@@ -187,12 +187,12 @@ class BlockCode:
         found = {**self.arrays, **arrays}
         return np.array([address_of(found[key]) for key in self._addresses], np.int64)
 
-    def begin(self) -> Loop:
-        """Open the loop over the visits, and find the current one's `start` and `pattern`."""
+    def begin(self, first: Value | None = None) -> Loop:
+        """Open the loop over the visits, from the `first` on, and find the current one's `start` and `pattern`."""
         loop = Loop(self.builder)
+        visit = loop.index if first is None else loop.index + first
         start, place = (
-            self.argument("visits").at(loop.index * 2 + k, "i32").load("i32").cast("zext", "i64")
-            for k in (0, 1)
+            self.argument("visits").at(visit * 2 + k, "i32").load("i32").cast("zext", "i64") for k in (0, 1)
         )
         self.start, self._variant = start, place & 3
         self.pattern = self.address("patterns").at(place & -4, "i8")

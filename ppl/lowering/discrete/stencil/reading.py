@@ -140,7 +140,7 @@ def local_energy(density: "Density", name: str) -> LocalEnergy | None:
     """From the terms as they were written, or else from their pairwise form, which sees through sums and matrices."""
 
     def build() -> LocalEnergy | None:
-        graph = density.space.model.fields[name].graph
+        graph = density.space.model.fields[name].whole_graph
         if (isinstance(graph, Lattice) or graph.n >= BLOCK) and _is_sparse(graph):
             with contextlib.suppress(Irregular):
                 return LocalEnergy(density.space, name, density.conditional([name]))

@@ -56,7 +56,11 @@ def with_shared_sums(nodes: Sequence[Node]) -> list[Node]:
     """The same expressions, with their sums over one large field cut into parts, by its size alone."""
 
     def shared(node: Node) -> Node:
-        if isinstance(node.op, StencilSums) and len(node.args) == 1 and node.op.code.stencil.n >= LARGE:
+        if (
+            isinstance(node.op, StencilSums)
+            and len(node.args) == node.op.code.rows == 1
+            and node.op.code.stencil.n >= LARGE
+        ):
             return Node(_SharedSums(node.op), (*node.args, HELPERS), node.shape, node.dtype)
         return node
 

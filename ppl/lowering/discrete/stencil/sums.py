@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ppl.compiler import machine
-from ppl.compiler.builder import Value
+from ppl.compiler.builder import Loop, Value
 from ppl.compiler.lanes import byte_sums, resized
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.gradient import add_all
@@ -33,8 +33,12 @@ MOST_GENERATORS, MOST_RESULTS = 12, 64
 SCRATCH = 4 * BLOCK  # A field's first and last blocks are copied to the middle of this many bytes.
 
 
-def stencil_sum(space: Space, values: Node) -> Node | None:
-    """The sum of an array's elements. None unless it is a stencil whose tables and weights are data."""
+def stencil_sum(space: Space, values: Node, rows: int = 1) -> Node | None:
+    """The sum of an array's elements. None unless it is a stencil whose tables and weights are data.
+
+    With several `rows`, it is a sum for each of so many equal stretches of the array, which must lie on the same
+    stretches of the field, as its copies do.
+    """
     reader = Reader([space.raw[name] for name in space.levels], padding=True)
     term = reader.term(values)
     fields = list(dict.fromkeys(slot.source for slot in term.moving))
@@ -45,23 +49,37 @@ def stencil_sum(space: Space, values: Node) -> Node | None:
         for piece in pieces:
             if piece.by_element or not all(node.constant for node in (piece.table, piece.weights) if node):
                 return None
+            if rows > 1 and not _keeps_to_rows(piece, stencil.n, rows):
+                return None
             if piece.ends:
                 stencil.add_sum(piece)
         if not stencil.layers:
             return None
-        code = _SumCode(Blocks(stencil, np.zeros(stencil.n, np.uint8)), fields)
+        code = _SumCode(Blocks(stencil, np.zeros(stencil.n, np.uint8)), fields, rows)
     except Irregular:
         return None
-    sums = StencilSums(code, (0,) * len(fields))(fields)
-    parts = [_siteless(piece, term.size) for piece in pieces]
+    sums, shape = StencilSums(code, (0,) * len(fields))(fields), (rows,) * (rows > 1)
+    parts = [_siteless(piece, term.size, rows) for piece in pieces]
     for k, (scale, generator) in enumerate(code.generators):
-        parts.append(
-            ops.multiply(ops.multiply(scale, generator), movement.read(sums, movement.Strided(k, ()), ()))
-        )
+        own = movement.read(sums, movement.contiguous(shape, k * rows), shape)
+        parts.append(ops.multiply(ops.multiply(scale, generator), own))
     return add_all([*parts, *code.origins])
 
 
-def _siteless(piece: Piece, size: int) -> Node:
+def _keeps_to_rows(piece: Piece, sites: int, rows: int) -> bool:
+    if sites % rows:
+        return False
+    if piece.sites is None:
+        return not any(end.edge_ends for end in piece.ends)
+    by_row = (own.reshape(rows, -1) for own in piece.sites)
+    return all(((own < 0) | (own // (sites // rows) == np.arange(rows)[:, None])).all() for own in by_row)
+
+
+def _row_sums(values: Array, rows: int) -> Array:
+    return np.asarray(values.reshape(rows, -1).sum(1) if rows > 1 else values.sum())
+
+
+def _siteless(piece: Piece, size: int, rows: int) -> Node:
     """The sum of the elements that read no site, such as bonds within a fixed boundary."""
     if piece.sites is None and piece.ends:
         return const(0.0)
@@ -71,15 +89,28 @@ def _siteless(piece: Piece, size: int) -> Node:
     )
     found = entries[elements * 0 if piece.classes is None else piece.classes[elements]]
     found = found * value_of(piece.weights)[elements] if piece.weights else found
-    return functools.reduce(ops.multiply, piece.scale, const(found.sum()))
+    total = np.bincount(elements // (size // rows), found, rows) if rows > 1 else found.sum()
+    return functools.reduce(ops.multiply, piece.scale, const(total, "float"))
 
 
 class _SumCode(BlockCode):
-    """The sum is that of `origins`, plus each of its results times a scale and a number from `generators`."""
+    """The sum is that of `origins`, plus each of its results times a scale and a number from `generators`.
 
-    def __init__(self, blocks: Blocks, fields: Sequence[Node]) -> None:
+    Each result has a number for each of the field's `rows`.
+    """
+
+    def __init__(self, blocks: Blocks, fields: Sequence[Node], rows: int) -> None:
         super().__init__(blocks)
-        self.fields, self.origins = fields, list[Node]()
+        self.fields, self.rows, self.origins = fields, rows, list[Node]()
+        self._inside: Value | None = (
+            None  # Which bytes of a block are in the current row, if some may not be.
+        )
+        if rows > 1:
+            blocks.visits = blocks.visits[np.argsort(blocks.visits[:, 0])]
+            self.arrays |= {
+                "rows": np.array([rows, self.stencil.n // rows]),
+                "lanes": np.arange(BLOCK, dtype=np.uint8),
+            }
         self.generators: list[tuple[Node, float]] = []
         self._results: list[tuple[list[tuple[Layer, Array]], Array | None]] = []  # Each: tables, and weights.
         groups: dict[tuple[Node, int], list[Layer]] = defaultdict(list)
@@ -93,8 +124,8 @@ class _SumCode(BlockCode):
                 raise Irregular
             first = layers[0]
             weights = value_of(first.weights)[first.elements] if first.weights else None
-            count = self.stencil.n if weights is None else weights.sum()
-            self.origins.append(ops.multiply(scale, float(np.sum(found.origins) * count)))
+            count = self.stencil.n // rows if weights is None else _row_sums(weights, rows)
+            self.origins.append(ops.multiply(scale, const(np.sum(found.origins) * count, "float")))
             weights = None if weights is None else aligned_copy(in_blocks(weights))
             for k, (generator,) in enumerate(found.generators):
                 self.generators.append((scale, float(generator)))
@@ -112,7 +143,12 @@ class _SumCode(BlockCode):
         for field in self.fields:
             for place, start in ((BLOCK, builder.constant(0, "i64")), (2 * BLOCK, self._last())):
                 self._ends(field).at(place, "i8").store(self.field(field).at(start, "i8").load("i8", BLOCK))
-        loop = self.begin()
+        if self.rows > 1:
+            rows, length = (self.address("rows").at(k, "i64").load("i64") for k in (0, 1))
+            by_row = Loop(builder)
+            loop, count = self._begin_row(by_row.index * length, length)
+        else:
+            loop, count = self.begin(), self.argument("count", "i64")
         kinds = [("i64", 4) if weights is None else ("double", width) for _, weights in self._results]
         totals = [loop.carry(builder.constant(0, *kind)) for kind in kinds]
         for k, multiples in enumerate(self.with_neighbours(self._multiples)):
@@ -125,15 +161,28 @@ class _SumCode(BlockCode):
                     own = self.address(k).at(self.start + j * width).load("double", width)
                     total += resized(part, "i32").cast("sitofp", "double") * own
             totals[k] = loop.update(totals[k], total)
-        loop.close(self.argument("count", "i64"))
+        loop.close(count)
         for k, total in enumerate(map(Value.total, totals)):
-            self.argument("out").at(k).store(
+            self.argument("out").at(rows * k + by_row.index if self.rows > 1 else k).store(
                 total if total.kind == "double" else total.cast("sitofp", "double")
             )
+        if self.rows > 1:
+            by_row.close(rows)
         numbered = range(len(self.fields))
         header = ["ptr %out", *(f"ptr %field{k}" for k in numbered), *(f"i64 %start{k}" for k in numbered)]
         header += ["ptr %addresses", "ptr %visits", "i64 %count", "i64 %last", "ptr %scratch"]
         self.code = self.finish(", ".join(header), builder.constant(0, "i64"))
+
+    def _begin_row(self, first: Value, length: Value) -> tuple[Loop, Value]:
+        """Open the loop over the blocks that hold the sites of one row, and count them."""
+        last = first + length - 1
+        count, loop = (last >> 6) - (first >> 6) + 1, self.begin(first >> 6)
+        if self.stencil.n // self.rows % BLOCK:
+            lanes = self.address("lanes").load("i8", BLOCK)
+            ends = (first - self.start).intrinsic("smax", 0), (last - self.start).intrinsic("smin", BLOCK - 1)
+            low, high = (resized(end, "i8").splat(BLOCK) for end in ends)
+            self._inside = (lanes >= low) & (lanes <= high)
+        return loop, count
 
     def _multiples(self, neighbours: list[Value]) -> list[Value]:
         found = []
@@ -142,6 +191,8 @@ class _SumCode(BlockCode):
                 self.mapped(table, self.number(self.digits(layer, neighbours))) for layer, table in tables
             )
             found.append(sum(others, first))
+        if self._inside is not None:
+            return [self._inside.choose(own, 0) for own in found]
         if self.is_outer:  # Only there can a block hold bytes that are no sites.
             return [own & self.pattern.at(ACTIVE, "i8").load("i8", BLOCK) for own in found]
         return found
@@ -182,7 +233,8 @@ class _SumCode(BlockCode):
             total = ops.multiply(
                 add_all(parts), const(1.0 if weights is None else weights.ravel()[: stencil.n])
             )
-            results.append(movement.reshape(movement.sum_over(total), (1,)))
+            by_row = movement.reshape(total, (self.rows, stencil.n // self.rows))
+            results.append(movement.ravel(movement.sum_over(by_row, [1])))
         return movement.concatenate(results)
 
 
@@ -202,7 +254,7 @@ class StencilSums(Routine):
                 fields[k], starts[k] = field.args[0], starts[k] + field.op.placement.offset
         moved = replace(self, starts=tuple(starts))
         if all(map(is_coded, fields)):
-            return Node(moved, fields, (len(self.code.generators),), "float")
+            return Node(moved, fields, (len(self.code.generators) * self.code.rows,), "float")
         return moved._plainly(fields)
 
     def _plainly(self, fields: Sequence[Node]) -> Node:
