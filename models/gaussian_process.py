@@ -47,16 +47,16 @@ def main() -> None:
     print(f"Latent function: rms error {np.sqrt(np.mean(error**2)):.2f}, posterior sd {spread.mean():.2f}")
 
     figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
-    band(left, grid, fit.posterior_predictive["f"].values, "the function")
-    band(right, grid, 3 * np.exp(latent.posterior_predictive["f"].values), "the rate")
+    band(left, grid, fit.posterior_predictive["f"].values, "fit")
+    band(right, grid, 3 * np.exp(latent.posterior_predictive["f"].values), "fit")
     for axes, data, truth, title in (
         (left, y, curve(grid), "Regression"),
         (right, events, 3 * np.exp(curve(grid)), "Counts"),
     ):
         axes.plot(grid, truth, "k", linewidth=0.8, label="true")
         axes.plot(x, data, "k.")
-        axes.set(xlabel="x", title=title)
-        axes.legend()
+        axes.set(xlabel="x", ylabel="y", title=title)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
     save(figure, "gaussian_process")
 
 

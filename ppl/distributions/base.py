@@ -116,6 +116,10 @@ class Distribution:
             else:
                 yield name, batch + (event if own == self.event_ndim else (None,) * self.event_ndim)
 
+    def shape_advice(self) -> str:
+        """A sentence to add to the error for a value of another shape."""
+        return ""
+
     def require_aligned(self, axes: Axes) -> None:
         """Refuse labelled parameters that disagree with each other, or with these axes of the value."""
         for name, own in self.parameter_axes():

@@ -110,7 +110,9 @@ class Draft:
             hint += f" It needs {dist.event_ndim} more axis for each draw: give shape= or dims=." * (
                 rank < len(batch) and not event and dist.event_ndim > 0
             )
-            raise ValueError(f"{whose} shape is {shape}, but the distribution's is {own}.{hint}")
+            raise ValueError(
+                f"{whose} shape is {shape}, but the distribution's is {own}.{dist.shape_advice() or hint}"
+            )
         return placeholder(name, shape, "int" if dist.support.discrete else "float", dist.support.bounds())
 
     def expression(self, expr: Operand, what: str = "expression") -> Node:
