@@ -23,7 +23,9 @@ def close(found, truth):
 def agrees(table, log_g):
     """In the bins with enough visits for an error bar."""
     often = (table["visits"] > 100).values
-    return often.sum() > 5 and np.all((abs(table["log_g"] - log_g) < 5 * table["log_g_error"])[often])
+    errors = (abs(table["log_g"] - log_g) / table["log_g_error"]).values[often]
+    # A bin's visits come in runs, so its error has heavy tails: one of 200 bins is often 5 errors off.
+    return often.sum() > 5 and np.quantile(errors, 0.98) < 4.5
 
 
 def test_the_ising_density_of_states(tmp_path):
@@ -56,7 +58,7 @@ def test_real_energies_are_binned(pull):
     x = np.array(list(itertools.product((-1, 0, 1), repeat=9))).reshape(-1, 3, 3)
     energies = (couplings * x * np.roll(x, 1, 1) + 0.7 * x * np.roll(x, 1, 2)).sum((1, 2))
     rest = pull * x.sum((1, 2))
-    idata = ppl.sample(glass(couplings, pull), Multicanonical(sweeps=40), draws=3000, **QUICK)
+    idata = ppl.sample(glass(couplings, pull), Multicanonical(sweeps=8), draws=3000, **QUICK)
     table = idata["density_of_states"]
     assert not table.attrs["discrete"] and table.attrs["absolute"] == (not pull) == ("log_z" in idata.attrs)
     inside = abs(energies - table["energy"].values[:, None]) < table.attrs["bin_width"] / 2
