@@ -12,8 +12,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ppl.distributions.base import Distribution
+from ppl.distributions.bounded import LogNormal
 from ppl.distributions.categorical import choose, pick
+from ppl.distributions.continuous import Normal
 from ppl.distributions.inversion import REACH
+from ppl.distributions.normal_order import log_normal_order
 from ppl.distributions.restricted import Truncated, Wrapper
 from ppl.distributions.supports import Increasing, Interval, WithAtoms
 from ppl.expressions.graph.node import Shape, value_of
@@ -89,6 +92,13 @@ class Ordered(Wrapper):
         has_cdf = all(type(member).tails is not Distribution.tails for member in self.dist.family())
         return has_cdf and self.shape[-1] <= MOST_UNLIKE
 
+    def _standard_means(self) -> Tensor | None:
+        """If the components, or their logarithms, are normal with one scale: their means in units of it."""
+        normal = self.dist.normal if type(self.dist) is LogNormal else self.dist
+        if type(normal) is not Normal or not _same_along_last_axis(normal.sigma) or not self._has_grid():
+            return None
+        return broadcast_to(normal.mu / normal.sigma, self.shape)
+
     @functools.cached_property
     def _edges(self) -> Tensor:
         """The ends of the cells, (..., edge). They follow the parameters, but no exact result depends on them."""
@@ -125,6 +135,8 @@ class Ordered(Wrapper):
     @functools.cached_property
     def _log_order(self) -> Tensor:
         """log P(X[0] < X[1] < ...), by the trapezoid rule on ever wider cells, and Romberg's extrapolation."""
+        if (means := self._standard_means()) is not None:
+            return log_normal_order(means)
 
         def step(last: Tensor, mass: Tensor) -> tuple[Tensor, None]:
             """`last` is the probability that the values so far are in order, with the last one in each cell."""

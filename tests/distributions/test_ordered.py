@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import ppl
 
@@ -26,6 +26,34 @@ def race(rates):
 def test_the_density_is_normalised(dist, log_order):
     x = ppl.Ordered(dist).sample(0)
     assert dist.logp(x).sum() - ppl.Ordered(dist).logp(x) == pytest.approx(log_order, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("means", "log_order"),
+    [
+        *(([0, gap], stats.norm.logcdf(gap / 2**0.5)) for gap in (-500, -20, 1, 8, 1e5)),
+        (1e-12 * np.arange(30), -special.gammaln(31)),
+        (10.0 * np.arange(12), 0),
+        ([20, 0, 100, 60, 200, 201], stats.norm.logcdf(np.array([-20, -40, 1]) / 2**0.5).sum()),
+    ],
+)
+def test_normal_components_are_normalised_however_far_out_of_order(means, log_order):
+    for dist in (ppl.Normal(3 * np.array(means), 3), ppl.LogNormal(means, 1)):
+        x = 1.0 + np.arange(len(means))
+        found = dist.logp(x).sum() - ppl.Ordered(dist).logp(x)
+        assert found == pytest.approx(log_order, rel=1e-9, abs=2e-6)
+
+
+def test_the_gradient_of_the_normal_constant_agrees_with_the_general_one():
+    @ppl.model
+    def cutpoints(spread):
+        mu, s = ppl.prior("mu", ppl.Normal(), shape=(2, 4)), ppl.prior("s", ppl.HalfNormal(1))
+        ppl.prior("x", ppl.Ordered(ppl.Normal(mu, s * spread)))
+
+    point = {"mu": [[1, 0, 0.5, 3], [-2, -1, 1, 0]], "s": 0.7, "x": np.arange(8).reshape(2, 4) / 4}
+    ours, general = (cutpoints(spread).gradient(point) for spread in (1, 1 + 1e-12 * np.arange(4)))
+    for name in point:
+        assert ours[name] == pytest.approx(general[name], abs=1e-3)
 
 
 def test_draws_are_those_that_rejection_gives():
