@@ -34,13 +34,14 @@ def comparable(
 ) -> dict[str, Any]:
     """The groups, with a replicate in `group` for each copy of a weighted row, and with censored data completed.
 
-    `values` holds each draw of what the replicates were drawn from. A censored value is completed by a draw from
-    within its interval, given the last of those draws (Gelman, Van Mechelen, Verbeke, Heitjan and Meulders, 2005,
-    "Multiple imputation for model checking").
+    `values` holds each draw of what the replicates were drawn from. After a fit, a censored value is completed by a
+    draw from within its interval, given the last of those draws (Gelman, Van Mechelen, Verbeke, Heitjan and Meulders,
+    2005, "Multiple imputation for model checking").
     """
     groups, replicates, completed = dict(groups), groups[group], {}
     if not len(replicates):
         return groups
+    fitted = group == "posterior_predictive"
     leading = {dim: replicates[dim].values for dim in ("chain", "draw")}
     sizes = replicates.sizes["chain"], replicates.sizes["draw"]
 
@@ -55,7 +56,7 @@ def comparable(
     for name, own in model.likelihoods.items():
         if name not in replicates or own.data is None or not values.keys() >= _needs(model, own, at_data):
             continue
-        if own.interval is not None and not isinstance(own.dist.support, WithAtoms):
+        if fitted and own.interval is not None and not isinstance(own.dist.support, WithAtoms):
             inside = drawn(own, given_interval(own), own.shape, 1)[0]
             completed[name] = np.where(np.less(*own.interval), inside, value_of(own.data))
         if own.repeats and not hasattr(own.dist, "term_by_step"):
@@ -64,7 +65,7 @@ def comparable(
             shape = (len(rows), *own.shape[rank:])
             copies = drawn(own, _Copies(own, rows), shape, sizes[0] * sizes[1]).reshape(*sizes, *shape)
             paired = results.dataset(model, {name: copies}, leading, dims={name: (*coords, *own.dims[rank:])})
-            if group == "posterior_predictive":
+            if fitted:
                 groups["predictions"] = groups.get("predictions", replicates[[]]).assign(replicates[[name]])
             groups[group] = groups[group].assign(paired)
     return groups | ({COMPLETED: results.dataset(model, completed, {})} if completed else {})

@@ -20,7 +20,7 @@ from ppl.workflow.predictive.batches import require_room
 Datasets: TypeAlias = dict[str, Any]
 DATA = ("observed_data", "constant_data")
 COMPLETED = "completed_data"
-"""Censored data, with a draw from within each interval. They stand in `observed_data` beside replicates."""
+"""Censored data, with a draw from within each interval. The model drew those, so they are kept apart."""
 PAIRED = (COMPLETED, "posterior_predictive", "predictions", "prior_predictive", "log_likelihood")
 """The groups that ArviZ pairs with the data, row by row."""
 
@@ -67,7 +67,7 @@ def joined(groups: Datasets, model: Model, added: Datasets) -> Datasets:
     The fit's own data then move to `fit_observed_data` and `fit_constant_data`, and groups that were paired with
     other data are dropped. Beside a `log_likelihood`, all groups leave out the rows that it does.
     """
-    whole = _completed(data_groups(model), groups)
+    whole = data_groups(model)
     scored = _without_missing(whole, model)
     if not any(_same_data(groups, data, model) for data in (whole, scored)):
         groups = {name: group for name, group in groups.items() if name not in PAIRED}
@@ -82,17 +82,8 @@ def joined(groups: Datasets, model: Model, added: Datasets) -> Datasets:
 
 def in_agreement(groups: Datasets, model: Model) -> Datasets:
     """The groups, with the data in the form that their replicates and their scores have."""
-    groups = _completed(groups, groups)
     copied = any(own.repeats for own in model.likelihoods.values())
     return _without_missing(groups, model) if copied or "log_likelihood" in groups else groups
-
-
-def _completed(data: Datasets, groups: Datasets) -> Datasets:
-    observed = data["observed_data"]
-    for name, array in groups.get(COMPLETED, {}).items():
-        if name in observed and observed[name].shape == array.shape:
-            observed = observed.assign({name: observed[name].copy(data=array.values)})
-    return data | {"observed_data": observed}
 
 
 def _same_data(groups: Datasets, data: Datasets, model: Model) -> bool:
@@ -140,7 +131,7 @@ def _without_missing(groups: Datasets, model: Model) -> Datasets:
             # A series that was only filled in has no replicates: it would seem to predict its data perfectly.
             if hasattr(likelihood.dist, "term_by_step") and _holds_data(replicates[name], likelihood):
                 groups["posterior_predictive"] = replicates.drop_vars(name)
-        chosen = {group: [name] for group in ("observed_data", "posterior_predictive", "prior_predictive")}
+        chosen = {g: [name] for g in ("observed_data", COMPLETED, "posterior_predictive", "prior_predictive")}
         # Predictors that another likelihood shares stay whole.
         if all(dims[0] not in other.dims for other in model.likelihoods.values() if other is not likelihood):
             chosen["constant_data"] = list(groups.get("constant_data", ()))

@@ -22,13 +22,20 @@ PRIOR_DRAWS = 128
 
 
 class NewGroups:
-    """The variables with new labels that some `needed` ones are or depend on, as `extended`, and their parents."""
+    """What some variables are or depend on. `needed` are read from the fit, and `new` have elements that it lacks.
+
+    Those are the variables with new labels, and the gaps in data that had none in the fit.
+    """
 
     def __init__(self, fit: Fit, needed: Iterable[str]) -> None:
-        self._fit, self.extended = fit, {}
+        self._fit, self.extended, self.new = fit, {}, list[str]()
         self.needed, pending = dict[str, None](), list(needed)
         while pending:
-            if (name := pending.pop()) in self.needed or name in fit.model.observed:
+            if (name := pending.pop()) in self.needed or name in self.new or name in fit.model.observed:
+                continue
+            if name not in fit.fitted and any(own.imputed == name for own in fit.model.likelihoods.values()):
+                self.new.append(name)
+                pending += parents(fit.model, name)
                 continue
             if name not in fit.fitted:
                 raise ValueError(
@@ -38,6 +45,7 @@ class NewGroups:
             self.needed[name] = None
             if extension := fit.alignment(name).extension:
                 self.extended[name] = extension
+                self.new.append(name)
                 pending += parents(fit.model, name)
 
     def score(
@@ -48,7 +56,7 @@ class NewGroups:
         rows, copies = np.unique(np.arange(term.size) if wanted is None else wanted, return_inverse=True)
         require_room(count, 8 * (len(rows) + len(copies)))
         known = self.needed.keys() - self.extended.keys()
-        forward = Forward(model, fit.verb, self.extended, known, self.extended, model.observed)
+        forward = Forward(model, fit.verb, self.new, known, self.extended, model.observed)
         values, rng = {own: values[own] for own in self.needed}, np.random.default_rng(seed)
 
         def with_prior_draws(repeat: int) -> dict[str, Array]:
@@ -71,10 +79,8 @@ class NewGroups:
                 averaged[scorer] = np.full((2, *own.shape), -np.inf)
         for repeat in range(PRIOR_DRAWS) if averaged else ():
             drawn = with_prior_draws(repeat)
-            for (
-                scorer,
-                sums,
-            ) in averaged.items():  # The logs of the sums of the likelihoods and of their squares.
+            # The logs of the sums of the likelihoods and of their squares.
+            for scorer, sums in averaged.items():
                 np.logaddexp(sums, np.multiply.outer([1, 2], scored(scorer, drawn)[0]), out=sums)
         for scorer, (total, squares) in averaged.items():
             logs[:, scorer.units] = total - np.log(PRIOR_DRAWS)
@@ -83,7 +89,7 @@ class NewGroups:
             errors[scorer.units] = np.sqrt(variances.clip(0).mean(0))
         if (worst := float(errors.max())) > LARGE_ERROR:
             warnings.warn(
-                f"The new elements of {', '.join(map(repr, self.extended))} could be integrated out only roughly. "
+                f"The new elements of {', '.join(map(repr, self.new))} could be integrated out only roughly. "
                 f"The scores of {np.sum(errors > LARGE_ERROR):,} rows of {name!r} have errors of up to {worst:.2g} "
                 "at each draw, and tend to be too low. The mean of the likelihood over the draws is more accurate.",
                 stacklevel=3,

@@ -244,9 +244,10 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
         if name not in model.fields and drawn.issuperset([name, *model.depends_on([model.terms[name]])])
     }
     nodes = {name: score.node for name, score in (scores | priors).items()}
-    leading, values = fit.values(dict.fromkeys([*model.depends_on(nodes.values()), *new.needed]))
+    used = model.depends_on(nodes[name] for name in priors)
+    leading, values = fit.values(dict.fromkeys([*used, *new.needed]))
     arrays, errors = {}, {}
-    for name in (name for name in scores if new.extended.keys() & model.depends_on([nodes[name]])):
+    for name in (name for name in scores if set(new.new) & set(model.depends_on([nodes[name]]))):
         shape, (term, rows, *_) = nodes.pop(name).shape, scores[name]
         logs, errors[name] = new.score(name, term, rows, values, _count(leading))
         arrays[name] = logs.reshape(-1, *shape)

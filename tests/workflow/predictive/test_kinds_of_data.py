@@ -70,7 +70,10 @@ def test_intervals_are_scored_and_completed():
     idata = fit(model)
     assert np.array_equal(idata.observed_data["y"], [0.5, NAN, NAN, NAN], equal_nan=True)
     result = ppl.log_likelihood(model, ppl.predict(model, idata))
-    completed, law = result.observed_data["y"].values, stats.norm(idata.posterior["mu"].values[..., None])
+    for own in (result, ppl.simulate(model, result, draws=5), ppl.simulate(model, draws=5)):
+        assert own.observed_data["y"].equals(idata.observed_data["y"])
+    assert "fit_observed_data" not in result
+    completed, law = result.completed_data["y"].values, stats.norm(idata.posterior["mu"].values[..., None])
     assert (lower <= completed).all() and (completed <= upper).all()
     assert np.array_equal(result.constant_data["y_upper"], upper)
     assert result.posterior_predictive["y"].shape == (4, 1000, 4)
@@ -122,6 +125,36 @@ def test_a_missing_class_and_a_censored_predictor():
     assert_mean(posterior["z_missing"].values[..., 0], 0.8)
     assert_mean(posterior["z_missing"].values[..., 1], 1 / (1 + np.exp(2) / 4))
     assert_mean(posterior["total"].values, 1 + stats.halfnorm.mean())
+
+
+def test_held_out_gaps_are_integrated_out_if_the_fit_had_none():
+    idata = fit(mediated([0.5, 0, 1], Y))
+    scores, mu = ppl.log_likelihood(mediated(X, Y), idata).log_likelihood, idata.posterior["mu"].values
+    assert np.allclose(scores["y"][..., 1], stats.norm(mu, 2**0.5).logpdf(Y[1]))
+    assert np.allclose(scores["y"][..., 0], stats.norm.logpdf(X[0] - Y[0])) and scores["x"].shape[-1] == 2
+
+
+STEPS = np.arange(6)
+AR_COVARIANCE = 0.8 ** abs(STEPS - STEPS[:, None])
+
+
+@pytest.mark.parametrize(
+    "dist", [ppl.AR([0.8], 0.6, init_dist=ppl.Normal()), ppl.MvNormal(np.zeros(6), cov=AR_COVARIANCE)]
+)
+def test_imputation_inside_a_series_or_a_vector(dist):
+    x = np.array([0.3, NAN, 1, NAN, -0.5, NAN])
+
+    @ppl.model
+    def summed():
+        ppl.likelihood("total", ppl.Normal(ppl.likelihood("x", dist, x, missing="impute").sum(), 1), 4.0)
+
+    seen = np.vstack([np.eye(6)[::2], np.ones(6)])
+    gain = AR_COVARIANCE @ seen.T @ np.linalg.inv(seen @ AR_COVARIANCE @ seen.T + np.diag([0, 0, 0, 1]))
+    means, variances = gain @ [*x[::2], 4], np.diag(AR_COVARIANCE - gain @ seen @ AR_COVARIANCE)
+    draws = np.moveaxis(fit(summed()).posterior["x_missing"].values, -1, 0)
+    for own, mean, variance in zip(draws, means[1::2], variances[1::2]):
+        assert_mean(own, mean)
+        assert_mean((own - mean) ** 2, variance)
 
 
 def test_other_weights_or_intervals_do_not_resume(tmp_path):
