@@ -73,8 +73,9 @@ def cross_validate(
             fixed order, so that models of the same data have the same folds.
         groups: A label for each row. Whole groups are then left out, and each is scored jointly.
         time: A time for each row. Each fold is then a stretch of time, and is predicted from the earlier ones. This
-            is the default if a likelihood is a series. Like `folds` and `groups`, it may also be the name of a
-            dimension of the rows, or a dict from likelihoods to their labels.
+            is the default if a likelihood is a series or depends on a latent one; False leaves out rows at random
+            from the latter. Like `folds` and `groups`, it may also be the name of a dimension of the rows, or a
+            dict from likelihoods to their labels.
         var_names: The likelihoods to leave out and score. By default all. The others are always fitted.
         sampler: As for `sample`, and so are `draws`, `warmup` and `chains`.
         seed: Decides the draws, whatever the `cores` or the `executor`. It does not change the folds.

@@ -10,12 +10,14 @@ from ppl.expressions.graph import ops
 from ppl.expressions.graph.data import position
 from ppl.expressions.graph.node import Node, const, value_of
 from ppl.expressions.graph.rowwise import weighted
+from ppl.expressions.numpy_api.axes import axes_of, joined
 from ppl.expressions.numpy_api.tensor import Tensor, as_node, as_tensor
 from ppl.modeling.joint import Model
 from ppl.modeling.likelihoods import reweighted
 from ppl.modeling.variables import Likelihood
 from ppl.native.memory import Array
 from ppl.runner.job import checked_count
+from ppl.workflow.checking.times import default_times, sortable
 from ppl.workflow.predictive.held_out import Rows
 from ppl.workflow.predictive.rows import is_series, row_terms, row_weights
 
@@ -49,10 +51,16 @@ class Folds:
         }
         labelled = folds is not None and (isinstance(folds, Mapping | str) or np.ndim(folds) > 0)
         count = None if labelled or folds is None else checked_count(folds, "folds", 2)
+        if time is False:
+            time = None
+            for own in filter(is_series, self._likelihoods) if groups is None and not labelled else ():
+                raise ValueError(
+                    f"time cannot be False: each step of {own.name!r} depends on the earlier ones."
+                )
+        elif time is None and groups is None and not labelled:
+            time = default_times(model, self._weights)
         if time is not None and (labelled or groups is not None):
             raise ValueError("time= leaves out the future, so it cannot go with groups= or a list of folds.")
-        if groups is None and not labelled and time is None and any(map(is_series, self._likelihoods)):
-            time = self._steps()
         self.ordered, self.groups, members = time is not None, None, None
         if groups is not None:
             members, self.groups = self._codes(groups, "groups")
@@ -89,19 +97,6 @@ class Folds:
             self._tables.append(_Table(name, weights.ravel(), start, end, points.ravel()))
             self.points = self.points + weights.size if self.groups is None else len(self.groups)
 
-    def _steps(self) -> str | dict[str, Array]:
-        """The `time` of a model in which some likelihood is a series."""
-        if all(map(is_series, self._likelihoods)):
-            return {n: np.broadcast_to(np.arange(w.shape[-1]), w.shape) for n, w in self._weights.items()}
-        series = next(filter(is_series, self._likelihoods))
-        dim = series.dims[self._weights[series.name].ndim - 1]
-        for other in (other for other in self._likelihoods if dim not in other.dims):
-            raise ValueError(
-                f"{series.name!r} is a series, so its future is left out, but the rows of {other.name!r} have no "
-                f"times. Give them with time=, or score the series alone with var_names={[series.name]}."
-            )
-        return dim
-
     def _codes(self, given: Any, argument: str) -> tuple[dict[str, Array], Array]:
         """The place of each row's label among the sorted labels of the rows that are present, and those labels."""
         import pandas as pd
@@ -111,6 +106,8 @@ class Folds:
                 f"{argument} has the likelihoods {list(given)}, but {list(self._weights)} are scored. "
                 "To score only some, name them in var_names=."
             )
+        if argument == "time":
+            given = sortable(given)
         columns = {
             own.name: self._column(own, given[own.name] if isinstance(given, Mapping) else given, argument)
             for own in self._likelihoods
@@ -138,13 +135,16 @@ class Folds:
                     f"{argument} is {given!r}, but the rows of {likelihood.name!r} lie along {dims}. Give one of "
                     f"those, or a label for each row, as in {argument}=table[{given!r}]."
                 )
-            return np.asarray(np.indices(shape)[dims.index(given)])
+            places, labels = np.indices(shape)[dims.index(given)], self.model.dimensions.labels.get(given)
+            dated = argument == "time" and labels is not None and labels.dtype.kind in "iufM"
+            return np.asarray(labels[places] if dated and labels is not None else places)
         column = np.asarray(given, object if isinstance(given, list) and _has_gaps(given) else None)
         if column.shape != shape[: column.ndim] or (shape and not column.ndim and argument == "time"):
             raise ValueError(
                 f"{argument} has shape {column.shape}, but the rows of {likelihood.name!r} have {shape}. Give a "
                 "label for each row, and for several likelihoods a dict from their names to the labels."
             )
+        joined(self.model.dimensions.axes(likelihood.dims[: column.ndim]), axes_of(given), argument)
         return np.broadcast_to(column.reshape(column.shape + (1,) * (len(shape) - column.ndim)), shape)
 
     def _dealt(self, count: int) -> tuple[dict[str, Array], dict[str, Array]]:

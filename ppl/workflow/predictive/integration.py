@@ -5,6 +5,7 @@ randomly shifted Sobol points, spread as Student's t about that Gaussian. The su
 sum that they give to the Gaussian itself, whose integral is known. So a Gaussian integrand has no error at all.
 
 Derivatives are finite differences on the scale of the current Gaussian, which needs no gradient and smooths kinks.
+A mode against a wall of zero density has no derivatives. The Gaussian is then fitted to weighted points instead.
 """
 
 import functools
@@ -24,10 +25,10 @@ POINTS = (8, 32, 128, 512)
 """The sizes that are tried in turn for each of two independent sets of points. Their difference gives the error."""
 _NEWTON_STEPS = 40
 _SPACING = 0.5  # Of the finite differences, in standard deviations.
-_FLATTEST, _SHARPEST = (
-    1e-4,
-    1e6,
-)  # The curvatures that finite differences on the current scale can be trusted for.
+# The curvatures that finite differences on the current scale can be trusted for.
+_FLATTEST, _SHARPEST = 1e-4, 1e6
+_MATCHING_STEPS = 20
+_MOST_MATCHED = 6  # In more dimensions, a few points cannot tell the moments.
 _STARTS = np.array([0.0, 1, -1, 4, -4, 30, -30])
 _STEPS = np.array([0.0, 1, 4, 1 / 4, 1 / 16, 1 / 256])
 _BITS = 12
@@ -48,6 +49,9 @@ def log_integrals(
     draws, _, d = shape
     with np.errstate(all="ignore"):
         centre, scale, found = _gaussians(function, shape)
+        if d <= _MOST_MATCHED and (active := np.flatnonzero(~found.all(1))).size:
+            matched, lost = _matched(function, active, centre[active], rng), ~found[active]
+            centre[~found], scale[~found], found = matched[0][lost], matched[1][lost], np.ones_like(found)
         for count in POINTS:
             points, log_proposal = _points(d, draws, count, rng)
             values = function(np.arange(draws), centre, scale, points) - log_proposal[:, None]
@@ -90,6 +94,22 @@ def _gaussians(function: LogIntegrand, shape: tuple[int, int, int]) -> tuple[Arr
         if not (active := active[~found[active].all(1)]).size:
             break
     return centre, scale, found
+
+
+def _matched(
+    function: LogIntegrand, active: Array, centre: Array, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Each integrand's mean and diagonal scale, by moving a proposal repeatedly to its weighted moments."""
+    d, widths = centre.shape[-1], np.ones(centre.shape)
+    for _ in range(_MATCHING_STEPS):
+        points, log_proposal = _points(d, len(active), POINTS[1 + (d > 2)], rng)
+        logs = function(active, centre, widths[..., None] * np.eye(d), points) - log_proposal[:, None]
+        weights = np.nan_to_num(np.exp(logs - log_mean_exp(logs, -1)[..., None])) / logs.shape[-1]
+        mean = weights @ points
+        centre = centre + widths * mean
+        # A weight that rests on one point says only that the proposal is too wide, and not by how much.
+        widths = widths * np.sqrt(np.maximum(weights @ np.square(points) - np.square(mean), 0.25))
+    return centre, widths[..., None] * np.eye(d)
 
 
 def _searched(function: LogIntegrand, active: Array, start: Array, direction: Array, steps: Array) -> Array:

@@ -15,6 +15,7 @@ from scipy import stats
 
 import ppl
 from ppl.compiler.machine import machine_code
+from ppl.workflow.checking.folds import Folds
 from ppl.workflow.checking.refits import Fitter
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppl.SamplingWarning")
@@ -143,6 +144,64 @@ def test_a_series_leaves_out_its_future():
 
 
 @pytest.mark.slow
+@ppl.model
+def drifting(when, y, form):
+    walk = ppl.GaussianRandomWalk(0, 0.3, init_dist=ppl.Normal(0, 0.3))
+    level = ppl.prior("level", walk, dims={"step": 12})
+    if form == "through a prior":
+        level = ppl.prior("noisy", ppl.Normal(level, 1), shape=12)
+    ppl.likelihood("y", ppl.Normal((level - level.mean() if form == "centred" else level)[when], 1), y)
+
+
+WHEN = np.random.default_rng(1).permutation(24) // 2
+
+
+def test_a_latent_series_leaves_out_its_future():
+    covariance = 0.09 * (1 + np.minimum.outer(WHEN, WHEN)) + np.eye(24)
+    result = ppl.cross_validate(drifting(WHEN, Y, "plain"), folds=2, **QUICK)
+    rows = np.arange(24)
+    assert_exact(result, [exact(covariance, Y, rows == i, WHEN[i] // 4 > WHEN // 4) for i in rows[WHEN >= 4]])
+    indirect = Folds(drifting(WHEN, Y, "through a prior"), ["y"], 2, None, None)
+    assert np.array_equal(indirect.weights(1), WHEN >= 8)
+    centred = drifting(WHEN, Y, "centred")
+    with pytest.raises(ValueError, match=r"'level'.*time=False"):
+        ppl.cross_validate(centred)
+    assert Folds(centred, ["y"], 2, None, False).weights(None).all()
+
+
+def test_times_are_in_their_own_order():
+    months, late = ["Jan", "Feb", "Mar", "Apr"], np.arange(24) >= 18
+    for times in (
+        pd.Series(pd.Categorical(np.repeat(months, 6), months, ordered=True)),
+        np.repeat(["2019-11", "2019-12", "2020-01", "2020-02"], 6),
+    ):
+        assert np.array_equal(Folds(line(X, Y), ["y"], None, None, times).weights(2), late)
+    newest_first = line(X, Y, dims={"year": 2030 - np.arange(24)})
+    assert np.array_equal(Folds(newest_first, ["y"], 3, None, "year").weights(2), late[::-1])
+    with pytest.raises(ValueError, match="alphabetical"):
+        ppl.cross_validate(line(X, Y), time=np.repeat(months, 6))
+
+
+def test_labels_in_another_order_than_the_rows_are_refused():
+    groups = pd.Series(np.arange(24) // 6, [f"row {i}" for i in range(24)])
+    with pytest.raises(ValueError, match="groups has the label"):
+        ppl.cross_validate(line(X, Y, dims={"row": groups.index}), groups=groups[::-1])
+
+
+def test_an_effect_whose_mode_is_against_a_wall():
+    group = np.arange(3).repeat(30)
+    y = np.random.default_rng(0).uniform(0, np.array([0.5, 2, 9])[group])
+
+    @ppl.model
+    def bounded():
+        top = ppl.prior("top", ppl.LogNormal(0, 0.7), shape=3)
+        ppl.likelihood("y", ppl.Uniform(0, top[group]), y)
+
+    result = ppl.cross_validate(bounded(), groups=group, warmup=100, **QUICK)
+    largest = np.log(y.reshape(3, 30).max(1))
+    assert_exact(result, (30 * 0.7) ** 2 / 2 + stats.norm(-30 * 0.7**2, 0.7).logsf(largest))
+
+
 def test_several_likelihoods_lose_the_same_rows():
     @ppl.model
     def twice():
