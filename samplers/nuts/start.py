@@ -51,14 +51,17 @@ def _is_close(found: Approximation) -> bool:
 
 
 def _search(target: Target, rng: np.random.Generator) -> Approximation | None:
-    """A path that ends in no mode may have strayed along a ridge. Another then gets a turn, from a random point."""
+    """An optimiser ends in a negligible mode, or strays along a ridge, more often than a chain does.
+
+    So a second path starts from a random point, and a third if there is still no close approximation.
+    """
     best = approximate(target, target.position.copy(), rng, PATH_GRADIENTS)
-    for _ in range(RETRIES if target.dim <= MOST_RETRIED else 0):
-        if best and _is_close(best):
+    for retry in range(RETRIES if target.dim <= MOST_RETRIED else 0):
+        if retry and best and _is_close(best):
             break
         other = approximate(target, rng.uniform(-2, 2, target.dim), rng, PATH_GRADIENTS)
         if other and (not best or other.elbo > best.elbo + NEGLIGIBLE + target.dim):
             best = other
         elif other and best and other.elbo > best.elbo - NEGLIGIBLE - target.dim:
-            break  # They are about as good, so the posterior is simply not Gaussian.
+            break  # They are about as good, so a third would gain nothing.
     return best
