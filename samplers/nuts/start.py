@@ -53,13 +53,14 @@ def _is_close(found: Approximation) -> bool:
 def _search(target: Target, rng: np.random.Generator) -> Approximation | None:
     """An optimiser ends in a negligible mode, or strays along a ridge, more often than a chain does.
 
-    So a second path starts from a random point, and a third if there is still no close approximation.
+    So a second path starts near the first, and a third anywhere if there is still no close approximation.
     """
     best = approximate(target, target.position.copy(), rng, PATH_GRADIENTS)
     for retry in range(RETRIES if target.dim <= MOST_RETRIED else 0):
         if retry and best and _is_close(best):
             break
-        other = approximate(target, rng.uniform(-2, 2, target.dim), rng, PATH_GRADIENTS)
+        point = rng.uniform(-2, 2, target.dim) if retry else target.position + rng.uniform(-1, 1, target.dim)
+        other = approximate(target, point, rng, PATH_GRADIENTS)
         if other and (not best or other.elbo > best.elbo + NEGLIGIBLE + target.dim):
             best = other
         elif other and best and other.elbo > best.elbo - NEGLIGIBLE - target.dim:
