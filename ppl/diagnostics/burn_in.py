@@ -43,7 +43,7 @@ def separated(draws: Array) -> bool:
 
 
 def suggest_burn_in(idata: Any, *, group: str = "posterior") -> int:
-    """How many draws to discard from the start of each chain of a finished run.
+    """How many draws to discard from the start of each chain of a finished run `idata`, judged by its `group`.
 
     It is twice the time that the slowest variable took to reach the middle half of its later values, or
     more if the rest does not yet `agree`. If even the second halves disagree, it warns and returns half.

@@ -16,14 +16,18 @@ from ppl.native.memory import Array
 
 
 def rhat(draws: ArrayLike) -> Any:
-    """The rank-normalised split R-hat of each element. NaN for a constant; defined for one chain too."""
+    """The rank-normalised split R-hat of each element of `draws`, an array (chain, draw, ...).
+
+    It is NaN for a constant, and defined for one chain too.
+    """
     return _each_column(_rhat, draws)
 
 
 def ess(draws: ArrayLike, method: Literal["bulk", "tail", "mean"] = "bulk") -> Any:
-    """The effective sample size of each element: of its ranks, its 5% and 95% quantiles, or its mean.
+    """The effective sample size of each element of `draws`, an array (chain, draw, ...).
 
-    NaN for a constant, which may as well be a chain that never moved.
+    The `method` "bulk" is for its ranks, "tail" for its 5% and 95% quantiles, and "mean" for its mean.
+    It is NaN for a constant, which may as well be a chain that never moved.
     """
     if method not in _ESS:
         raise ValueError(f"The method of ess is 'bulk', 'tail' or 'mean', not {method!r}.")
@@ -31,7 +35,7 @@ def ess(draws: ArrayLike, method: Literal["bulk", "tail", "mean"] = "bulk") -> A
 
 
 def mcse(draws: ArrayLike) -> Any:
-    """The Monte Carlo standard error of each element's mean. Zero for a constant."""
+    """The Monte Carlo standard error of each element's mean in `draws` (chain, draw, ...). Zero for a constant."""
     return _each_column(_mcse, draws)
 
 

@@ -26,6 +26,7 @@ class Estimate:
     """A Monte Carlo estimate. Each field is a float, or an array of the quantity's shape."""
 
     mean: Any
+    """The estimate."""
     mcse: Any
     """The standard error of `mean`, allowing for autocorrelation."""
     ess: Any

@@ -38,8 +38,9 @@ def check_health(
     invalid: str | None = None,
     quench: bool = False,
 ) -> list[str]:
-    """A message for each fault of a run; none if it is healthy. All arrays are (chain, draw, ...).
+    """A message for each fault of a run; none if it is healthy.
 
+    `draws` and the samplers' `stats` are dicts of arrays (chain, draw, ...).
     `continuous` names the continuous latent variables, each of which must move in every chain. Without it,
     a chain is stuck only if nothing in it moves. Otherwise constants, and elements with NaN, are passed over.
     `switches` maps discrete latent variables to a continuous one whose prior depends on them. `label` names

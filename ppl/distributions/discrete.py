@@ -265,7 +265,7 @@ class DiscreteUniform(Distribution):
 
 
 class DiscreteFlat(Distribution):
-    """The improper weight 1 on each whole number, within any bounds given. A factor shapes it."""
+    """The improper weight 1 on each whole number, from `lower` to `upper` if they are given. A factor shapes it."""
 
     proper = False
 

@@ -237,7 +237,7 @@ def _same_limits(a: Any, b: Any) -> bool:
 
 
 class NormalMixture(Mixture):
-    """`Mixture(w, Normal(mu, sigma))`."""
+    """`Mixture(w, Normal(mu, sigma))`. The precision `tau` may replace `sigma`."""
 
     def __init__(self, w: Operand, mu: Operand, sigma: Operand = None, tau: Operand = None) -> None:
         super().__init__(w, Normal(mu, sigma, tau))

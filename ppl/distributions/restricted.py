@@ -158,7 +158,7 @@ def _clipped(dist: Bounded, x: Tensor) -> Tensor:
 
 
 class TruncatedNormal(Truncated):
-    """`Truncated(Normal(mu, sigma), lower, upper)`."""
+    """`Truncated(Normal(mu, sigma), lower, upper)`. The precision `tau` may replace `sigma`."""
 
     def __init__(
         self,

@@ -64,7 +64,7 @@ def builtin(name: str) -> Sampler:
 
 
 def find_sampler(choice: object) -> Sampler:
-    """The sampler for a name, or the object itself."""
+    """The sampler for a `choice`: a name from `list_samplers`, or the object itself."""
     if isinstance(choice, Sampler):
         return choice
     if isinstance(choice, type) and issubclass(choice, Sampler):

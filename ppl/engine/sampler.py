@@ -138,7 +138,7 @@ class Sampler:
 
 
 class Assigned(NamedTuple):
-    """A block of variables, and the sampler that moves it."""
+    """The `names` of a block of variables, and the `sampler` that moves it."""
 
     names: tuple[str, ...]
     sampler: Sampler

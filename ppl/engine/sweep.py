@@ -21,7 +21,8 @@ from ppl.native.record import Record
 class Sweep(Record):
     """Set the values of `replica`, then `start`. A kernel can then `advance` it. Variables in no block stay put.
 
-    Given a density, it makes a replica of its own. Given a replica, it moves that one.
+    If `source` is a density, it makes a replica of its own. If it is a replica, it moves that one. `assigned` lists
+    the blocks in order, `control` is the run's signal to stop, and one step may use this many `threads`.
     """
 
     steps: list[Step]
@@ -89,7 +90,10 @@ def _across(sweeps: Sequence[Sweep]) -> Iterator[tuple[Sampler, list[Target], li
 
 
 def adapt(sweeps: Sequence[Sweep], done: int, length: int) -> None:
-    """Let each block whose window ends here learn from all these sweeps of one density, in their order."""
+    """Let each block whose window ends here learn from all these sweeps of one density, in their order.
+
+    `done` of the warm-up's `length` iterations have been made.
+    """
     for sampler, targets, states in _across(sweeps):
         if done in _windows(targets[0], length):
             sampler.adapt(targets, states, done, length)

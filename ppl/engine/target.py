@@ -165,10 +165,11 @@ class Target(Record):
         return address
 
     def log_density(self, position: Array) -> float:
+        """The block's log-density at a position, up to a constant."""
         return self._function(self.replica.density, False)(self._loaded(position))
 
     def log_density_and_gradient(self, position: Array) -> tuple[float, Array]:
-        """The gradient means nothing where the log-density is -inf."""
+        """Both, at a position. The gradient means nothing where the log-density is -inf."""
         _, _, gradient, out = self._buffers
         return self._function(self.replica.density, True)(self._loaded(position), out), gradient.copy()
 

@@ -15,7 +15,7 @@ _MAX_DENSE_STATES = 3000
 
 
 def spectral_gap(matrix: Matrix, *, absolute: bool = True) -> float:
-    """1 less the second largest modulus of an eigenvalue, over the recurrent states.
+    """1 less the second largest modulus of an eigenvalue of a transition `matrix`, over the recurrent states.
 
     The distance from the target shrinks by about this share at each step, so it is 0 for a periodic chain.
     Without `absolute`, the second largest real part is used. The absolute error is about 1e-14.
@@ -76,7 +76,7 @@ def _start(matrix: Matrix) -> Array:
 def distance(
     matrix: Matrix, steps: ArrayLike, start: ArrayLike | None = None, *, target: ArrayLike | None = None
 ) -> Any:
-    """The total variation distance from the target after a number of steps, or after each of several.
+    """The total variation distance from the target after some `steps` of a transition `matrix`, or each of several.
 
     `start` is a state or a law; by default, whichever state is worst at each step. `target` holds weights,
     and is by default the stationary law.
@@ -130,7 +130,7 @@ def _advance(laws: Array, chain: Matrix, count: int) -> Array:
 
 
 def asymptotic_variance(matrix: Matrix, values: ArrayLike) -> float:
-    """The limit of n times the variance of the average of `values[state]` over n steps.
+    """The limit of n times the variance of the average of `values[state]` over n steps of a transition `matrix`.
 
     Its ratio to the variance under the target is the autocorrelation time.
     """

@@ -12,7 +12,7 @@ _ROW_TOLERANCE = 1e-6  # Lets single precision through.
 
 
 def transition_matrix(matrix: Matrix) -> Matrix:
-    """A checked copy, as a `csr_array` with no stored zeros."""
+    """A checked copy of a `matrix` whose rows sum to 1, as a `csr_array` with no stored zeros."""
     from scipy import sparse
 
     matrix = matrix if sparse.issparse(matrix) else np.asarray(matrix, float)
@@ -36,7 +36,7 @@ def transition_matrix(matrix: Matrix) -> Matrix:
 
 
 def metropolis_matrix(weights: ArrayLike, proposal: Matrix, *, log: bool = False) -> Matrix:
-    """The transition matrix of Metropolis-Hastings, for a target known up to a constant.
+    """The transition matrix of Metropolis-Hastings, for a target in proportion to `weights` w and a `proposal` Q.
 
     A move from i to j is proposed with probability Q[i, j] and accepted with min(1, w[j] Q[j, i] / w[i] Q[i, j]).
     With `log`, the weights are logarithms. A state of weight zero accepts any move. It is an error if the
@@ -79,7 +79,7 @@ def require_connected(proposal: Matrix, positive: Array, first: int = 0) -> None
 
 
 def transition_counts(draws: ArrayLike, states: int) -> Matrix:
-    """How often each state followed each other in draws of shape (chain, draw), as a `csr_array`."""
+    """How often each state, from 0 to `states` - 1, followed each other in `draws` (chain, draw), as a `csr_array`."""
     from scipy import sparse
 
     path = np.atleast_2d(np.asarray(draws))

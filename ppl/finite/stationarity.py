@@ -13,7 +13,7 @@ _BALANCE_TOLERANCE = 1e-9  # On the logarithm of the ratio of opposite flows.
 
 
 def stationary(matrix: Matrix) -> Array:
-    """The probabilities that the chain preserves. It is an error if they are not unique."""
+    """The probabilities that a transition `matrix` preserves. It is an error if they are not unique."""
     chain = transition_matrix(matrix)
     part, states = recurrent_part(chain)
     if (logs := balancing_logs(part)) is not None:
@@ -26,7 +26,10 @@ def stationary(matrix: Matrix) -> Array:
 
 
 def is_reversible(matrix: Matrix, weights: ArrayLike | None = None) -> bool:
-    """Whether detailed balance, w[i] P[i, j] = w[j] P[j, i], holds for `weights` or the stationary law."""
+    """Whether a transition `matrix` has detailed balance, w[i] P[i, j] = w[j] P[j, i].
+
+    w is `weights`, by default the stationary law.
+    """
     chain = transition_matrix(matrix)
     if weights is None:
         return balancing_logs(recurrent_part(chain)[0]) is not None

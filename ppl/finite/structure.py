@@ -7,12 +7,12 @@ from ppl.native.memory import Array
 
 
 def is_irreducible(matrix: Matrix) -> bool:
-    """Whether every state can reach every other."""
+    """Whether every state can reach every other under a transition `matrix`."""
     return not _classes(transition_matrix(matrix)).any()
 
 
 def period(matrix: Matrix) -> int:
-    """The greatest common divisor of the times at which a recurrent state can recur: 1 if aperiodic."""
+    """The greatest common divisor of the return times of a transition `matrix`'s recurrent states: 1 if aperiodic."""
     from scipy.sparse import csgraph
 
     chain, _ = recurrent_part(transition_matrix(matrix))

@@ -33,7 +33,7 @@ def structure_factor(x: Any, lattice: Lattice | None = None, *, copy_axes: int |
     """`S[k] = |sum of x[r] exp(-i k.r)|^2 / sites`, at k = 2 pi * index / side, in the order of `np.fft.fftn`.
 
     It is summed over the components of a spin and over the sublattices of a unit cell, so that on a periodic
-    lattice it is the Fourier transform of `correlation`. The arguments are the same.
+    lattice it is the Fourier transform of `correlation`. `x`, `lattice` and `copy_axes` are as there.
     """
     return _applied(_structure_factor, x, lattice, copy_axes)
 

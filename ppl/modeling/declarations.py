@@ -12,10 +12,16 @@ from ppl.modeling.variables import Derived, Factor, Prior
 def prior(
     name: str, dist: Distribution, *, shape: Any = None, dims: Dims = None, noncentered: bool | None = None
 ) -> Named:
-    """A latent variable with the distribution `dist`, whose `shape` or named `dims` may be given.
+    """Declare a latent variable, and return it for use in the rest of the model.
 
-    Where its location or scale is latent, `sample` learns the coordinates in which to move it. `noncentered=True`
-    fixes them as the standardised variable, and False as the variable itself. Results are the same in any form.
+    Args:
+        name: What results call it.
+        dist: Its distribution, such as `ppl.Normal(mu, sigma)`.
+        shape: Its shape, if that is larger than the distribution's.
+        dims: The names of its axes. `{"county": labels}` or `{"county": 85}` declares a dimension, and so gives
+            the shape. `"county"` reuses one, and a tuple has one of either kind for each axis.
+        noncentered: Where its location or scale is latent, `sample` learns the coordinates in which to move it.
+            True fixes them as the standardised variable, and False as the variable itself. Results are the same.
     """
     with declaring("prior", name) as draft:
         full, names = draft.shape(dims, shape, as_distribution(dist).shape)
@@ -31,7 +37,7 @@ def prior(
 
 
 def factor(name: str, expr: Operand) -> None:
-    """Add `expr` to the log-density as it is. An array is summed."""
+    """Add `expr` to the log-density as it is. An array is summed. `name` is what messages call the term."""
     with declaring("factor", name) as draft:
         node = draft.expression(expr)
         if node.dtype == "bool":
@@ -40,7 +46,10 @@ def factor(name: str, expr: Operand) -> None:
 
 
 def derived(name: str, expr: Operand, *, dims: Dims = None) -> Named:
-    """Record a quantity with each draw. Leading axes that run over a field's copies keep their names."""
+    """Record `expr` with each draw as `name`, and return it.
+
+    `dims` names its axes, as for `prior`. Without it, leading axes that run over a field's copies keep their names.
+    """
     with declaring("derived", name) as draft:
         node = draft.expression(expr)
         if dims is None and (copies := draft.copy_dims(node)):

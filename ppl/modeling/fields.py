@@ -152,6 +152,7 @@ def field(
     `values` lists 2 to 256 numbers, which are equally likely but for the energies. Or it is a continuous
     distribution, the measure on each site: `ppl.Circle()` for angles, `ppl.Sphere(3)` for unit vectors along a
     last axis, `ppl.Normal(0, 1)` or any other. `observed` gives the field's data, and `dims` names its axes.
+    `name` is what results call it.
 
     `copies` puts independent copies of the field on leading axes: a number of them along the dimension "copy", or
     a length or labels for each of some dimensions, as in `{"disorder": 100, "replica": 2}`.
@@ -292,7 +293,7 @@ def _observations(data: Any, support: Levels | Support, shape: Shape, has_copies
 
 
 def energy(name: str, expr: Operand, *, beta: Operand = 1.0) -> Tensor:
-    """Weight the fields in `expr` by exp(-beta * expr), normalised. An array is summed.
+    """Weight the fields in `expr` by exp(-beta * expr), normalised, and record it as `name`. An array is summed.
 
     If the fields have copies, `expr` has one number for each, which depends on that copy alone.
     """

@@ -27,8 +27,8 @@ KINDS = (*GRIDS, *CELLS)
 class Lattice:
     """A regular grid of cells, with sites numbered in C order. `periodic` is a bool, or one for each axis.
 
-    "square" has any number of dimensions. "triangular" adds the diagonal (i, j)-(i + 1, j + 1) to a plane
-    grid. "honeycomb" is a brick wall: it keeps the edge (i, j)-(i + 1, j) only where i + j is even.
+    The `kind` "square" has any number of dimensions. "triangular" adds the diagonal (i, j)-(i + 1, j + 1)
+    to a plane grid. "honeycomb" is a brick wall: it keeps the edge (i, j)-(i + 1, j) only where i + j is even.
     A periodic side of 2 joins its sites twice, as a torus does; a side of 1 has no edges along it.
 
     "kagome", "lieb", "bcc", "fcc", "diamond" and "pyrochlore" repeat a primitive unit cell, `shape` times. So do
@@ -184,7 +184,7 @@ class Lattice:
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Graph:
-    """Sites 0, ..., n - 1 and a list of pairs, in the order given. A pair listed twice counts twice.
+    """Sites 0, ..., n - 1 and their `edges`, a list of pairs, in the order given. A pair listed twice counts twice.
 
     `weights` has a number for each edge: `ICAR` reads them, and an energy must multiply by them itself. `nodes`
     has a label for each site.

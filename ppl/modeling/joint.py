@@ -43,7 +43,10 @@ T = TypeVar("T")
 
 
 class Model:
-    """What a `@ppl.model` function returns. It never changes, and threads may share it."""
+    """What a `@ppl.model` function returns. It never changes, and threads may share it.
+
+    Printing it lists its variables. `name` is the function's, and `latents` has the names of what is sampled.
+    """
 
     def __init__(
         self,

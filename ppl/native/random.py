@@ -61,6 +61,7 @@ def below(rng: Stream, count: int) -> int:
 
 @inline
 def exponential(rng: Stream) -> float:
+    """Exponential with mean 1."""
     return -math.log(uniform(rng))
 
 

@@ -74,7 +74,7 @@ def _copy(to: Array, source: Array) -> _Copy:
 
 
 class Copies(Workspace):
-    """Pairs (to, source) of arrays. A call, or `copy_all` in a kernel, overwrites each `to`."""
+    """Some `pairs` (to, source) of arrays. A call, or `copy_all` in a kernel, overwrites each `to`."""
 
     pairs: list[_Copy]
 
@@ -89,6 +89,7 @@ class Copies(Workspace):
 
 @inline
 def copy_all(copies: Copies) -> None:
+    """In a kernel, overwrite each destination of some `Copies` with its source."""
     for k in range(len(copies.pairs)):
         pair = copies.pairs[k]
         copy_bytes(pair.to, pair.source, pair.size)

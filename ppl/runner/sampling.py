@@ -121,7 +121,7 @@ def run_job(
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Any:
-    """The draws and averages in a checkpoint, as InferenceData. It needs no model, and the run may still be going."""
+    """The draws and averages in the checkpoint folder `path`. It needs no model, and the run may still be going."""
     stored = Checkpoint(checked_folder(path))
     if not stored.about:
         raise FileNotFoundError(f"There is no checkpoint at {stored.folder}: it has no {STATE}.")

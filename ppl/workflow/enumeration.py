@@ -31,7 +31,10 @@ def enumerate_states(model: Model) -> "Enumeration":
 
 
 class Enumeration:
-    """States are in C order over the elements of the latent variables: the last changes fastest."""
+    """What `enumerate_states` returns: every state of a finite model, with its probability.
+
+    States are in C order over the elements of the latent variables: the last changes fastest.
+    """
 
     log_z: float
     """The log of the sum of the density: a field's log Z, or the log evidence of a model of priors."""

@@ -57,7 +57,11 @@ def _reflected(function: Any) -> Callable[..., "Tensor"]:
 
 
 class Tensor:
-    """An array whose value depends on the model's variables."""
+    """An array whose value depends on the model's variables: what a declaration returns, and arithmetic on that.
+
+    It has an array's `shape`, `ndim`, `size`, `dtype` and `T`, its operators and indexing, and methods such as `sum`
+    and `reshape`. NumPy's functions take it. It has no value until the model is sampled.
+    """
 
     __slots__ = ("labelled_axes", "node")
     __array_priority__ = 1000

@@ -51,7 +51,9 @@ class Calibration:
     unhealthy: dict[int, list[str]]
     """The runs of which `sample` would have warned, with its messages. Their ranks count like any others."""
     alpha: float
+    """The level of the test."""
     seed: int
+    """Pass it back to repeat the runs."""
 
     @property
     def failed(self) -> list[str]:
@@ -60,6 +62,7 @@ class Calibration:
 
     @property
     def passed(self) -> bool:
+        """Whether no variable failed."""
         return not self.failed
 
     def __repr__(self) -> str:

@@ -46,13 +46,16 @@ MOST_SCALED = 1000
 
 @dataclass(frozen=True, eq=False)
 class Mode:
-    """The best point found. `values` has the latent variables, the energies and the derived quantities."""
+    """The best point found by `optimize` or `anneal`."""
 
     values: dict[str, Any]
+    """The latent variables, the energies and the derived quantities."""
     log_density: float
+    """The model's log-density there."""
     converged: bool = True
     """False if the continuous variables were still climbing, or had stalled on a slope."""
     restarts: tuple["Mode", ...] = field(default=(), repr=False)
+    """The best point from each start."""
     model: Model | None = field(default=None, repr=False, compare=False)
     """The model that was optimised, from which `predict` takes the labels and the inputs."""
     path: str | None = None
@@ -69,7 +72,10 @@ def optimize(
     init: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     seed: int | None = None,
 ) -> Mode:
-    """Climb to a maximum of `model.log_density`: from `init`, from each of a list, or from four random points."""
+    """Climb to a maximum of `model.log_density`: from `init`, from each of a list, or from four random points.
+
+    `init` is a dict of values by name. `seed` decides the starts that it leaves open.
+    """
     checked_model(model, "optimize").require_constant_normaliser("optimize")
     for name in (name for name in model.latents if kind_of(model.variables[name]) != "continuous"):
         raise ValueError(f"optimize moves continuous variables, but {name!r} is discrete. Use ppl.anneal.")

@@ -43,10 +43,11 @@ def simulate(
     given: Mapping[str, Any] | None = None,
     seed: int | None = None,
 ) -> Any:
-    """Independent draws of everything, ignoring the data, as the groups `prior` and `prior_predictive`.
+    """Independent draws of everything in a `model`, ignoring the data, as the groups `prior` and `prior_predictive`.
 
     `given` fixes variables. What comes after them in the model follows; what comes before is not conditioned.
     With a fit as `idata`, the result has its groups too, as ArviZ's comparisons of prior and posterior need.
+    `draws` is their number, and `seed` decides them.
     """
     require_model(model, "simulate")
     variables, root = model.variables, np.random.SeedSequence(checked_seed(seed))
@@ -208,6 +209,8 @@ def _is_new(fit: Fit, name: str, node: Node, unchanged: Collection[str]) -> bool
 
 def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> Any:
     """The groups of `idata`, with `log_likelihood` and `log_prior`: each event's log-density at each draw.
+
+    `model` has the data to score, which may be the fitted or held-out ones.
 
     A row of a group that was not fitted is scored by itself, with the new effects integrated out. The attribute
     `integration_error` of the scores is then the typical error of one, in the worst row.
