@@ -9,6 +9,7 @@ from sphinx.ext.napoleon import GoogleDocstring
 project, release = "ppl", importlib.metadata.version("ppl-mcmc")
 extensions = ["myst_parser", "sphinx.ext.autodoc"]
 html_theme, html_title, html_show_copyright = "furo", "ppl", False
+html_static_path, html_css_files = ["style"], ["wide.css"]
 myst_heading_anchors = 3
 
 default_role = "code"  # Docstrings quote code as Markdown does.
@@ -20,13 +21,26 @@ autodoc_member_order = "bysource"
 autodoc_default_options = {"members": True}
 
 MANUAL = "\n".join(page.read_text("utf-8") for page in Path(__file__).parent.glob("*.md"))
-RETURNED = {"Calibration", "Enumeration", "Estimate", "Mode", "Model", "Pairwise", "Target", "Tensor"}
+RETURNED = {
+    "Calibration",
+    "Enumeration",
+    "Estimate",
+    "Field",
+    "Mode",
+    "Model",
+    "Pairwise",
+    "Target",
+    "Tensor",
+}
 """Classes that users receive, and do not call."""
 
 
-def list_arguments(app, what, name, item, options, lines):
-    """Napoleon, only for a docstring with "Args:". It takes the first colon of an attribute's to end a type."""
-    if "Args:" in lines:
+def tidy_docstring(app, what, name, item, options, lines):
+    if what == "module" and not name.startswith("ppl.plugin"):  # These are written for developers.
+        lines.clear()
+    elif (
+        "Args:" in lines
+    ):  # Elsewhere Napoleon would take the first colon of an attribute's text to end a type.
         lines[:] = GoogleDocstring(lines).lines()
 
 
@@ -41,6 +55,6 @@ def skip_internal(app, what, name, item, skip, options):
 
 
 def setup(app):
-    app.connect("autodoc-process-docstring", list_arguments)
+    app.connect("autodoc-process-docstring", tidy_docstring)
     app.connect("autodoc-process-signature", hide_constructor)
     app.connect("autodoc-skip-member", skip_internal)

@@ -42,7 +42,7 @@ MAX_FIELD_VALUES = 256
 
 
 class Field(Named):
-    """One value on each site of a graph."""
+    """What `field` returns: a `Tensor` with one value on each site of a graph."""
 
     __slots__ = ("_variable", "copies", "graph")
     graph: Lattice | Graph
