@@ -67,13 +67,11 @@ def labelled(
         name: xr.Variable((*leading, *axes.get(name, ())), np.asarray(array), fastpath=True)
         for name, array in arrays.items()
     }
-    indexes = {}
+    indexes, ticks = {}, {}
     for dim, own in coords.items():
         shared = own.dtype == np.int64 and own.size <= 10_000
-        indexes[dim], variable = _numbered(dim, own.tobytes()) if shared else _index(dim, own)
-        variables[dim] = variable.copy(deep=False)
-    # The public constructor aligns and merges what is already consistent, in a tenth of a small run's time.
-    return xr.Dataset._construct_direct(variables, set(coords), attrs=dict(attrs), indexes=indexes)
+        indexes[dim], ticks[dim] = _numbered(dim, own.tobytes()) if shared else _index(dim, own)
+    return xr.Dataset(variables, xr.Coordinates(ticks, indexes), dict(attrs))
 
 
 def _index(dim: str, labels: Array) -> tuple[Any, Any]:
