@@ -247,7 +247,13 @@ def _density_of_states(
     centres = histograms[0].centres
     width = centres[1] - centres[0]
     energies = centres[seen] + offsets[seen] / visits[seen] * states[0].discrete
-    columns = {"log_g": values[:-1], "log_g_error": errors[:-1], "visits": visits[seen].astype(int)}
+    # A few batches can agree by chance, so no bin claims less error than independent visits would have.
+    floor = np.sqrt(1 / visits[seen] - 1 / visits.sum())
+    columns = {
+        "log_g": values[:-1],
+        "log_g_error": np.maximum(errors[:-1], floor),
+        "visits": visits[seen].astype(int),
+    }
     table = xarray.Dataset(
         {name: ("energy", column) for name, column in columns.items()},
         {"energy": np.round(energies, 8 - math.floor(math.log10(width)))},

@@ -24,8 +24,7 @@ def agrees(table, log_g):
     """In the bins with enough visits for an error bar."""
     often = (table["visits"] > 100).values
     errors = (abs(table["log_g"] - log_g) / table["log_g_error"]).values[often]
-    # A bin's visits come in runs, so its error has heavy tails: one of 200 bins is often 5 errors off.
-    return often.sum() > 5 and np.quantile(errors, 0.98) < 4.5
+    return often.sum() > 5 and errors.max() < 4.5
 
 
 def test_the_ising_density_of_states(tmp_path):
