@@ -18,6 +18,8 @@ from ppl.native.memory import Array, address_of
 from ppl.native.record import Handle, Record
 from ppl.plugin.wrapping import Copies
 
+__all__ = ["Auxiliary"]
+
 
 class Auxiliary(Record):
     """For a sampler that needs "normaliser". `sampler` moves the copies of discrete fields, and "spins" the rest."""

@@ -1,6 +1,5 @@
 """A discrete block's density, site by site: its pairwise form if it has one, and conditionals in any case."""
 
-# mypy: implicit-reexport
 from ppl.engine.target import Target
 from ppl.lowering.discrete.conditionals import (
     Sites,
@@ -17,6 +16,27 @@ from ppl.lowering.discrete.forms import FormState, FormUpdate, Pairwise
 from ppl.lowering.discrete.pairs import pairwise_form
 from ppl.lowering.discrete.stencil.sweep import StencilSweep, stencil_sweep_of, sweep_stencil
 from ppl.modeling.graphs import Graph, Lattice
+
+__all__ = [
+    "FormState",
+    "FormUpdate",
+    "Graph",
+    "Lattice",
+    "Pairwise",
+    "Sites",
+    "StencilSweep",
+    "commit_if",
+    "conditionals",
+    "current_choice",
+    "is_coupled",
+    "load_sites",
+    "own_change",
+    "pairwise",
+    "propose",
+    "stencil",
+    "store_sites",
+    "sweep_stencil",
+]
 
 
 def pairwise(target: Target) -> Pairwise | None:

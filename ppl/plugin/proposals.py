@@ -24,6 +24,16 @@ from ppl.native.memory import Array
 from ppl.native.random import Stream
 from ppl.native.record import Handle, Workspace
 
+__all__ = [
+    "Proposal",
+    "ProposalTable",
+    "checked_proposal",
+    "compile_proposal",
+    "proposal_kinds",
+    "proposal_table",
+    "propose",
+]
+
 Proposal: TypeAlias = Distribution | Callable[[Any], Distribution] | Any
 """A displacement's distribution, a function from the current value to a distribution, or a matrix."""
 

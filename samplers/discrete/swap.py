@@ -84,7 +84,7 @@ def _is_connected(edges: Array, among: Array, reach: int) -> bool:
 
     edges = edges[among[edges].all(1)]
     matrix = sparse.coo_array((np.ones(len(edges)), edges.T), (among.size, among.size))
-    return (
+    return bool(
         len(np.unique(sparse.csgraph.connected_components(matrix, directed=False)[1][among]))
         <= among.reshape(-1, reach).any(1).sum()
     )

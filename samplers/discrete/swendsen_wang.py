@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ppl.plugin import OK, Array, State, Stream, Target, Workspace, below, inline, jit
 from ppl.plugin.discrete import FormState, Lattice
-from ppl.plugin.lowlevel import address, pointer
+from ppl.plugin.lowlevel import address, pointer, trailing_zeros
 from ppl.samplers.discrete.acceptance import BOND, HEAT_BATH, accepts, byte_buffer, random_bytes
 from ppl.samplers.discrete.clusters import choose_reflection, embed_edge, require_clusters
 from ppl.samplers.discrete.moves import Move, MoveSampler, MoveState, Structure

@@ -8,11 +8,10 @@ straight to a row that is not reused until the last check that needs it.
 import math
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from ppl import plugin
 from ppl.plugin import Stream, Target, inline, jit
-from ppl.plugin.lowlevel import VECTOR_WIDTH, address, copy_bytes, sum_vector, zero_vector
+from ppl.plugin.lowlevel import VECTOR_WIDTH, address, copy_bytes, sum_vector, trailing_zeros, zero_vector
 from ppl.plugin.lowlevel import load_vector as load
 from ppl.plugin.lowlevel import store_vector as store
 from ppl.samplers.nuts import integrator

@@ -1,5 +1,7 @@
 """The guide's samplers are the example plugin's, and conform."""
 
+import ast
+import importlib
 import inspect
 import pkgutil
 import re
@@ -26,6 +28,15 @@ def test_the_interface_is_what_the_guide_documents():
     assert {name for name in exported if not re.search(rf"[`( \[@]{name}\b", reference)} == set()
     submodules = {module.name for module in pkgutil.iter_modules(ppl.plugin.__path__)}
     assert submodules - {"wrapping"} == set(re.findall(r"`ppl\.plugin\.(\w+)`", GUIDE))
+
+
+def test_built_in_samplers_import_only_what_is_exported_and_described():
+    for file in Path(ppl.samplers.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("ppl.plugin."):
+                module = importlib.import_module(node.module)
+                for name in (alias.name for alias in node.names):
+                    assert name in module.__all__, f"{node.module}.{name}"
 
 
 @pytest.mark.slow
