@@ -234,7 +234,8 @@ class Scorer:
             own = {node: x if len(x) in (1, len(active)) else x[active] for node, x in inputs.items()}
             own |= {self._centre: centre, self._scale: scale}
             found = self._integrand(own, len(active), points={self._point: points})[0]
-            return np.ascontiguousarray(found.swapaxes(1, 2))
+            # NumPy is slow along a short last axis, so in memory the points come first.
+            return np.moveaxis(np.ascontiguousarray(found.swapaxes(0, 1)), 0, -1)
 
         logs, errors = log_integrals(function, (len(draws), len(self.units), self.dimension), tolerance, rng)
         if (failed := np.isinf(errors)).any():

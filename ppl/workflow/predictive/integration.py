@@ -54,7 +54,8 @@ def log_integrals(
             centre[~found], scale[~found], found = matched[0][lost], matched[1][lost], np.ones_like(found)
         for count in POINTS:
             points, log_proposal = _points(d, draws, count, rng)
-            values = function(np.arange(draws), centre, scale, points) - log_proposal[:, None]
+            values = function(np.arange(draws), centre, scale, points)
+            values -= log_proposal[:, None]
             gaussian = (-0.5 * np.square(points).sum(-1) - log_proposal)[:, None]
             own, known = (log_mean_exp(x.reshape(draws, -1, 2, count), -1) for x in (values, gaussian))
             errors = np.where(found, abs(np.diff(own - known)[..., 0]) / 2, 0)
