@@ -60,7 +60,7 @@ def default_times(model: Model, weights: Mapping[str, Array]) -> dict[str, Array
             own.name: np.indices(weights[own.name].shape)[-1 if is_series(own) else own.dims.index(dim)]
             for own in likelihoods
         }
-    ancestors, pending = set(), list(weights)
+    ancestors, pending = set[str](), list(weights)
     while pending:
         found = set(parents(model, pending.pop())) - ancestors - model.observed.keys()
         ancestors |= found

@@ -21,7 +21,7 @@ from ppl.native.random import child
 from ppl.runner import results
 from ppl.workflow.predictive.batches import require_room
 from ppl.workflow.predictive.forward import Forward
-from ppl.workflow.predictive.groups import COMPLETED, present_rows
+from ppl.workflow.predictive.groups import COMPLETED, present_rows, without_unused
 
 
 def comparable(
@@ -67,7 +67,7 @@ def comparable(
             paired = results.dataset(model, {name: copies}, leading, dims={name: (*coords, *own.dims[rank:])})
             if fitted:
                 groups["predictions"] = groups.get("predictions", replicates[[]]).assign(replicates[[name]])
-            groups[group] = groups[group].assign(paired)
+            groups[group] = without_unused(groups[group].assign(paired), own.dims[:rank])
     return groups | ({COMPLETED: results.dataset(model, completed, {})} if completed else {})
 
 

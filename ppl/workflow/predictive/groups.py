@@ -165,5 +165,11 @@ def _selected(group: Any, name: str, dims: tuple[str, ...], rows: Array, coords:
     (dim,), array = coords, group[name].variable
     places = np.unravel_index(rows, [array.sizes[own] for own in dims])
     array = array.isel({own: xr.Variable(dim, at) for own, at in zip(dims, places)})
-    group = group.assign({name: array}).assign_coords(coords)
-    return group.drop_dims([own for own in dims if all(own not in x.dims for x in group.values())])
+    return without_unused(group.assign({name: array}).assign_coords(coords), dims)
+
+
+def without_unused(group: Any, dims: tuple[str, ...]) -> Any:
+    """The group without those of the `dims` that no variable has any more. ArviZ's plots would look for them."""
+    return group.drop_dims(
+        [own for own in dims if all(own not in x.dims for x in group.values())], errors="ignore"
+    )

@@ -16,6 +16,7 @@ from ppl.modeling.variables import Likelihood, Prior, RandomVariable, Variable
 from ppl.native.memory import Array
 from ppl.runner.inputs import DENSITIES, log_densities, parents, row_effects, row_shape
 from ppl.workflow.predictive.fitted import Fit
+from ppl.workflow.predictive.same_data import are_row_numbers, has_numbered_rows
 
 RELATIVE, ABSOLUTE = 1e-6, 1e-4
 """How far a log-density may move by rounding, as when data pass through single precision."""
@@ -68,6 +69,8 @@ def require_unchanged(fit: Fit, names: Collection[str], replaced: Collection[str
     kept = dict.fromkeys(filter(fit.kept, names))
     reasons = {name: reason for name in kept for reason in comparison.of_prior(model.variables[name])}
     for likelihood in model.likelihoods.values():
+        if likelihood.imputed and likelihood.name not in fit.data and has_numbered_rows(model, likelihood):
+            comparison.unchecked.add(likelihood.imputed)
         for name in (name for name in row_effects(model, likelihood) if name in kept):
             for reason in comparison.of_rows(model.variables[name], likelihood):
                 reasons.setdefault(name, reason)
@@ -158,9 +161,9 @@ class _Comparison:
         fit, dim, rank = self.fit, effect.dims[0], len(row_shape(likelihood))
         positions, extension = fit.alignment(effect.name)
         stored, labels = fit.stored(effect.name), self.model.dimensions.labels.get(dim)
-        numbered = labels is None or _are_row_numbers(labels)
+        numbered = labels is None or are_row_numbers(labels)
         moved = not _in_order(positions[0]) and _mixes(effect, likelihood)
-        if (extension and extension.steps) or not (numbered or moved or _are_row_numbers(stored[dim].values)):
+        if (extension and extension.steps) or not (numbered or moved or are_row_numbers(stored[dim].values)):
             return
         data = fit.data.get(likelihood.name)
         if data is not None and data.shape[:rank] != tuple(stored.sizes[d] for d in effect.dims[:rank]):
@@ -214,10 +217,6 @@ def matched(positions: list[Array]) -> Array:
 def _in_order(found: Array) -> bool:
     """Whether each label that was fitted is in the position that it had."""
     return bool(((found < 0) | (found == np.arange(len(found)))).all())
-
-
-def _are_row_numbers(labels: Array) -> bool:
-    return labels.dtype.kind in "iu" and labels[0] in (0, 1) and bool((np.diff(labels) == 1).all())
 
 
 def _has_row_data(variable: Prior | Likelihood) -> bool:

@@ -9,6 +9,8 @@ import numpy as np
 from ppl.expressions.graph.node import value_of
 from ppl.modeling.dimensions import category_names
 from ppl.modeling.joint import Model
+from ppl.modeling.variables import Likelihood
+from ppl.native.memory import Array
 
 
 def require_same_categories(model: Model, posterior: Any) -> None:
@@ -43,9 +45,18 @@ def other_gaps(model: Model, data: Any, fitted: Collection[str]) -> list[str]:
     for name, own in model.likelihoods.items():
         if own.imputed is None or own.imputed not in fitted or name not in data:
             continue
-        labels = model.dimensions.labels.get(own.dims[0]) if own.dims else None
-        if labels is not None and not np.array_equal(labels, np.arange(len(labels))):
-            continue
-        if not np.array_equal(data[name].values, value_of(model.observed[name]), equal_nan=True):
+        if has_numbered_rows(model, own) and not np.array_equal(
+            data[name].values, value_of(model.observed[name]), equal_nan=True
+        ):
             found.append(own.imputed)
     return found
+
+
+def has_numbered_rows(model: Model, likelihood: Likelihood) -> bool:
+    """Whether its rows have no labels that would tell them from the rows of other data."""
+    labels = model.dimensions.labels.get(likelihood.dims[0]) if likelihood.dims else None
+    return labels is None or are_row_numbers(labels)
+
+
+def are_row_numbers(labels: Array) -> bool:
+    return labels.dtype.kind in "iu" and labels[0] in (0, 1) and bool((np.diff(labels) == 1).all())

@@ -127,6 +127,22 @@ def test_a_missing_class_and_a_censored_predictor():
     assert_mean(posterior["total"].values, 1 + stats.halfnorm.mean())
 
 
+def test_imputed_values_do_not_go_silently_to_other_numbered_rows():
+    numbered = {"dims": {"row": [1, 2, 3]}}
+    idata, other = fit(mediated(X, Y, **numbered)), mediated(X + 1, None, **numbered)
+    with pytest.raises(ValueError, match="gaps of other data"):
+        ppl.predict(other, idata)
+    with pytest.warns(UserWarning, match="'x_missing'"):
+        ppl.predict(other, idata.posterior)
+
+
+def test_copies_of_weighted_rows_leave_no_unused_dimension():
+    model = location(ppl.between([0, 1, 2], [0, 2, INF]), weights=[2, 0, 3])
+    result = ppl.simulate(model, ppl.predict(model, fit(model)), draws=5)
+    for group in ("observed_data", "completed_data", "posterior_predictive", "prior_predictive"):
+        assert result[group].sizes.keys() - {"chain", "draw"} == {"y_observed"}
+
+
 def test_held_out_gaps_are_integrated_out_if_the_fit_had_none():
     idata = fit(mediated([0.5, 0, 1], Y))
     scores, mu = ppl.log_likelihood(mediated(X, Y), idata).log_likelihood, idata.posterior["mu"].values
