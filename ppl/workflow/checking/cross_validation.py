@@ -33,8 +33,8 @@ IN_SAMPLE_DRAWS = 400
 """For scores of fitted rows, which vary little and serve only the effective number of parameters."""
 TOLERANCE = 0.2
 """The error that is aimed for in the integral at one draw. It averages out over the draws."""
-LARGE_ERROR = 0.3
-"""A Monte Carlo error above this means that a score rests on a few draws, and may be far too low."""
+LARGE_ERROR = 0.15
+"""Above this Monte Carlo error a score rests on under 50 draws. It may be far too low, and its error understated."""
 
 
 class _Scores(NamedTuple):
