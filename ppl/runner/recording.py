@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl.compiler.blockwise import summed_by_blocks
 from ppl.compiler.program import Context, Program
 from ppl.compiler.rolling import rolled_terms
 from ppl.engine import plan
@@ -18,6 +19,7 @@ from ppl.engine.plan import NO_PLAN, Action, Plan
 from ppl.engine.snapshot import restore, snapshot
 from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.node import Node, placeholder
+from ppl.expressions.graph.sums import WeightedTerm
 from ppl.lowering.density import Density
 from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.lowering.discrete.stencil.shared_sums import with_shared_sums
@@ -235,11 +237,24 @@ def _unit_vectors(density: Density, name: str) -> Program:
 
 
 def _program(job: Job, density: Density, names: Sequence[str], cached: bool) -> Program:
-    space = density.space
+    space, has_spins = density.space, bool(job.model.continuous_fields)
     own = [job.model.variables[name].node for name in names if name not in (LP, MARGINAL_LP)]
     nodes = with_counts(space, space.express(own))
     if len(own) < len(names):  # Always the last.
-        total = _CACHED if cached else density.summed(density.weighted_terms)
+        terms, corrections = density.weighted_terms, sums.weighted_terms(space.corrections())
+        if has_spins and not cached:
+            terms, corrections = (
+                _without_opposites(terms, corrections),
+                _without_opposites(corrections, terms),
+            )
+        total = _CACHED if cached else density.summed(terms)
         total = ops.add(total, LOG_PROBABILITY) if job.summed and LP in names else total
-        nodes = [*nodes, ops.add(total, sums.total(rolled_terms(sums.weighted_terms(space.corrections()))))]
+        nodes = [*nodes, ops.add(total, sums.total(rolled_terms(corrections)))]
+    nodes = summed_by_blocks(nodes) if has_spins else nodes
     return Program(vector=movement.concatenate([*map(movement.ravel, with_shared_sums(nodes))]))
+
+
+def _without_opposites(terms: Sequence[WeightedTerm], others: Sequence[WeightedTerm]) -> list[WeightedTerm]:
+    """The terms that none of the others cancels, as a correction cancels the law of each spin's radius."""
+    opposites = {(ops.negative(scale), values) for scale, values in others if scale.constant}
+    return [term for term in terms if not (term.scale.constant and term in opposites)]

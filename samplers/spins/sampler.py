@@ -15,12 +15,12 @@ from ppl.samplers.spins.system import System, evaluate_remainder, load, refresh,
 from ppl.samplers.spins.wolff import Wolff, flip_clusters, wolff_of
 
 OVERRELAXATIONS, FEW_OVERRELAXATIONS = 6, 2
-"""Fewer are made where a remainder makes each a costly Metropolis proposal, or where clusters lead."""
+"""Fewer are made where a remainder makes each a costly Metropolis proposal."""
 PERCOLATING, RARELY = 0.7, 8
-"""Single clusters lead if they meet no field and hold less than this share of the sites. They then thermalise the
-spins faster than Metropolis steps do, and those are made in only one iteration out of so many."""
-COVER, LEADING_COVER = 0.5, 2.0
-"""How many times an iteration's single clusters cover the field."""
+"""Wolff's clusters lead if they turn unit spins, meet no field and hold less than this share of the sites. They then
+decorrelate the spins faster than local moves do, and those are made in only one iteration out of so many."""
+COVER, LEADING_COVER = 0.5, 2.5
+"""How many times an iteration's Wolff clusters cover the field."""
 FIRST_STEP = 2.4
 SLOWEST_LEARNING = 0.1
 """The steps go on adapting at this rate, so that they can follow the temperature of an annealing run."""
@@ -34,7 +34,7 @@ class SpinState(Record):
     single_clusters: bool
     all_clusters: bool
     overrelaxations: int
-    few_overrelaxations: int  # Where clusters lead.
+    may_lead: bool
     axes: Array  # From `mirror_axes`.
     steps: Array  # For each site.
     tuned: int = 0
@@ -72,15 +72,16 @@ class Spins(Sampler):
         form, count = density.form, self.overrelaxations
         if count is None:
             count = (FEW_OVERRELAXATIONS if density.write_elements else OVERRELAXATIONS) * form.has_couplings
+        single = bool(self.cluster) and form.is_plain
         return SpinState(
             position=position,
             system=system_of(density),
             clusters=clusters_of(density),
-            wolff=wolff_of(form.count, form.width, form.has_field),
-            single_clusters=bool(self.cluster) and form.is_plain,
+            wolff=wolff_of(form),
+            single_clusters=single,
             all_clusters=bool(self.cluster) and not form.is_plain,
             overrelaxations=count,
-            few_overrelaxations=min(count, FEW_OVERRELAXATIONS) if self.overrelaxations is None else count,
+            may_lead=single and form.is_unit and not form.has_field and self.overrelaxations is None,
             axes=mirror_axes(density, rng),
             steps=np.full(form.count, FIRST_STEP / np.sqrt(form.width)),
         )
@@ -131,15 +132,12 @@ def _kernel(width: int) -> Kernel:
         if state.all_clusters:
             sweep_clusters(system, state.clusters, state.axes, n, rng)
             evaluate_remainder(system)
-        lead = (
-            state.single_clusters
-            and not wolff.has_field
-            and wolff.mean_size < PERCOLATING * system.density.copy_size
-        )
-        count = state.few_overrelaxations if lead else state.overrelaxations
+        lead = state.may_lead and wolff.mean_size < PERCOLATING * system.density.copy_size
+        count = min(state.overrelaxations, FEW_OVERRELAXATIONS) if lead else state.overrelaxations
+        is_local = not lead or below(rng, RARELY) == 0
         # Sweep 0 is Metropolis's. The clusters come in two sets, after that sweep and after the next.
         for sweep in range(1 + max(count, 1)):
-            if sweep <= count and (sweep > 0 or not lead or below(rng, RARELY) == 0):
+            if is_local and sweep <= count:
                 _sweep(state, n, sweep == 0, learning_rate, rng)
             if state.single_clusters and sweep < 2:
                 flip_clusters(

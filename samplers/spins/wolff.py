@@ -5,25 +5,30 @@ critical point that is worth several sweeps over all clusters. An external field
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
 from ppl.plugin import Array, Record, Stream, Workspace, below, inline, metropolis, normal, random_bits
-from ppl.plugin.lowlevel import address, pointer
+from ppl.plugin.lowlevel import address, pointer, simd
+from ppl.plugin.spins import SpinForm
 from ppl.samplers.discrete.acceptance import BOND, accepts
 from ppl.samplers.spins.system import System, dot, floats, neighbourhood
 
 MEMORY = 200  # Sets of clusters. It is bounded so that the mean size can follow an annealing run.
 SEED_COST = 3
 """Starting a cluster takes about as long as adding this many sites to one."""
+_LEAST_COSTS = -np.log1p(-np.arange(256) / 256)
+"""For each first byte of a uniform, the cost of breaking an edge up to which no bond can form."""
 
 
 class _Growth(Workspace):
     members: Array
     heights: Array  # Of the members, along the mirror's normal.
-    outside: Array  # 1 for each site that is not in the cluster.
     normal: Array
+    ends: Array  # The far end of each edge that leaves the newest members.
+    costs: Array  # Of breaking those edges.
+    noise: Array  # A byte for each of 64 edges.
+    stride: int  # Of the couplings. It is zero if all are equal, so that a large lattice stays in the cache.
 
 
 class Wolff(Record):
@@ -35,14 +40,18 @@ class Wolff(Record):
     tuned: int = 0
 
 
-def wolff_of(sites: int, width: int, has_field: bool) -> Wolff:
+def wolff_of(form: SpinForm) -> Wolff:
+    couplings = form.layers[:, : len(form.others)]
     growth = _Growth(
-        members=np.zeros(sites + 1, np.uint32),
-        heights=np.zeros(sites + 1),
-        outside=np.ones(sites, np.uint8),
-        normal=np.zeros(width),
+        members=np.zeros(form.count, np.uint32),
+        heights=np.zeros(form.count),
+        normal=np.zeros(form.width),
+        ends=np.zeros(len(form.others), np.uint32),
+        costs=np.zeros(len(form.others) + 8),
+        noise=np.zeros(8, np.uint64),
+        stride=int((couplings != couplings[:, :1]).any()),
     )
-    return Wolff(growth=growth, has_field=has_field, mean_size=float(sites))
+    return Wolff(growth=growth, has_field=form.has_field, mean_size=float(form.count))
 
 
 @inline
@@ -76,33 +85,67 @@ def flip_clusters(
 
 @inline
 def _flip_cluster(system: System, wolff: Wolff, n: int, rng: Stream) -> int:
-    """Grow one without a branch on any bond, and return its size."""
+    """Grow one breadth first, and return its size.
+
+    A member's spin is set aside and replaced by zero, which no bond can reach. The costs of all
+    edges that leave a layer are written before any is decided, so that none waits for another.
+    """
     first, others, couplings, linear, spins = neighbourhood(system)
     growth = wolff.growth
-    members, outside = pointer(address(growth.members), np.uint32), pointer(address(growth.outside), np.uint8)
-    heights, mirror = floats(growth.heights), floats(growth.normal)
-    seed = below(rng, growth.outside.size)
-    members[0], heights[0], outside[seed] = seed, dot(spins, seed * n, mirror, 0, n), 0
-    done, size = 0, 1
-    noise: Any = np.uint64(0)
+    members, ends = pointer(address(growth.members), np.uint32), pointer(address(growth.ends), np.uint32)
+    heights, costs, saved = floats(growth.heights), floats(growth.costs), floats(system.saved)
+    mirror, noise = floats(growth.normal), pointer(address(growth.noise), np.uint8)
+    seed = below(rng, growth.members.size)
+    members[0], heights[0] = seed, dot(spins, seed * n, mirror, 0, n)
+    _set_aside(spins, seed, saved, 0, n)
+    done, size, stride = 0, 1, growth.stride
     while done < size:
-        i, own = members[done], 2 * heights[done]
-        begin, done = first[i], done + 1
-        for entry in range(begin, first[i + 1]):
-            noise = noise >> np.uint64(8) if (entry - begin) & 7 else random_bits(rng)
-            other = others[entry]
-            height = dot(spins, other * n, mirror, 0, n)
-            joins = accepts(BOND, couplings[entry] * own * height, int(np.uint8(noise)), rng) & outside[other]
-            members[size], heights[size] = other, height
-            outside[other] ^= joins
-            size += joins
+        count = 0
+        for k in range(done, size):
+            entry, stop, own = first[members[k]], first[members[k] + 1], 2 * heights[k]
+            while entry < stop:
+                other = others[entry]
+                cost = couplings[entry * stride] * own * dot(spins, other * n, mirror, 0, n)
+                ends[count], costs[count] = other, cost
+                entry, count = entry + 1, count + 1
+        done = size
+        for start in range(0, count, 64):
+            likely = _likely_bonds(costs, start, min(64, count - start), growth.noise, rng)
+            while likely:
+                k = simd.count_ones((likely - 1) & ~likely)
+                likely &= likely - 1
+                other = ends[start + k]
+                height = dot(spins, other * n, mirror, 0, n)  # Zero if an earlier edge has reached it.
+                if height and accepts(BOND, costs[start + k], noise[k], rng):
+                    members[size], heights[size] = other, height
+                    _set_aside(spins, other, saved, size, n)
+                    size += 1
     change = 0.0
     for k in range(size if wolff.has_field else 0):
         change -= 2 * heights[k] * dot(linear, members[k] * n, mirror, 0, n)
     factor = 2.0 if change >= 0 or metropolis(change, rng)[0] else 0.0
     for k in range(size):
         i, shift = members[k], factor * heights[k]
-        outside[i] = 1
         for a in range(n):
-            spins[i * n + a] -= shift * mirror[a]
+            spins[i * n + a] = saved[k * n + a] - shift * mirror[a]
     return size
+
+
+@inline
+def _set_aside(spins: Array, site: int, saved: Array, place: int, n: int) -> None:
+    for a in range(n):
+        saved[place * n + a], spins[site * n + a] = spins[site * n + a], 0.0
+
+
+@inline
+def _likely_bonds(costs: Array, start: int, count: int, noise: Array, rng: Stream) -> int:
+    """Draw a byte for each of up to 64 edges, and set the bit of each edge whose byte does not rule out a bond."""
+    least, words, likely = floats(_LEAST_COSTS), pointer(address(noise), np.uint64), 0
+    for word in range((count + 7) >> 3):
+        bits = words[word] = random_bits(rng)
+        eight = 0
+        for k in range(8):
+            byte = (bits >> np.uint64(8 * k)) & np.uint64(255)
+            eight |= int(costs[start + 8 * word + k] > least[byte]) << k
+        likely |= eight << (8 * word)
+    return likely & ~(-2 << (count - 1))
