@@ -1,7 +1,7 @@
 """A run on disk: a folder with a growing .npy file for each track, and one .npz file that says how far it is.
 
 Rows are only ever appended, and the .npz file is replaced atomically after they are safe, so a process
-that dies at any moment leaves its last commit whole. docs/long-runs.md describes the format.
+that dies at any moment leaves its last commit whole. docs/checkpoint-format.md describes the format.
 """
 
 import contextlib
