@@ -128,6 +128,10 @@ class Sampler:
         """One chain's replicas that `companions` describes. They must stay the same objects throughout the run."""
         return ()
 
+    def companion_energies(self, target: "Target", state: State) -> Array | None:
+        """The memory (replica, element) in which each step leaves their energies, to save working those out again."""
+        return None
+
     def borrowed_stats(self, target: "Target") -> Mapping[str, Array]:
         """The memory of those of its `stats` that a wrapped sampler reports for it."""
         return {}

@@ -81,17 +81,23 @@ class Recorder:
 
     def _companions(self, key: str) -> Source:
         """Each replica writes all its values in one piece, and the row then gathers them name by name."""
-        density, block = self.chain.replica.density, self.chain.sweep.blocks[self.layout.companions[key][0]]
+        (index, declared), job, density = self.layout.companions[key], self.layout.job, self.chain.replica.density
+        block, columns = self.chain.sweep.blocks[index], self.layout.tracks[key].columns
         replicas = block.sampler.companion_replicas(block.target, block.state)
-        names = tuple(column.name for column in self.layout.tracks[key].columns)
-        job = self.layout.job
-        program = density.cached(("recording", names, False), lambda: _program(job, density, names, False))
-        ends = np.cumsum([size_of(job.model, name) for name in names])
-        scratch = aligned((len(replicas), ends[-1]))
-        places = np.split(np.arange(scratch.size).reshape(scratch.shape), ends[:-1], axis=1)
-        writer = plan.pick(scratch.reshape(-1), np.concatenate(places, axis=None))
-        evaluations = [plan.evaluate(own.bind(program)).at(row) for own, row in zip(replicas, scratch)]
-        return Source([*evaluations, writer], writer)
+        energies = block.sampler.companion_energies(block.target, block.state)
+        known = [] if energies is None else [declared.energy]
+        names = tuple(column.name for column in columns if column.name not in known)
+        ends = np.cumsum([0, *(size_of(job.model, name) for name in names)])
+        scratch = aligned(len(replicas) * ends[-1] + (0 if energies is None else energies.size))
+        rows = np.arange(len(replicas) * ends[-1]).reshape(len(replicas), ends[-1])
+        places = dict(zip(names, np.split(rows, ends[1:], axis=1)))
+        places.setdefault(declared.energy, np.arange(rows.size, scratch.size))
+        writer = plan.pick(scratch, np.concatenate([places[column.name] for column in columns], axis=None))
+        actions = [] if energies is None else [plan.copy(energies).at(scratch[rows.size :])]
+        if names:
+            program = density.cached(("recording", names, False), lambda: _program(job, density, names, False))
+            actions += [plan.evaluate(own.bind(program)).at(scratch[k * ends[-1] :]) for k, own in enumerate(replicas)]
+        return Source([*actions, writer], writer)
 
     def _watched(self) -> Source:
         names = self.layout.watch_program

@@ -67,6 +67,8 @@ class TemperingState(Record):
     position: Array
     ladder: Ladder
     round: RoundStatistics
+    energies: Array
+    """In a scan of several copies, each one's energy after the swaps, in the order of the log-ratios. Else empty."""
     to_chain: Copies
     from_chain: Copies
     home: int = -1
@@ -125,6 +127,9 @@ class Tempering(PathSampler):
     def companion_replicas(self, target: Target, state: TemperingState) -> list[Replica]:
         return [rung.replica for rung in state.ladder.rungs]
 
+    def companion_energies(self, target: Target, state: TemperingState) -> Array | None:
+        return state.energies.reshape(len(state.ladder.rungs), -1) if state.energies.size else None
+
     def bytes_per_element(self, is_field: bool) -> int:
         """Warm-up adds rungs to the fewest only within `LADDER_BYTES`."""
         count = (self.rungs or FEWEST_RUNGS) if self.betas is None else len(self.betas) + 1
@@ -140,10 +145,13 @@ class Tempering(PathSampler):
             count = self.rungs or min(16, ladder.most, 4 + int(-math.log(first)))
             ladder.arrange(first * np.expm1(np.linspace(0, math.log1p(1 / first), count)))
         pairs = [(target.replica[name], home.replica[name]) for name in target.names]
+        copies = home.path.copies
+        has_energies = scan is not None and 1 < copies == home.path.space.model.energies[scan.energy].node.size
         return TemperingState(
             position=position,
             ladder=ladder,
             round=_new_round(ladder),
+            energies=np.zeros(len(ladder.rungs) * copies * has_energies),
             to_chain=Copies(pairs),
             from_chain=Copies((inner, outer) for outer, inner in pairs),
             home=ladder.rungs.index(home) if scan else -1,
@@ -283,7 +291,9 @@ def _swap_neighbours(state: TemperingState, rng: Stream) -> None:
     """Even and odd pairs take turns, so that a point keeps its direction until a swap is rejected."""
     rungs, seen, total = state.ladder.rungs, state.round, 0.0
     betas, log_ratios, directions, last = seen.betas, seen.log_ratios, seen.directions, len(rungs) - 1
-    copies = seen.trips.size
+    copies, energies = seen.trips.size, state.energies
+    for i in range(energies.size):
+        energies[i] = -log_ratios[i]
     for k in range(last):
         for copy in range(copies):
             hot, cold = k * copies + copy, (k + 1) * copies + copy
@@ -301,6 +311,8 @@ def _swap_neighbours(state: TemperingState, rng: Stream) -> None:
                 swap_copy(rungs[k], rungs[k + 1], copy)
                 seen.moved[k] = seen.moved[k + 1] = True
                 directions[hot], directions[cold] = directions[cold], directions[hot]
+                if energies.size:
+                    energies[hot], energies[cold] = energies[cold], energies[hot]
     state.trips = seen.steps + 1  # No copy can have made more.
     for copy in range(copies):
         seen.trips[copy] += directions[copy] == WARMING

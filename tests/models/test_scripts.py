@@ -114,6 +114,12 @@ def test_the_helicity_modulus_meets_the_universal_jump_above_the_transition(run)
     assert len(crossings) == 3 and (np.diff([*crossings, 0.893]) < 0).all() and crossings[0] < 1.05
 
 
+@pytest.mark.slow
+def test_the_overlap_of_a_cold_glass_is_large_and_falls_slowly_with_size(run):
+    _, _, squares, errors = table(r"\n *# +# +# ± #", run("spin_glass", draws=300, share=0.2))
+    assert len(squares) == 3 and (squares > 0.2).all() and (np.diff(squares) < 3 * errors[1:]).all()
+
+
 def test_every_script_is_run():
     scripts = {module.name for module in pkgutil.iter_modules(ppl.models.__path__)} - {"figures", "recovery"}
     assert scripts == {

@@ -94,6 +94,7 @@ def test_each_sample_of_disorder_is_reweighted_by_itself():
     model = glass(couplings, 1.2, h=0.2)
     idata = ppl.sample(model, Tempering(betas=[0.3, 0.55, 0.85]), draws=1500, keep=["H", "q", "m"], **RUN)
     assert idata.tempered["q"].dims == ("chain", "draw", "beta", "disorder")
+    np.testing.assert_allclose(idata.tempered["H"].sel(beta=1.2), idata.posterior["H"], atol=1e-12)
     check(idata, couplings, 0.7, reweight=True, h=0.2)
     energies = -couplings @ BONDS.T - 0.2 * STATES.sum(1)
     weights = np.exp(-0.7 * energies - logsumexp(-0.7 * energies, 1, keepdims=True))
