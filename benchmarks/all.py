@@ -13,6 +13,7 @@ SCRIPTS = (
     "bayes",
     "small_model",
     "ising",
+    "glass",
     "stencils",
     "spins",
     "annealing",

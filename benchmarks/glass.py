@@ -64,13 +64,18 @@ def with_peapods(kind, sweeps=300):
 
 def main():
     warnings.simplefilter("ignore")
-    print(f"| Couplings | Sampler | First call, s | Updates a ns | peapods | Ratio | Target |\n{'| --- ' * 7}|")
+    print(
+        f"| Couplings | Sampler | First call, s | Updates a ns | peapods | Ratio | Target |\n{'| --- ' * 7}|"
+    )
     for kind, target in TARGETS.items():
         names = [name for name in ("gibbs", "default") if all(word in f"{kind} {name}" for word in WORDS)]
         peer = with_peapods(kind) if names and importlib.util.find_spec("peapods") else np.nan
         for name in names:
             first, rate = with_ppl(kind, None if name == "default" else name, 8000)
-            print(f"| {kind} | {name} | {first:.1f} | {rate:.2f} | {peer:.3f} | {rate / peer:.1f} | {target} |", flush=True)
+            print(
+                f"| {kind} | {name} | {first:.1f} | {rate:.2f} | {peer:.3f} | {rate / peer:.1f} | {target} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -30,7 +30,10 @@ def overlaps(side: int, samples: int, draws: int) -> Any:
     """The draws of q, with the dimensions (chain, draw, beta, disorder)."""
     lattice = ppl.Lattice((side,) * 3, periodic=True)
     couplings = np.random.default_rng(side).choice([-1, 1], (samples, lattice.n_edges))
-    model, ladder = glass(lattice, couplings, 1 / TEMPERATURES[0]), ppl.samplers.Tempering(betas=1 / TEMPERATURES)
+    model, ladder = (
+        glass(lattice, couplings, 1 / TEMPERATURES[0]),
+        ppl.samplers.Tempering(betas=1 / TEMPERATURES),
+    )
     idata = ppl.sample(model, ladder, keep=["H", "q"], chains=2, warmup=draws // 2, draws=draws, seed=side)
     return idata.tempered["q"]
 
@@ -65,15 +68,24 @@ def main(draws: int = 1500, share: float = 1.0) -> None:
         centres, laws = densities(coldest, side**3)
         # The scatter between samples includes the Monte Carlo error of each, so it is the whole error.
         errors, squares = laws.std(0, ddof=1) / np.sqrt(samples), (coldest**2).mean(0)
-        style: dict[str, Any] = {"marker": marker, "markersize": 3.5, "linewidth": 1, "label": f"$L = {side}$"}
+        style: dict[str, Any] = {
+            "marker": marker,
+            "markersize": 3.5,
+            "linewidth": 1,
+            "label": f"$L = {side}$",
+        }
         mean.errorbar(centres, laws.mean(0), errors, **style)
         ratio.errorbar(1 / q["beta"], *binder(q), **style)
         print(f"{side:4}  {samples:7}  {squares.mean():.3f} ± {squares.std(ddof=1) / np.sqrt(samples):.3f}")
     for own, colour in zip(coldest.T, ("C3", "C4", "C5", "C9")):
         single.stairs(*np.histogram(own, np.linspace(-1, 1, 33) - 1e-9, density=True), color=colour)
     at = f"$T = {TEMPERATURES[0]}J$"
-    mean.set(xlabel="overlap $|q|$", ylabel="$[P(q)]$", title=f"Averaged over disorder, {at}", xlim=(0, 1), ylim=0)
-    single.set(xlabel="overlap $q$", ylabel="$P_J(q)$", title=f"Single samples, $L = {side}$, {at}", xlim=(-1, 1))
+    mean.set(
+        xlabel="overlap $|q|$", ylabel="$[P(q)]$", title=f"Averaged over disorder, {at}", xlim=(0, 1), ylim=0
+    )
+    single.set(
+        xlabel="overlap $q$", ylabel="$P_J(q)$", title=f"Single samples, $L = {side}$, {at}", xlim=(-1, 1)
+    )
     ratio.axvline(CRITICAL, color="grey", linestyle=":", linewidth=1, label="$T_c$")
     ratio.set(xlabel="temperature $T/J$", ylabel="$g$", title="Binder ratio")
     mean.legend(loc="upper left", frameon=False)

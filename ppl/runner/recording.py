@@ -81,7 +81,11 @@ class Recorder:
 
     def _companions(self, key: str) -> Source:
         """Each replica writes all its values in one piece, and the row then gathers them name by name."""
-        (index, declared), job, density = self.layout.companions[key], self.layout.job, self.chain.replica.density
+        (index, declared), job, density = (
+            self.layout.companions[key],
+            self.layout.job,
+            self.chain.replica.density,
+        )
         block, columns = self.chain.sweep.blocks[index], self.layout.tracks[key].columns
         replicas = block.sampler.companion_replicas(block.target, block.state)
         energies = block.sampler.companion_energies(block.target, block.state)
@@ -95,8 +99,12 @@ class Recorder:
         writer = plan.pick(scratch, np.concatenate([places[column.name] for column in columns], axis=None))
         actions = [] if energies is None else [plan.copy(energies).at(scratch[rows.size :])]
         if names:
-            program = density.cached(("recording", names, False), lambda: _program(job, density, names, False))
-            actions += [plan.evaluate(own.bind(program)).at(scratch[k * ends[-1] :]) for k, own in enumerate(replicas)]
+            program = density.cached(
+                ("recording", names, False), lambda: _program(job, density, names, False)
+            )
+            actions += [
+                plan.evaluate(own.bind(program)).at(scratch[k * ends[-1] :]) for k, own in enumerate(replicas)
+            ]
         return Source([*actions, writer], writer)
 
     def _watched(self) -> Source:

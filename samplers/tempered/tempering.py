@@ -146,7 +146,9 @@ class Tempering(PathSampler):
             ladder.arrange(first * np.expm1(np.linspace(0, math.log1p(1 / first), count)))
         pairs = [(target.replica[name], home.replica[name]) for name in target.names]
         copies = home.path.copies
-        has_energies = scan is not None and 1 < copies == home.path.space.model.energies[scan.energy].node.size
+        has_energies = (
+            scan is not None and 1 < copies == home.path.space.model.energies[scan.energy].node.size
+        )
         return TemperingState(
             position=position,
             ladder=ladder,

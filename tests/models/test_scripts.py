@@ -15,9 +15,9 @@ NUMBER = r"(-?\d[\d.]*)"
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):
-    def main(name):
+    def main(name, **options):
         monkeypatch.chdir(tmp_path)
-        importlib.import_module(f"ppl.models.{name}").main()
+        importlib.import_module(f"ppl.models.{name}").main(**options)
         assert min(figure.stat().st_size for figure in tmp_path.glob(f"figures/{name}*.png")) > 10_000
         return capsys.readouterr().out
 
