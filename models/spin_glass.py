@@ -3,6 +3,8 @@
 The overlap q is the mean product of the spins of two independent copies that have the same couplings. Below the
 transition, near T = 1.1, its distribution has two peaks with a plateau between them, and differs from one sample of
 disorder to the next. One tempered run for each size holds all samples, both replicas and all temperatures.
+
+A few samples are far harder than the rest, and R-hat may name them. `main(draws=6000)` gives them four times as long.
 """
 
 from typing import Any

@@ -1,6 +1,6 @@
 """Where a chain starts: at the user's `init`, else at a random point of finite density."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,12 +14,13 @@ from ppl.expressions.graph.movement import Accumulate, Matrix, Read
 from ppl.expressions.graph.node import Input, Node, const, value_of, walk
 from ppl.expressions.graph.ops import Elementwise
 from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.lowering.copies import count_copies, totals
 from ppl.lowering.density import Density
 from ppl.lowering.replica import Replica
 from ppl.lowering.space import Sites, kind_of, space_of
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Prior
-from ppl.native.memory import Array
+from ppl.native.memory import Array, address_of
 from ppl.native.random import child, generators
 
 ATTEMPTS = 200
@@ -86,11 +87,22 @@ def find_start(
         redraw = _suspects(replica, faults, given)
         if not redraw:
             break
+        if (count := count_copies(replica.density, list(replica.space.raw))) > 1:
+            redraw = _copies_at_fault(replica, count, redraw) or redraw
     tries = f"in {ATTEMPTS} tries" if redraw else "with this init" if given else "at any value"
     advice = "Check its parameters and data, or give init= values where it is finite."
     raise ValueError(
         f"No starting point of finite log-density was found {tries}. {_blame(replica, faults)} {advice}"
     )
+
+
+def _copies_at_fault(replica: Replica, count: int, names: Iterable[str]) -> dict[str, Array | bool]:
+    """Where some variables hold those of their independent copies whose log-density is not finite, if any."""
+    found = np.zeros(count)
+    replica.bind(totals(replica.density))(0, address_of(found))
+    bad = ~np.isfinite(found)
+    masks = {name: bad.repeat(replica[name].size // count).reshape(replica[name].shape) for name in names}
+    return {**masks} if bad.any() else {}
 
 
 def random_raw(replica: Replica, name: str, rng: np.random.Generator, attempt: int = 0) -> Array:

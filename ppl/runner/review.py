@@ -144,7 +144,8 @@ def _label(model: Model, elements: Mapping[str, Sequence[int]], name: str, colum
         own, first = (_label(model, elements, name.removesuffix(_PRODUCT), k) for k in (column, 0))
         return f"the product of the spins at {own} and {first}"
     if name not in model.variables:
-        return name
+        own, _, rung = name.rpartition(" at ")
+        return f"{_label(model, {}, own, column)} at {rung}" if own in model.variables else name
     variable = model.variables[name]
     labels: list[Any] = [model.dimensions.labels.get(dim) for dim in variable.dims]
     if name in model.fields and len(labels) == 1 and labels[0] is None:

@@ -30,6 +30,7 @@ class Conditionals(MoveState):
     changed: Array  # The whole sampler's `target.changed`, which leaves out what its other moves did.
     logs: Array  # One site's conditional log-density at each value.
     sums: Array
+    copies: int  # A pair of sites lies within one of so many equal stretches, which are independent.
     steepest: float = 0.0  # The most negative change of log-density proposed, without the sites' own terms.
     paired: bool = False  # Whether pairs of sites are proposed too.
     first: bool = True  # Whether no sweep has been made.
@@ -46,6 +47,7 @@ def conditional_sweep(block: Structure, rule: int) -> Move:
         changed=block.target.cell("changed").reshape(1),
         logs=logs,
         sums=sums,
+        copies=block.copies if len(block.target.names) == 1 else 1,
     )
     return Move("general conditionals", sweep_sites, state, _summary)
 
@@ -114,9 +116,11 @@ def _try_pairs(state: Conditionals, rng: Stream) -> float:
     Each step is symmetric, and so is a run of them. A run can reach any state, through forbidden ones.
     """
     sites, change, steps = state.sites, -math.inf, 0
+    size = sites.n // state.copies
+    first = size * below(rng, state.copies) if state.copies > 1 else 0
     while steps == 0 or below(rng, 3) == 0:
         steps += 1
-        i, j = below(rng, sites.n), below(rng, sites.n)
+        i, j = first + below(rng, size), first + below(rng, size)
         a, b = current_choice(sites, j), current_choice(sites, i)
         if sites.choices[i] != sites.choices[j] or below(rng, 2):
             a, b = below(rng, sites.choices[i]), below(rng, sites.choices[j])

@@ -200,6 +200,20 @@ def test_swaps_keep_the_counts_of_each_copy(neighbours):
     assert agrees(ppl.expectation(idata, "H"), (weights * energies).sum(2) / weights.sum(2))
 
 
+@pytest.mark.slow
+def test_each_copy_starts_and_moves_within_its_own_hard_constraint():
+    @ppl.model
+    def fixed(couplings):
+        x = ppl.field("x", LATTICE, copies=len(couplings))
+        u, v = x.pairs()
+        ppl.energy("H", -(couplings * u * v).sum(-1), beta=0.3)
+        ppl.factor("total", np.where(x.sum((1, 2)) == 1, 0, -np.inf))
+
+    found = ppl.expectation(ppl.sample(fixed(disorder(40)), draws=2000, **RUN), "H")
+    energies = -disorder(40) @ BONDS[STATES.sum(1) == 1].T
+    assert agrees(found, np.average(energies, 1, np.exp(-0.3 * energies))) and found.ess.min() > 200
+
+
 def test_annealing_finds_the_ground_state_of_every_copy():
     couplings = disorder(60)
     best = ppl.anneal(glass(couplings, 1.0), sweeps=30, cores=1, seed=1)
