@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -83,7 +84,7 @@ def test_random_expressions(seed):
 
 
 def test_the_same_code_runs_on_narrower_vectors():
-    if "x86" not in os.uname().machine:
+    if platform.machine() not in ("x86_64", "AMD64"):
         pytest.skip("The settings name an x86 processor.")
     limited = {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": "+sse4.2"}
     command = [
