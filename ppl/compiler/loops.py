@@ -26,6 +26,8 @@ MOST_VECTORS = 4
 """Vectors of rows that a pass takes at once if it is over a matrix, so that they share each load of a
 coefficient; or if it is long and has functions such as exp, so that their long chains of steps overlap."""
 LONG = 96
+OTHER_WORK = 40
+"""With this many nodes for each such function, a pass has enough to overlap, and more vectors only slow its compile."""
 
 
 def plan_axes(shape: Shape, accesses: list[Shape]) -> list[tuple[int, int]]:
@@ -57,7 +59,8 @@ class PassWriter:
         placements += [contiguous(work.shape), *(deposit.placement for _, deposit in work.deposits)]
         self.axes = plan_axes(work.shape, [p.strides for p in placements if isinstance(p, Strided)])
         over_matrix = any(isinstance(placement, Matrix) for placement in placements)
-        long = self.axes and self.axes[-1][0] >= LONG and any(node.op in COSTLY for node in work.nodes)
+        costly = sum(node.op in COSTLY for node in work.nodes)
+        long = self.axes and self.axes[-1][0] >= LONG and costly * OTHER_WORK > len(work.nodes)
         self.lanes = WIDTH * MOST_VECTORS if over_matrix or long else WIDTH if self.axes else 1
         self.axes = self.axes or [(1, 0)] * over_matrix
         self.mask: Value | None = None
