@@ -173,7 +173,8 @@ def _set_given(replica: Replica, name: str, value: Array) -> None:
     if (bad := support.violations(value)).any():
         raise ValueError(f"init gives {name!r} the value {first(bad, value)}, but it must be {support}.")
     inside = support.contains(Tensor(const(value))).node
-    raw, allowed = replica.evaluate([space.unconstrain(name, const(value)), *space.express([inside])])
+    raw = space.raw_value(name, value, replica.arrays)
+    (allowed,) = replica.evaluate(space.express([inside]))
     if inside.constant and not np.isfinite(raw).all():
         edge = first(~np.isfinite(raw), value) if raw.shape == value.shape else "given"
         raise ValueError(

@@ -15,6 +15,7 @@ from ppl.engine.sites import Fit, fit_bend, fit_site
 from ppl.engine.sweep import Sweep
 from ppl.expressions.graph.node import Node, evaluate, walk
 from ppl.lowering.density import Density
+from ppl.lowering.replica import Replica
 from ppl.lowering.space import Sites, Space, continuous
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites import rewrite
@@ -101,19 +102,16 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
             Chain(sweep.start(rng), stream).warm_up(length, recording)
             if control.stop:
                 return Learnt(replica.sites(), False)
-            fits, old = _fit_sites(sweep, points[len(points) // 4 :]), replica.sites()
+            late = points[len(points) // 4 :]
+            fits, old = _fit_sites(sweep, late), replica.sites()
             exact = all(fit.is_exact for fit in fits.values())
             enough = SETTLED if length > ROUNDS[0] else 0.0
             done = all(fit.is_exact or fit.distance(*old[name]) <= enough for name, fit in fits.items())
             replica.set_sites(old | {name: (fit.h, fit.b) for name, fit in fits.items()})
             if done:
                 break
-        # Until now the bends were straight, so the raw values are the logs of the scales.
-        logs = {
-            name: points[len(points) // 4 :, replica.slices[name]].reshape(-1, *replica[name].shape)
-            for name in bent
-        }
-        sites = replica.sites() | {name: fit_bend(own) for name, own in logs.items()}
+        logs = _at_each([density.space.effects[name] for name in bent], _raws(replica, late), replica.arrays)
+        sites = replica.sites() | dict(zip(bent, map(fit_bend, logs)))
         return Learnt(sites, not exact and sum(fit.b.size for fit in fits.values()) > FEW_SITES)
 
     return in_threads(pilot, 1, 1)[0]  # On a thread, so that the caller hears Ctrl-C.
@@ -150,13 +148,12 @@ def _fit_sites(sweep: Sweep, points: Array) -> dict[str, Fit]:
     for point, gradient in zip(points, gradients):
         replica.reals[:] = point
         gradient[:] = target.log_density_and_gradient(target.position)[1]
-    draws = {raw: points[:, replica.slices[name]].reshape(-1, *raw.shape) for name, raw in space.raw.items()}
-    nodes = []
+    draws, nodes = _raws(replica, points), list[Node]()
     for part in (part for part in target.parts if part.name in space.effect_gradients):
         seed, *found = space.effect_gradients[part.name]
         draws[seed] = gradients[:, part.slice].reshape(-1, *part.shape)
         nodes += found
-    values, fits = iter(_at_each(nodes, draws, replica.arrays, len(points))), {}
+    values, fits = iter(_at_each(nodes, draws, replica.arrays)), {}
     for name in (name for name in target.names if name in space.effect_gradients):
         effect, whole, own = np.broadcast_arrays(next(values), next(values), next(values))
         with np.errstate(all="ignore"):
@@ -166,11 +163,17 @@ def _fit_sites(sweep: Sweep, points: Array) -> dict[str, Fit]:
     return fits
 
 
-def _at_each(
-    nodes: Sequence[Node], draws: Mapping[Node, Array], shared: Mapping[Node, Array], count: int
-) -> list[Array]:
+def _raws(replica: Replica, points: Array) -> dict[Node, Array]:
+    """Each variable's raw value in some copies of a replica's reals."""
+    raws = replica.space.raw.items()
+    return {raw: points[:, replica.slices[name]].reshape(-1, *raw.shape) for name, raw in raws}
+
+
+def _at_each(nodes: Sequence[Node], draws: Mapping[Node, Array], shared: Mapping[Node, Array]) -> list[Array]:
     """Some expressions at each draw: a few draws at a time, if there is a large matrix to compute for each."""
-    step = max(1, MOST_HELD // 4 // max(node.size for node in walk(nodes) if not node.constant))
+    count = max(map(len, draws.values()))
+    largest = max((node.size for node in walk(nodes) if not node.constant), default=1)
+    step = max(1, MOST_HELD // 4 // largest)
     results = [np.empty((count, *node.shape)) for node in nodes]
     for start in range(0, count, step):
         inputs = {node: array[None] for node, array in shared.items()}

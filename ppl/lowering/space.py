@@ -69,7 +69,8 @@ class Space:
         """The variables that are held as byte codes, each with the value that each code stands for."""
         self._known: dict[Node, Node] = {}
         self._jacobians: dict[str, list[Node]] = {}
-        self._effects: dict[str, Node] = {}
+        self.effects: dict[str, Node] = {}
+        """Of each variable that has coordinates."""
         self._angles = Angles()
         for name in learnt.order if learnt else model.latents:
             variable = self.working.variables[name]
@@ -111,7 +112,7 @@ class Space:
         free, effect, log_jacobian, known = coordinates.place(Tensor(self.raw[name]))
         h, b = coordinates.h, coordinates.b
         self.parameters |= {h.node: np.full(h.shape, coordinates.first_precision), b.node: np.zeros(b.shape)}
-        self._effects[name], *found = self.express(
+        self.effects[name], *found = self.express(
             [effect.node, free.node, log_jacobian.node, *known.values()]
         )
         self._known.update(zip(known, found[2:]))
@@ -146,6 +147,13 @@ class Space:
             [self._rewritten.inverse.get(prior.node, prior.node)], {self.model.priors[name].node: value}
         )
         return self._from_free(name, prior.dist.support.unconstrain(Tensor(own)))
+
+    def raw_value(self, name: str, value: Array, values: Mapping[Node, Array]) -> Array:
+        """As `unconstrain`, for numbers, given the raw values of earlier variables and the parameters."""
+        variable = self.model.priors[name].node
+        given = placeholder("/given", variable.shape, variable.dtype)
+        node = self.model.cached((self, "raw value", name), lambda: self.unconstrain(name, given))
+        return evaluate([node], {**values, given: value})[0]
 
     def prior_draw(self, name: str) -> Node:
         """A random raw value from a prior, given the raw values of earlier variables. ValueError if it has none."""
@@ -190,8 +198,8 @@ class Space:
         (term,) = substitute([self.working.terms[name]], {prior.node: value.node})
         own = ops.add(movement.sum_over(term), movement.sum_over(log_jacobian.node))
         found = self.express([*pull_back({z.node: seed}, [effect]), *gradient(own, [effect])])
-        whole, from_prior = substitute(found, {effect: self._effects[name]})
-        return seed, self._effects[name], whole, from_prior
+        whole, from_prior = substitute(found, {effect: self.effects[name]})
+        return seed, self.effects[name], whole, from_prior
 
     @functools.cached_property
     def _value_graph(self) -> list[Node]:

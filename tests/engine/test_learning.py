@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from ppl.engine.assignment import assign
 from ppl.engine.learning import learning_space
 from ppl.engine.sites import fit_site
 from ppl.lowering.space import space_of
+from ppl.runner.job import checked_job
 
 QUIET = dict(seed=1, cores=1, progress=False)
 Y, SD = np.array([28.0, 8, -3, 7, -1, 1, 18, 12]), np.array([15.0, 10, 16, 11, 9, 11, 10, 18])
@@ -46,6 +48,18 @@ def test_the_centred_eight_schools_agree_with_quadrature(sd):
     assert_mean(draws, mean := weights @ logs)
     assert_mean((draws - mean) ** 2, weights @ (logs - mean) ** 2)
     assert_mean(draws < np.interp(0.05, weights.cumsum() - weights / 2, logs), 0.05)
+
+
+def test_the_lower_tail_of_a_scale_near_zero_mixes_as_well_as_its_bulk():
+    tau = ppl.sample(schools(), **QUIET)["posterior"]["tau"].values
+    assert ppl.diagnostics.ess(tau, "tail") > tau.size / 2
+
+
+@pytest.mark.parametrize("tau", [1e-12, 1e-3, 1, 1e6])
+def test_a_bent_scale_starts_at_its_init(tau):
+    job = checked_job(schools(), None, 1, 1, None, None, init={"tau": tau})
+    job = replace(job, learnt=job.learn(job.density))
+    assert job.chain(job.density, 0).replica.user_values()["tau"] == pytest.approx(tau, rel=1e-9, abs=0)
 
 
 @pytest.mark.parametrize("y", [None, np.array([0.0, 0.3, 0.6])])

@@ -110,10 +110,10 @@ class Elementwise(Coordinates):
     def _conditional(self) -> tuple[Affine, Tensor]:
         """The map from z to u, and the log of its scale."""
         centre, scale = self.outer.after(self.prior)
-        log_sd = -0.5 * fn.log(1 + self.h * fn.square(scale))
-        sd = fn.exp(log_sd)  # Cheaper than a root and a division, and their derivatives.
-        standard = Affine(scale * (self.b - self.h * centre) * fn.square(sd), sd)
-        return self.prior.after(standard), fn.log(self.prior.scale) + log_sd
+        precision = 1 + self.h * fn.square(scale)  # Of the standardised u.
+        variance = 1 / precision
+        standard = Affine(scale * (self.b - self.h * centre) * variance, fn.sqrt(variance))
+        return self.prior.after(standard), fn.log(self.prior.scale) - 0.5 * fn.log(precision)
 
     def place(self, z: Tensor) -> Placed:
         to_free, log_scale = self._conditional
@@ -131,19 +131,27 @@ class Elementwise(Coordinates):
 class Bent(Coordinates):
     """For the log of a scale that may be near zero, whose posterior has a long left tail and a steep right side.
 
-    It has no site. u is a hyperbola in z, whose slope bends from 1 on the left to h on the right, near u = b.
+    It has no site. u = b + h / y - c y, where y is about z^2 on the left and 1 / z on the right. So u has the
+    slope h well above b, and below b its exponential tail becomes a Gaussian one in z.
     """
 
     first_precision = 1.0
+    steepness = 1.25
+    """The c above. With it, a half-normal scale has about the same curvature in z on both sides."""
 
     def place(self, z: Tensor) -> Placed:
         root = fn.sqrt(fn.square(z) + 4)
-        free = self.b + ((1 + self.h) * z - (1 - self.h) * root) / 2
-        return Placed(free, free, fn.log((1 + self.h - (1 - self.h) * z / root) / 2), {})
+        w = (root - z) / 2  # The positive solution of z = 1 / w - w.
+        y = w * (1 + w)
+        free = self.b + self.h / y - self.steepness * y
+        slope = (self.h / fn.square(y) + self.steepness) * (1 + 2 * w) * w / root
+        return Placed(free, free, fn.log(slope), {})
 
     def to_coordinates(self, free: Tensor) -> Tensor:
         v = free - self.b
-        return ((1 + self.h) * v + (1 - self.h) * fn.sqrt(fn.square(v) + 4 * self.h)) / (2 * self.h)
+        y = (fn.sqrt(fn.square(v) + 4 * self.steepness * self.h) - v) / (2 * self.steepness)
+        w = 2 * y / (1 + fn.sqrt(1 + 4 * y))
+        return 1 / w - w
 
     def from_effect(self, effect: Tensor) -> tuple[Tensor, Tensor]:
         return effect, self.to_coordinates(effect)
