@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _BLOCKS, _REWEIGHTED_BLOCKS = 128, 63
 _FEW_VISITS = 8
+_CLEAR_DIRECTION = 4  # Standard errors in the length of the mean unit vector.
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,27 @@ def expectation(
     For a probability, return booleans: `expectation(idata, lambda p: p["x"] > 2)`.
     With `beta`, a number or an array whose axes come first in the result, the draws are reweighted to that inverse
     temperature of the model's energy. `energy` names it if there are several. A beta out of the run's reach is refused.
+    For the name of an angle it is the mean direction, which does not depend on the branch cut.
     """
+    is_angle = isinstance(g, str) and g in json.loads(dataset(idata, group, g).attrs.get("angles", "[]"))
     if beta is not None or energy is not None:
+        if is_angle:
+            raise ValueError(
+                f"{g!r} holds angles, whose plain mean depends on the branch cut. Reweight a function of them, "
+                f"such as lambda p: np.cos(p[{g!r}])."
+            )
         return _reweighted_mean(_reweighting(idata, group, beta, energy, g), g)
     data = dataset(idata, group, g)
-    return estimate_mean(draws_of(data, g), data)
+    return _mean_direction(draws_of(data, g)) if is_angle else estimate_mean(draws_of(data, g), data)
+
+
+def _mean_direction(angles: Array) -> Estimate:
+    """Of (chain, draw, ...), by the delta method. The error is infinite if the draws show no preferred direction."""
+    direction = np.arctan2(np.sin(angles).mean((0, 1)), np.cos(angles).mean((0, 1)))
+    along, across = _of_mean(np.cos(angles - direction)), _of_mean(np.sin(angles - direction))
+    is_clear = along.mean > _CLEAR_DIRECTION * np.maximum(along.mcse, across.mcse)
+    error = np.where(is_clear, across.mcse / np.where(is_clear, along.mean, 1), np.inf)[()]
+    return Estimate(direction, error, across.ess, across._degrees, np.zeros_like(error))
 
 
 def _reweighting(idata: Any, group: str, beta: Any, energy: str | None, g: object = None) -> Reweighting:

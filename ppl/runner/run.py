@@ -251,12 +251,15 @@ class Run:
         if self.checkpoint and self.checkpoint.due():
             self.save()
 
-    def save(self) -> None:
-        """Commit the checkpoint, if there is one. Every chain must be at the end of a round."""
+    def save(self, **extras: Any) -> None:
+        """Commit the checkpoint, if there is one. Every chain must be at the end of a round.
+
+        The `extras` join its state until the next commit.
+        """
         if self.checkpoint and self.restored:
             started = time.monotonic()
             chains = resuming.chain_state(self.checkpoint, self.recorders, self._form)
-            self.checkpoint.commit({"position": asdict(self.at), "watch": self.watch, **chains})
+            self.checkpoint.commit({"position": asdict(self.at), "watch": self.watch, **chains, **extras})
             self.checkpoint.schedule(time.monotonic() - started)
 
     def _resume(self, checkpoint: Checkpoint) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Never
 import numpy as np
 
 from ppl.diagnostics import SamplingWarning
+from ppl.distributions.supports import Circle
 from ppl.engine.sampler import SamplerSpec
 from ppl.engine.sweep import reports
 from ppl.expressions.graph.node import value_of
@@ -122,12 +123,15 @@ def run_job(
 
 def read_checkpoint(path: str | os.PathLike[str]) -> Any:
     """The draws and averages in the checkpoint folder `path`. It needs no model, and the run may still be going."""
+    import xarray
+
     stored = Checkpoint(checked_folder(path))
     if not stored.about:
         raise FileNotFoundError(f"There is no checkpoint at {stored.folder}: it has no {STATE}.")
     about, at = stored.about, Position.of(stored)
     draws, labels = at.drawn // about["thin"], dict(about["labels"])
-    attrs, groups = about["attrs"] | {"draws": draws, "warmup": at.warmed}, dict[str, Any]()
+    attrs = about["attrs"] | {"draws": draws, "warmup": at.warmed} | stored.state.get("reported", {})
+    groups = {name: xarray.Dataset.from_dict(own) for name, own in stored.state.get("tables", {}).items()}
     for prefix in ("", "warmup_") if about["save_warmup"] else ("",):
         arrays = results.read_groups(stored, about["chains"], prefix=prefix)
         groups |= results.draw_datasets(stored, arrays, labels, attrs, prefix)
@@ -182,12 +186,16 @@ def _complete(run: Run, draws: int, until: Precision | None) -> _Outcome:
         attrs.update(until=repr(until), precision_reached=int(not short and not interrupted))
     # A step that was stopped leaves its state half made.
     found = reports(run.sweeps) if run.restored and not interrupted else []
+    reported = {}
     for names, report in zip(per_block(job.assigned, found, attrs), found):
         for key, value in report.items():
             if hasattr(value, "data_vars"):
                 outcome.tables[names[key]] = value
             else:
-                attrs[names[key]] = results.attribute(value)
+                reported[names[key]] = results.attribute(value)
+    attrs.update(reported)
+    if run.checkpoint and found and (outcome.tables or run.layout.companions):  # For `read_checkpoint`.
+        run.save(reported=reported, tables={name: own.to_dict() for name, own in outcome.tables.items()})
     return outcome
 
 
@@ -199,6 +207,8 @@ def _settings(layout: Layout) -> dict[str, Any]:
     # It also needs to know which elements belong to independent copies of a field.
     has_copies = any(own.copies for own in job.model.fields.values())
     apart = independent_dims(layout.density, dict.fromkeys([*job.keep, *varied])) if has_copies else {}
+    priors = job.model.priors.items()
+    angles = [name for name, prior in priors if isinstance(prior.dist.support, Circle) and name in job.keep]
     blocks = [{"variables": names, "sampler": _named(sampler)} for names, sampler in job.assigned]
     if summed := list(job.marginal.draws):
         blocks.append({"variables": summed, "sampler": "summed out"})
@@ -206,6 +216,7 @@ def _settings(layout: Layout) -> dict[str, Any]:
         **({"energy_betas": json.dumps(betas)} if betas else {}),
         **({"varied_energy": varied[0]} if varied else {}),
         **({"independent_dims": json.dumps(apart)} if apart else {}),
+        **({"angles": json.dumps(angles)} if angles else {}),
         **({"approximate": 1} if job.approximate else {}),
         "inference_library": "ppl",
         "inference_library_version": results.version("ppl-mcmc"),

@@ -80,6 +80,8 @@ def test_checkpoints_and_executors_change_nothing(tmp_path):
     ):
         assert other[group].equals(whole[group])
     stored = ppl.read_checkpoint(tmp_path)
+    assert stored["density_of_states"].identical(whole["density_of_states"])
+    assert stored.attrs["log_z"] == whole.attrs["log_z"]
     assert ppl.expectation(stored, "H", beta=0.25).mean == ppl.expectation(whole, "H", beta=0.25).mean
 
 
