@@ -33,7 +33,7 @@ class FormState(FormUpdate):
 
 @dataclass(frozen=True, eq=False)
 class Pairwise:
-    """The log-density of the codes x, each 0 to q - 1, given the other blocks. Up to a constant it is
+    """The log-density of the codes x, each 0 to q - 1, given the other blocks. Up to a constant it is::
 
           the sum over sites i of                       site[i, x[i]]
         + the sum over layers k and edges e = (i, j) of strengths[k] * weights[k, e] * tables[k, x[i], x[j]]
