@@ -94,7 +94,7 @@ class Recorder:
         ends = np.cumsum([0, *(size_of(job.model, name) for name in names)])
         scratch = aligned(len(replicas) * ends[-1] + (0 if energies is None else energies.size))
         rows = np.arange(len(replicas) * ends[-1]).reshape(len(replicas), ends[-1])
-        places = dict(zip(names, np.split(rows, ends[1:], axis=1)))
+        places: dict[str, Array] = dict(zip(names, np.split(rows, ends[1:], axis=1)))
         places.setdefault(declared.energy, np.arange(rows.size, scratch.size))
         writer = plan.pick(scratch, np.concatenate([places[column.name] for column in columns], axis=None))
         actions = [] if energies is None else [plan.copy(energies).at(scratch[rows.size :])]

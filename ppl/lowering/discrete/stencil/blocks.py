@@ -6,6 +6,7 @@ written for up to four variants, which blend more and more loads, and each patte
 """
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
@@ -273,6 +274,14 @@ class BlockCode:
         for digit, radix in digits[1:]:
             found = found * radix + digit
         return found
+
+    def entry_at(self, table: Array, digits: Sequence[tuple[Value, int]]) -> Value:
+        """The `mapped` entry at the `number` of some digits. A product of signs, as in a ±J glass, needs no table."""
+        if len(digits) > 1 and all(radix == 2 for _, radix in digits):
+            parities = np.bitwise_count(np.arange(len(table))) & 1
+            if table[0] in (0, 1) and np.array_equal(table, parities ^ int(table[0])):
+                return functools.reduce(operator.xor, (digit for digit, _ in digits)) ^ int(table[0])
+        return self.mapped(table, self.number(digits))
 
     def mapped(self, table: Array, index: Value) -> Value:
         """`table[index]` as bytes, for a table that is part of the code."""

@@ -12,9 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from ppl.compiler import machine
 from ppl.compiler.builder import Loop, Value
-from ppl.compiler.lanes import byte_sums, resized
+from ppl.compiler.lanes import byte_sums, reinterpret, resized
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.movement import Read
@@ -30,6 +29,7 @@ from ppl.native.memory import Array, address_of, aligned_copy
 
 FEWEST_SITES = 256
 MOST_GENERATORS, MOST_RESULTS = 12, 64
+WORDS = BLOCK // 8
 SCRATCH = 4 * BLOCK  # A field's first and last blocks are copied to the middle of this many bytes.
 
 
@@ -139,7 +139,7 @@ class _SumCode(BlockCode):
         self.addresses = self.bind({})
 
     def _compile(self) -> None:
-        builder, width = self.builder, 4 * machine.WIDTH
+        builder = self.builder
         for field in self.fields:
             for place, start in ((BLOCK, builder.constant(0, "i64")), (2 * BLOCK, self._last())):
                 self._ends(field).at(place, "i8").store(self.field(field).at(start, "i8").load("i8", BLOCK))
@@ -149,17 +149,14 @@ class _SumCode(BlockCode):
             loop, count = self._begin_row(by_row.index * length, length)
         else:
             loop, count = self.begin(), self.argument("count", "i64")
-        kinds = [("i64", 4) if weights is None else ("double", width) for _, weights in self._results]
+        kinds = [("i64", 4) if weights is None else ("double", WORDS) for _, weights in self._results]
         totals = [loop.carry(builder.constant(0, *kind)) for kind in kinds]
         for k, multiples in enumerate(self.with_neighbours(self._multiples)):
             total, weights = totals[k], self._results[k][1]
             if weights is None:
                 total += byte_sums(multiples)
             else:
-                self.arrays[k] = weights
-                for j, part in enumerate(multiples.parts(width)):
-                    own = self.address(k).at(self.start + j * width).load("double", width)
-                    total += resized(part, "i32").cast("sitofp", "double") * own
+                total = self._add_weighted(total, k, multiples, weights)
             totals[k] = loop.update(totals[k], total)
         loop.close(count)
         for k, total in enumerate(map(Value.total, totals)):
@@ -172,6 +169,22 @@ class _SumCode(BlockCode):
         header = ["ptr %out", *(f"ptr %field{k}" for k in numbered), *(f"i64 %start{k}" for k in numbered)]
         header += ["ptr %addresses", "ptr %visits", "i64 %count", "i64 %last", "ptr %scratch"]
         self.code = self.finish(", ".join(header), builder.constant(0, "i64"))
+
+    def _add_weighted(self, total: Value, k: int, multiples: Value, weights: Array) -> Value:
+        """Byte j of each word becomes a float64 by shifts and masks, which are cheaper than moves between lanes."""
+        words, is_bit = (
+            reinterpret(multiples, "i64"),
+            sum(table.max() for _, table in self._results[k][0]) <= 1,
+        )
+        # A float64 with bit 62 alone is 2. One whose other bits are those of 2**52 exceeds that by its last byte.
+        self.arrays[k] = aligned_copy(weights.reshape(-1, WORDS, 8).swapaxes(1, 2) / (1 + is_bit))
+        for j in range(8):
+            if is_bit:
+                numbers = reinterpret((words << (62 - 8 * j)) & (1 << 62), "double")
+            else:
+                numbers = reinterpret(((words >> (8 * j)) & 255) | (0x433 << 52), "double") - 2.0**52
+            total += numbers * self.address(k).at(self.start + j * WORDS).load("double", WORDS)
+        return total
 
     def _begin_row(self, first: Value, length: Value) -> tuple[Loop, Value]:
         """Open the loop over the blocks that hold the sites of one row, and count them."""
@@ -187,9 +200,7 @@ class _SumCode(BlockCode):
     def _multiples(self, neighbours: list[Value]) -> list[Value]:
         found = []
         for tables, _ in self._results:
-            first, *others = (
-                self.mapped(table, self.number(self.digits(layer, neighbours))) for layer, table in tables
-            )
+            first, *others = (self.entry_at(table, self.digits(layer, neighbours)) for layer, table in tables)
             found.append(sum(others, first))
         if self._inside is not None:
             return [self._inside.choose(own, 0) for own in found]

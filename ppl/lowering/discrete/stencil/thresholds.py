@@ -118,11 +118,11 @@ class Thresholds(Decider):
         return codes, reinterpret(ties.cast("sext", "i8"), "i32").differs(0)
 
     def _case_bytes(self, neighbours: list[Value]) -> list[Value]:
-        rows = {k: self.number(self.digits(layer, neighbours)) for k, layer in enumerate(self.stencil.layers)}
-        rows[-1] = self.own()
+        rows = {k: self.digits(layer, neighbours) for k, layer in enumerate(self.stencil.layers)}
+        rows[-1] = [(self.own(), self.q)]
         zero = self.builder.constant(0, "i8", BLOCK)
         return [
-            sum((self.mapped(table, rows[k]) for k, table in digit.tables.items() if table.any()), zero)
+            sum((self.entry_at(table, rows[k]) for k, table in digit.tables.items() if table.any()), zero)
             for digit in self._bytes
         ]
 
