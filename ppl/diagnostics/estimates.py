@@ -12,7 +12,7 @@ import numpy as np
 from ppl.diagnostics.convergence import ess
 from ppl.diagnostics.mixing import MIN_DRAWS, chunks, columns
 from ppl.diagnostics.results import Quantity, dataset, draws_of, variables
-from ppl.diagnostics.reweighting import Reweighting
+from ppl.diagnostics.reweighting import MOST_JOINED, Reweighting
 from ppl.native.memory import Array
 
 if TYPE_CHECKING:
@@ -106,6 +106,8 @@ def _reweighting(idata: Any, group: str, beta: Any, energy: str | None, g: objec
 
 def _reweighted_mean(source: Reweighting, g: Quantity) -> Estimate:
     value = source.values_of(g)
+    if source.mixed_copies(g, value) > MOST_JOINED:  # A resample gives each copy its own weights.
+        return _reweighted_statistic(source, lambda data: draws_of(data, g).mean((0, 1)))
     is_event = bool(((value == 0) | (value == 1)).all())
 
     def summarize(series: Array, variance: Array, draws: float) -> Array:
@@ -117,6 +119,12 @@ def _reweighted_mean(source: Reweighting, g: Quantity) -> Estimate:
 
     mean, error, size, degrees, slope = source.means(g, value, summarize)
     return Estimate(mean, error, size, degrees, slope, (0.0, 1.0) if is_event else (-np.inf, np.inf))
+
+
+def _reweighted_statistic(source: Reweighting, statistic: Callable[["xarray.Dataset"], Any]) -> Estimate:
+    blocks = min(source.length, max(MIN_DRAWS, _REWEIGHTED_BLOCKS // source.chains))
+    whole, replicated = source.statistics(functools.partial(_reduced, statistic), blocks)
+    return replace(_of_mean(replicated, most=source.chains * blocks), mean=whole[()])
 
 
 def estimate_mean(draws: Array, data: "xarray.Dataset") -> Estimate:
@@ -158,10 +166,7 @@ def estimate(
     import xarray
 
     if beta is not None or energy is not None:
-        source = _reweighting(idata, group, beta, energy)
-        blocks = min(source.length, max(MIN_DRAWS, _REWEIGHTED_BLOCKS // source.chains))
-        whole, replicated = source.statistics(functools.partial(_reduced, statistic), blocks)
-        return replace(_of_mean(replicated, most=source.chains * blocks), mean=whole[()])
+        return _reweighted_statistic(_reweighting(idata, group, beta, energy), statistic)
     data = dataset(idata, group)
     chains, length = data.sizes["chain"], data.sizes["draw"]
     _require_draws(length)

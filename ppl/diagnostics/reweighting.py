@@ -8,6 +8,7 @@ does one that mixes them, or any quantity if something in the model joins them. 
 
 import contextlib
 import json
+import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -26,6 +27,8 @@ POINTS_A_DRAW, FEWEST_POINTS = 2, 4096
 """The size of a resample: for each effective draw of its weights, and at least."""
 ENERGY_CELLS = 256
 PROBED_DRAWS = 32
+MOST_JOINED = 4
+"""The summed energy of more copies than this is too narrowly spread to reweight far."""
 
 
 class Reweighting:
@@ -85,6 +88,14 @@ class Reweighting:
         dims = self._copy_dims(self._needed(lambda data: value_in(data, quantity)))
         return [dim for dim in dims if dim in value.dims and not self._mixes(quantity, dim)]
 
+    def mixed_copies(self, quantity: Quantity, value: "xarray.DataArray") -> int:
+        """How many independent copies a function combines, as an average over disorder does."""
+        if isinstance(quantity, str) or self._energy.ndim == len(self._leading):
+            return 1
+        dims = self._copy_dims(self._needed(lambda data: value_in(data, quantity)))
+        apart = self._copy_dims_of(quantity, value)
+        return math.prod(self._energy.sizes[dim] for dim in dims if dim not in apart)
+
     def _mixes(self, quantity: Quantity, dim: Hashable) -> bool:
         """Whether a function's value for the first or the last copy changes when the others' draws are reordered."""
         import xarray
@@ -103,6 +114,15 @@ class Reweighting:
         joint = self._energy.sum([d for d in self._energy.dims if d not in (*self._leading, *copies)])
         for energies in self._flat(joint, copies):
             yield Pooled(energies.reshape(self.chains, self.length, -1), self._states, self._log_bias)
+
+    def _hint(self, copies: Sequence[Hashable]) -> str:
+        """For a refusal, where the energies of many copies had to be added up."""
+        joined = [d for d in self._copy_dims([]) if d not in copies and self._energy.sizes[d] > MOST_JOINED]
+        advice = (
+            f" The quantity depends on all copies along {joined}, so their energies were added up. It reaches "
+            "further if the model derives it for each copy, and the function that is reweighted combines those."
+        )
+        return advice if joined else ""
 
     def values_of(self, quantity: Quantity) -> "xarray.DataArray":
         """A variable, or a function of the data, at each draw."""
@@ -130,10 +150,11 @@ class Reweighting:
         that error; from the value's variance; and from the effective number of draws.
         """
         copies, found = self._copy_dims_of(quantity, value), []
+        hint = self._hint(copies)
         for pool, values in zip(self._pools(copies), self._flat(value, copies)):
             values = values.reshape(*values.shape[:2], -1)
             for beta in self.betas.flat:
-                weights = _weights(pool, beta)
+                weights = _weights(pool, beta, hint)
                 mean, variance, influences = pool.linearized(weights, values)
                 series = mean + len(influences) * (influences - influences.mean(0))
                 size = pool.effective_size(weights)
@@ -181,7 +202,10 @@ class Reweighting:
 
         pools, found, rng = list(self._pools(copies)), [], np.random.default_rng(0)
         for beta in self.betas.flat:
-            samplers = [_Resampler(pool, _weights(pool, beta), block_of, changes) for pool in pools]
+            samplers = [
+                _Resampler(pool, _weights(pool, beta, self._hint(copies)), block_of, changes)
+                for pool in pools
+            ]
             size = max(sampler.size for sampler in samplers)
             for replicate in range(len(changes)):
                 chosen = np.stack([sampler.choose(replicate, size) for sampler in samplers], 1)
@@ -205,11 +229,11 @@ class Reweighting:
         return {name: self.data[name] for name in few.data_vars}
 
 
-def _weights(pool: Pooled, beta: float) -> Array:
+def _weights(pool: Pooled, beta: float, hint: str) -> Array:
     try:
         return pool.weights(beta)
     except OutOfReach as reason:
-        raise ValueError(f"The run cannot reach beta={beta:g}: {reason}") from None
+        raise ValueError(f"The run cannot reach beta={beta:g}: {reason}{hint}") from None
 
 
 class _Resampler:
