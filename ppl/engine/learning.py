@@ -5,18 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ppl.compiler.cost import operation_count
 from ppl.engine import plan
 from ppl.engine.assignment import assign, space_for
 from ppl.engine.chain import Chain
 from ppl.engine.initialize import current_log_density, find_start
 from ppl.engine.plan import Plan
 from ppl.engine.sampler import Assigned
-from ppl.engine.sites import Fit, fit_bend, fit_site
+from ppl.engine.sites import Fit, fit_bend, fit_site, misfit
 from ppl.engine.sweep import Sweep
-from ppl.expressions.graph.node import Node, evaluate, walk
-from ppl.lowering.density import Density
+from ppl.engine.target import Target
+from ppl.expressions.graph.gradient import gradient
+from ppl.expressions.graph.node import Node, evaluate, placeholder, walk
+from ppl.lowering.density import Density, density_of
 from ppl.lowering.replica import Replica
-from ppl.lowering.space import Sites, Space, continuous
+from ppl.lowering.space import Sites, Space, continuous, space_of
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites import rewrite
 from ppl.modeling.rewrites.coordinates import Bent
@@ -36,12 +39,19 @@ SETTLED = 0.3
 """The pilot ends after a later round that changes the sites by less than this, relative to the effects' precision."""
 ROUNDING = 1e-9
 """A gradient that is this small beside those it is the difference of has no digits left."""
+SITE_COST = 200
+"""About the most operations that one site adds to a gradient."""
+STEP_COST = 100
+"""The operations for each element that a run spends on all else, for each gradient."""
+MILD = 2.5
+"""The largest misfit with which the declared form may be kept. A funnel has a far larger one."""
 MOST_HELD, FEWEST_HELD = 2**22, 16
 """A large model's draws are thinned to about this many numbers, but not to fewer draws than this."""
 
 
 class Learnt(NamedTuple):
     sites: Sites
+    """Empty if the declared form is the quicker to sample."""
     needs_approach: bool
     """Whether the sites are many, and hold only where the posterior lies."""
 
@@ -93,6 +103,7 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
         sweep = _default_sweep(density, given, rng, control)
         replica, exact = sweep.replica, False
         bent = [name for name, own in density.space.coordinates.items() if isinstance(own, Bent)]
+        dear = _sites_are_dear(sweep)
         for length in ROUNDS:
             every = max(1, length // max(FEWEST_HELD, MOST_HELD // replica.reals.size))
             points = np.empty((length // every, replica.reals.size))
@@ -103,10 +114,16 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
             if control.stop:
                 return Learnt(replica.sites(), False)
             late = points[len(points) // 4 :]
-            fits, old = _fit_sites(sweep, late), replica.sites()
+            target, gradients = _gradients(sweep, late)
+            fits, old = _fit_sites(replica, target, late, gradients), replica.sites()
             exact = all(fit.is_exact for fit in fits.values())
             enough = SETTLED if length > ROUNDS[0] else 0.0
             done = all(fit.is_exact or fit.distance(*old[name]) <= enough for name, fit in fits.items())
+            if done and dear:
+                # The first round's coordinates were not yet learnt, so its draws may have mixed too poorly to judge by.
+                done = length > ROUNDS[0]
+                if done and _declared_is_quicker(replica, target, late, gradients):
+                    return Learnt({}, False)
             replica.set_sites(old | {name: (fit.h, fit.b) for name, fit in fits.items()})
             if done:
                 break
@@ -115,6 +132,34 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
         return Learnt(sites, not exact and sum(fit.b.size for fit in fits.values()) > FEW_SITES)
 
     return in_threads(pilot, 1, 1)[0]  # On a thread, so that the caller hears Ctrl-C.
+
+
+def _sites_are_dear(sweep: Sweep) -> bool:
+    """Whether they may be most of a gradient's cost, and no discrete variable relies on them."""
+    model, count = sweep.replica.space.model, sum(b.size for _, b in sweep.replica.sites().values())
+    all_continuous = continuous(model) == model.latents
+    return all_continuous and count > FEW_SITES and sweep.targets[0].gradient_cost < 2 * SITE_COST * count
+
+
+def _declared_is_quicker(replica: Replica, target: Target, points: Array, gradients: Array) -> bool:
+    """Judged at the pilot's draws, with no compile. The gradients that a draw needs grow as the misfit squared."""
+    space = replica.space
+    declared = density_of(plain := space_of(space.model, space.untransformed))
+
+    def differentiate() -> tuple[list[Node], float]:
+        total = declared.summed(declared.weighted_terms)
+        nodes = gradient(total, list(plain.raw.values()))
+        return nodes, operation_count([total, *nodes])
+
+    nodes, cost = declared.cached("gradients", differentiate)
+    saving = (target.gradient_cost + STEP_COST * target.dim) / (cost + STEP_COST * target.dim)
+    values = _at_each(list(space.values.values()), _raws(replica, points), replica.arrays)
+    draws: dict[Node, Array] = {}
+    for name, value in zip(space.values, values):
+        given = placeholder("/given", value.shape[1:])
+        (draws[plain.raw[name]],) = _at_each([plain.unconstrain(name, given)], {**draws, given: value}, {})
+    limit = min(MILD, misfit(points, gradients) * saving**0.5)
+    return all(misfit(x, g) < limit for x, g in zip(draws.values(), _at_each(nodes, draws, {})))
 
 
 def approach(density: Density, seed: np.random.SeedSequence) -> dict[str, Array]:
@@ -140,14 +185,19 @@ def _default_sweep(
     return sweep
 
 
-def _fit_sites(sweep: Sweep, points: Array) -> dict[str, Fit]:
-    """The gradients come from the samplers' own program, so nothing more is compiled."""
+def _gradients(sweep: Sweep, points: Array) -> tuple[Target, Array]:
+    """The continuous block, and its gradient at each point. That is the sampler's own, so nothing is compiled."""
     replica, space = sweep.replica, sweep.replica.space
     target = next(target for target in sweep.targets if space.coordinates.keys() <= {*target.names})
     gradients = np.empty((len(points), target.dim))
-    for point, gradient in zip(points, gradients):
+    for point, row in zip(points, gradients):
         replica.reals[:] = point
-        gradient[:] = target.log_density_and_gradient(target.position)[1]
+        row[:] = target.log_density_and_gradient(target.position)[1]
+    return target, gradients
+
+
+def _fit_sites(replica: Replica, target: Target, points: Array, gradients: Array) -> dict[str, Fit]:
+    space = replica.space
     draws, nodes = _raws(replica, points), list[Node]()
     for part in (part for part in target.parts if part.name in space.effect_gradients):
         seed, *found = space.effect_gradients[part.name]

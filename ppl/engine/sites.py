@@ -68,6 +68,16 @@ def fit_bend(logs: Array) -> tuple[Array, Array]:
     return np.asarray(np.clip(high - middle, 0.3, 1)), np.asarray(middle + np.log(spread))
 
 
+@np.errstate(all="ignore")
+def misfit(x: Array, g: Array) -> float:
+    """The largest sd(x) sd(g) of an element, from draws along the first axis. It is 1 for independent Gaussians.
+
+    The covariance of the two is -1 at equilibrium, and using that for the draws' own removes most of the noise.
+    """
+    dx, dg = x - x.mean(0), g - g.mean(0)
+    return float(np.sqrt(1 + (dx.var(0) * dg.var(0) - (dx * dg).mean(0) ** 2).max(initial=0)))
+
+
 def _times(h: Array, x: Array) -> Array:
     return np.asarray((h @ x[..., None])[..., 0] if h.ndim > x.ndim else h * x)
 

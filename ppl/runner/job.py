@@ -65,8 +65,9 @@ class Job:
 
     @property
     def density(self) -> Density:
-        """With no warm-up, nothing is learnt."""
-        space = space_for if self.warmup == 0 else learning_space
+        """With no warm-up, nothing is learnt. The pilot may also have found the declared form the quicker."""
+        declared = self.warmup == 0 or (self.learnt is not None and not self.learnt.sites)
+        space = space_for if declared else learning_space
         return density_of(space(self.marginal.model, self.assigned))
 
     def learn(self, density: Density) -> Learnt:

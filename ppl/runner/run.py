@@ -95,6 +95,7 @@ class Run:
                 layout.density
             )
             self.job = layout.job = replace(self.job, learnt=learnt)
+            layout.density = self.job.density
         self._start_chains(self.job, restored=bool(checkpoint and checkpoint.state))
         self.averaged = [0] * chains
         """How many draws are in each chain's sums. They differ after Ctrl-C."""

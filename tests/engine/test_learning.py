@@ -195,3 +195,32 @@ def test_hotter_copies_give_the_evidence(sampler):
     attrs = ppl.sample(schools(SD / 2), sampler, **QUIET)["posterior"].attrs
     truth = np.log(np.trapezoid(np.exp(terms), logs))
     assert abs(attrs["log_evidence"] - truth) < 4 * attrs["log_evidence_error"]
+
+
+@ppl.model
+def many_groups(y, sd, by_hand=False):
+    tau = ppl.prior("tau", ppl.HalfNormal(1))
+    effects = ppl.prior("effects", ppl.Normal(0, 1 if by_hand else tau), shape=len(y))
+    ppl.likelihood("y", ppl.Normal(tau * effects if by_hand else effects, sd), y)
+
+
+def group_means(sd):
+    return np.random.default_rng(0).normal(0, np.hypot(1, sd), 400)
+
+
+@pytest.mark.parametrize("sd, by_hand, kept", [(0.1, False, True), (0.1, True, False), (2, False, False)])
+def test_the_declared_form_of_many_groups_is_kept_only_if_it_is_good(sd, by_hand, kept):
+    job = checked_job(many_groups(group_means(sd), sd, by_hand), None, 1, 1, None, None)
+    assert bool(replace(job, learnt=job.learn(job.density)).density.space.coordinates) != kept
+
+
+def test_a_run_that_keeps_the_declared_form_is_right_and_resumes(tmp_path):
+    y, taus = group_means(0.1), np.linspace(0.7, 1.3, 601)
+    logs = stats.norm(0, np.hypot(taus, 0.1)).logpdf(y[:, None]).sum(0) - taus**2 / 2
+    model, options = many_groups(y, 0.1), dict(QUIET, keep=["tau"])
+    whole = ppl.sample(model, **options)["posterior"]["tau"].values
+    assert_mean(whole, np.average(taus, weights=np.exp(logs - logs.max())))
+    ppl.sample(model, draws=500, checkpoint=tmp_path / "run", **options)
+    with ThreadPoolExecutor(1) as executor:
+        resumed = ppl.sample(model, checkpoint=tmp_path / "run", executor=executor, **options)
+    np.testing.assert_array_equal(resumed["posterior"]["tau"].values, whole)

@@ -144,7 +144,7 @@ def stored_learnt(stored: Checkpoint | None, space: Space) -> Learnt | None:
         return None
     needs_approach, *listed = stored.state["learnt"]
     shapes = {name: (h.shape, b.shape) for name, h, b in listed}
-    fits = shapes == {name: own.site_shapes for name, own in space.coordinates.items()}
+    fits = not shapes or shapes == {name: own.site_shapes for name, own in space.coordinates.items()}
     return Learnt({name: (h, b) for name, h, b in listed}, needs_approach) if fits else None
 
 
