@@ -21,6 +21,7 @@ from ppl.samplers.discrete.field import CHEAP_SWEEPS
 
 SIDE, SAMPLES, CORES = 8, 32, 2
 TEMPERATURES = np.linspace(0.9, 2.0, 16)
+SWEEPS = {"bimodal": 8000, "gaussian": 4000}
 UPDATES = SIDE**3 * len(TEMPERATURES) * 2 * SAMPLES  # In one sweep of everything.
 TARGETS = {"bimodal": 30, "gaussian": 10}
 WORDS = [word for word in sys.argv[1:] if word != "cpu"]
@@ -71,7 +72,7 @@ def main():
         names = [name for name in ("gibbs", "default") if all(word in f"{kind} {name}" for word in WORDS)]
         peer = with_peapods(kind) if names and importlib.util.find_spec("peapods") else np.nan
         for name in names:
-            first, rate = with_ppl(kind, None if name == "default" else name, 8000)
+            first, rate = with_ppl(kind, None if name == "default" else name, SWEEPS[kind])
             print(
                 f"| {kind} | {name} | {first:.1f} | {rate:.2f} | {peer:.3f} | {rate / peer:.1f} | {target} |",
                 flush=True,

@@ -70,7 +70,9 @@ def check(idata, couplings, at, reweight=False, **terms):
 
 
 @pytest.mark.parametrize("signs", [False, True], ids=["normal", "signs"])
-@pytest.mark.parametrize("sampler", [None, "gibbs", pytest.param("wolff", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "sampler", [None, *(pytest.param(name, marks=pytest.mark.slow) for name in ("gibbs", "wolff"))]
+)
 def test_small_glasses(sampler, signs):
     couplings = disorder(16, signs)
     idata = ppl.sample(glass(couplings, 0.4, h=0.3), sampler, draws=2000, **RUN)
