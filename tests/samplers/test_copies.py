@@ -266,3 +266,59 @@ def test_couplings_are_inferred_from_many_configurations():
     mean = posterior @ grid
     assert agrees(ppl.expectation(idata, "J"), mean)
     assert agrees(ppl.expectation(idata, lambda p: (p["J"] - mean) ** 2), posterior @ (grid - mean) ** 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", [None, Tempering(betas=[0.4, 0.7])], ids=["field", "scan"])
+def test_potts_glasses_in_random_fields_on_a_graph(sampler):
+    graph, rng = ppl.Graph(5, [(0, 1), (1, 2), (2, 0), (2, 3), (3, 4), (4, 0)]), np.random.default_rng(3)
+    couplings, fields = rng.normal(size=(12, 6)), rng.normal(size=(12, 5))
+
+    def energy(x, u, v):
+        return (couplings * (u != v) + 0.3 * (u > v)).sum(-1) + (fields * (x == 0)).sum(-1)
+
+    @ppl.model
+    def potts():
+        x = ppl.field("x", graph, values=range(3), copies=12)
+        ppl.energy("H", energy(x, *x.pairs()))
+
+    states = np.array(list(itertools.product(range(3), repeat=5)))[:, None]
+    energies = energy(states, *(states[..., ends] for ends in graph.edges.T))
+    found = ppl.expectation(ppl.sample(potts(), sampler, draws=3000, **RUN), "H")
+    assert agrees(found, np.average(energies, 0, np.exp(-energies)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", [None, "tempering"])
+def test_two_fields_with_the_same_copies(sampler):
+    ring, couplings = ppl.Lattice(4, periodic=True), disorder(10, edges=4)
+
+    def energy(x, y):
+        return -(couplings * x * np.roll(x, 1, -1) + x * y * np.roll(y, 1, -1) + 0.3 * y).sum(-1)
+
+    @ppl.model
+    def coupled():
+        ppl.energy("H", energy(*(ppl.field(name, ring, copies=10) for name in "xy")), beta=0.7)
+
+    states = np.array(list(itertools.product((-1, 1), repeat=8)))[:, None]
+    energies = energy(states[..., :4], states[..., 4:])
+    found = ppl.expectation(ppl.sample(coupled(), sampler, draws=3000, **RUN), "H")
+    assert agrees(found, np.average(energies, 0, np.exp(-0.7 * energies)))
+
+
+@pytest.mark.slow
+def test_real_spins_under_a_term_in_each_total():
+    """The total of 16 standard normals is weighted by a tilted double well, so reflections must weigh the tilt."""
+    tilts = np.linspace(-0.1, 0.1, 6)
+
+    def energy(total):
+        return (total**2 - 36) ** 2 / 200 - tilts * total
+
+    @ppl.model
+    def wells():
+        total = ppl.field("x", 16, values=ppl.Normal(0, 1), copies=6).sum(-1)
+        ppl.energy("H", energy(ppl.derived("total", total)))
+
+    grid = np.linspace(-15, 15, 3001)[:, None] + 0 * tilts
+    found = ppl.expectation(ppl.sample(wells(), draws=3000, **RUN), "total")
+    assert agrees(found, np.average(grid, 0, np.exp(-energy(grid) - grid**2 / 32)))
