@@ -45,6 +45,8 @@ STEP_COST = 100
 """The operations for each element that a run spends on all else, for each gradient."""
 MILD = 2.5
 """The largest misfit with which the declared form may be kept. A funnel has a far larger one."""
+EASY = 2.0
+"""The largest misfit with which the pilot counts towards the warm-up."""
 MOST_HELD, FEWEST_HELD = 2**22, 16
 """A large model's draws are thinned to about this many numbers, but not to fewer draws than this."""
 
@@ -54,6 +56,8 @@ class Learnt(NamedTuple):
     """Empty if the declared form is the quicker to sample."""
     needs_approach: bool
     """Whether the sites are many, and hold only where the posterior lies."""
+    is_easy: bool
+    """Whether the pilot's last draws were nearly independent Gaussians, so that little is left to tune."""
 
 
 def learning_space(model: Model, assigned: Sequence[Assigned]) -> Space:
@@ -112,9 +116,10 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
             recording = Plan(after=[plan.copy(replica.reals).along(points).timed(every)])
             Chain(sweep.start(rng), stream).warm_up(length, recording)
             if control.stop:
-                return Learnt(replica.sites(), False)
+                return Learnt(replica.sites(), False, False)
             late = points[len(points) // 4 :]
-            target, gradients = _gradients(sweep, late)
+            target, positions, gradients = _gradients(sweep, late)
+            own_misfit = misfit(positions, gradients)
             fits, old = _fit_sites(replica, target, late, gradients), replica.sites()
             exact = all(fit.is_exact for fit in fits.values())
             enough = SETTLED if length > ROUNDS[0] else 0.0
@@ -122,14 +127,15 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
             if done and dear:
                 # The first round's coordinates were not yet learnt, so its draws may have mixed too poorly to judge by.
                 done = length > ROUNDS[0]
-                if done and _declared_is_quicker(replica, target, late, gradients):
-                    return Learnt({}, False)
+                if done and _declared_is_quicker(replica, target, late, own_misfit):
+                    return Learnt({}, False, own_misfit < EASY)
             replica.set_sites(old | {name: (fit.h, fit.b) for name, fit in fits.items()})
             if done:
                 break
         logs = _at_each([density.space.effects[name] for name in bent], _raws(replica, late), replica.arrays)
         sites = replica.sites() | dict(zip(bent, map(fit_bend, logs)))
-        return Learnt(sites, not exact and sum(fit.b.size for fit in fits.values()) > FEW_SITES)
+        many = sum(fit.b.size for fit in fits.values()) > FEW_SITES
+        return Learnt(sites, many and not exact, own_misfit < EASY)
 
     return in_threads(pilot, 1, 1)[0]  # On a thread, so that the caller hears Ctrl-C.
 
@@ -141,7 +147,7 @@ def _sites_are_dear(sweep: Sweep) -> bool:
     return all_continuous and count > FEW_SITES and sweep.targets[0].gradient_cost < 2 * SITE_COST * count
 
 
-def _declared_is_quicker(replica: Replica, target: Target, points: Array, gradients: Array) -> bool:
+def _declared_is_quicker(replica: Replica, target: Target, points: Array, own_misfit: float) -> bool:
     """Judged at the pilot's draws, with no compile. The gradients that a draw needs grow as the misfit squared."""
     space = replica.space
     declared = density_of(plain := space_of(space.model, space.untransformed))
@@ -158,7 +164,7 @@ def _declared_is_quicker(replica: Replica, target: Target, points: Array, gradie
     for name, value in zip(space.values, values):
         given = placeholder("/given", value.shape[1:])
         (draws[plain.raw[name]],) = _at_each([plain.unconstrain(name, given)], {**draws, given: value}, {})
-    limit = min(MILD, misfit(points, gradients) * saving**0.5)
+    limit = min(MILD, own_misfit * saving**0.5)
     return all(misfit(x, g) < limit for x, g in zip(draws.values(), _at_each(nodes, draws, {})))
 
 
@@ -185,15 +191,15 @@ def _default_sweep(
     return sweep
 
 
-def _gradients(sweep: Sweep, points: Array) -> tuple[Target, Array]:
-    """The continuous block, and its gradient at each point. That is the sampler's own, so nothing is compiled."""
+def _gradients(sweep: Sweep, points: Array) -> tuple[Target, Array, Array]:
+    """The continuous block, and its position and gradient at each point, by the sampler's own program."""
     replica, space = sweep.replica, sweep.replica.space
     target = next(target for target in sweep.targets if space.coordinates.keys() <= {*target.names})
-    gradients = np.empty((len(points), target.dim))
-    for point, row in zip(points, gradients):
+    positions, gradients = np.empty((2, len(points), target.dim))
+    for k, point in enumerate(points):
         replica.reals[:] = point
-        row[:] = target.log_density_and_gradient(target.position)[1]
-    return target, gradients
+        positions[k], gradients[k] = target.position, target.log_density_and_gradient(target.position)[1]
+    return target, positions, gradients
 
 
 def _fit_sites(replica: Replica, target: Target, points: Array, gradients: Array) -> dict[str, Fit]:

@@ -22,6 +22,8 @@ from ppl.native.random import child
 
 T = TypeVar("T")
 MAX_COUNT = 2**62  # A chain counts in 64 bits.
+SHORTEST_STAGE = 140
+"""Iterations that suffice to tune on nearly independent Gaussians."""
 SETTLING = 50
 """Iterations in which the other variables settle to the `init` of those that are summed out."""
 
@@ -74,6 +76,15 @@ class Job:
         """The pilot's seed is no chain's own, and is the same for any number of chains."""
         seed = np.random.SeedSequence(self.seed, spawn_key=(MAX_COUNT,))
         return self._started(lambda given: learn_sites(density, seed, given), seed, self.inits[0])
+
+    def first_stage(self, asked: int) -> int:
+        """The length of the first stage of a warm-up that the run chooses, given what the samplers ask for.
+
+        A pilot that found the posterior easy counts towards it, if it was made with the run's own samplers.
+        """
+        if self.learnt and self.learnt.is_easy and [*self.assigned] == [*assign(self.marginal.model, None)]:
+            return max(asked // 2, min(asked, SHORTEST_STAGE))
+        return asked
 
     def chain(self, density: Density, index: int, threads: int = 1, restored: bool = False) -> Chain:
         """A chain at its start. If a stored state is about to be `restored` into it, any start will do."""

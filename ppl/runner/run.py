@@ -147,7 +147,7 @@ class Run:
             return
         if not self.restored:
             self._restart()
-        first = self.sweeps[0].warmup() if self.job.warmup is None else self.job.warmup
+        first = self.job.first_stage(self.sweeps[0].warmup()) if self.job.warmup is None else self.job.warmup
         judging = (
             self.job.warmup is None and first > 0 and bool(self.layout.judged) and not self.job.approximate
         )

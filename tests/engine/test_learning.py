@@ -224,3 +224,13 @@ def test_a_run_that_keeps_the_declared_form_is_right_and_resumes(tmp_path):
     with ThreadPoolExecutor(1) as executor:
         resumed = ppl.sample(model, checkpoint=tmp_path / "run", executor=executor, **options)
     np.testing.assert_array_equal(resumed["posterior"]["tau"].values, whole)
+
+
+def test_an_easy_pilot_shortens_the_warm_up_of_the_default_samplers_only():
+    model, options = many_groups(group_means(1)[:20], 1), dict(QUIET, draws=400)
+    own = ppl.samplers.NUTS(target_accept=0.9)
+    assert (
+        ppl.sample(model, **options).attrs["warmup"]
+        < 200
+        <= ppl.sample(model, own, **options).attrs["warmup"]
+    )

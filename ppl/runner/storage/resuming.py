@@ -92,7 +92,7 @@ def chain_state(stored: Checkpoint, recorders: Sequence[Recorder], form: str) ->
         "values": packed,
         "probes": [probes.probe(model, own) for own in values[:PROBED_CHAINS] if moved],
         "starts": starts,
-        "learnt": learnt and [learnt.needs_approach, *([name, *site] for name, site in learnt.sites.items())],
+        "learnt": learnt and [*learnt[1:], *([name, *site] for name, site in learnt.sites.items())],
     }
 
 
@@ -142,10 +142,10 @@ def stored_learnt(stored: Checkpoint | None, space: Space) -> Learnt | None:
     """What the run's pilot chain learnt, if there is a checkpoint and that fits the space's coordinates."""
     if stored is None or not stored.state.get("learnt"):
         return None
-    needs_approach, *listed = stored.state["learnt"]
+    needs_approach, is_easy, *listed = stored.state["learnt"]
     shapes = {name: (h.shape, b.shape) for name, h, b in listed}
     fits = not shapes or shapes == {name: own.site_shapes for name, own in space.coordinates.items()}
-    return Learnt({name: (h, b) for name, h, b in listed}, needs_approach) if fits else None
+    return Learnt({name: (h, b) for name, h, b in listed}, needs_approach, is_easy) if fits else None
 
 
 def stored_averages(stored: Checkpoint) -> list[Average]:
