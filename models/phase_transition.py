@@ -105,7 +105,9 @@ def main() -> None:
         axis.axvline(CRITICAL, color="grey", linestyle=":", linewidth=1)
     crossing.tick_params(labelsize=7)
     crossing.set_xticks([0.438, 0.443])
-    binder.set_xlim(0.32, 0.54)
+    binder.set(xlim=(0.32, 0.54), xticks=[0.35, 0.4, 0.45, 0.5])
+    for axes in (peak, heat):
+        axes.set_xticks([0.35, 0.4, 0.45, 0.5])
     binder.set(
         xlabel=r"$\beta$", ylabel=r"Binder cumulant $1 - \langle m^4 \rangle / 3 \langle m^2 \rangle^2$"
     )

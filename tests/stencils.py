@@ -126,6 +126,13 @@ STENCILS = {
         "in sequence",
     ),
     "tabulated energy": (range(3), tabulated, "in sequence"),
+    "twisted": (
+        range(4),
+        lambda x, a: bonds(x, lambda u, v: np.cos(noise(u.size) + np.pi / 2 * (u - v))),
+        None,
+    ),
+    "branches": (range(3), lambda x, a: bonds(x, lambda u, v: np.where(u < v, noise(u.size), 0.4)), None),
+    "biased": (range(3), lambda x, a: bonds(x, lambda u, v: np.tanh(u - v + noise(u.size))), "weights"),
 }
 
 

@@ -44,14 +44,21 @@ class _Binary(MoveState, Workspace):
     noise: Array
 
 
+def _binary_couplings(graph: Adjacency) -> tuple[Array, Array]:
+    """The `couplings` and `fields_at_zero` of a `_Binary`."""
+    tables, n = graph.tables[graph.sides], len(graph.first) - 1
+    odds_at_zero = tables[:, 1, 0] - tables[:, 0, 0]
+    owners = np.repeat(np.arange(n), np.diff(graph.first).astype(np.intp))
+    couplings = graph.weights * (tables[:, 1, 1] - tables[:, 0, 1] - odds_at_zero)
+    return couplings, np.bincount(owners, graph.weights * odds_at_zero, n).astype(np.float64)
+
+
 def binary_sweep(block: Structure, rule: int) -> Move | None:
     """For two values and one table. With the local fields kept, only a flip costs the site's degree."""
     if not block.has_one_table or block.form.q != 2:
         return None
     graph, n = block.adjacency, block.position.size
-    tables = graph.tables[graph.sides]
-    odds_at_zero = tables[:, 1, 0] - tables[:, 0, 0]
-    owners = np.repeat(np.arange(n), np.diff(graph.first).astype(np.intp))
+    couplings, fields_at_zero = block.shared(_binary_couplings, graph)
     state = _Binary(
         position=block.position,
         rule=rule,
@@ -59,8 +66,8 @@ def binary_sweep(block: Structure, rule: int) -> Move | None:
         strengths=block.form.strengths,
         first=graph.first,
         others=graph.others,
-        couplings=graph.weights * (tables[:, 1, 1] - tables[:, 0, 1] - odds_at_zero),
-        fields_at_zero=np.bincount(owners, graph.weights * odds_at_zero, n).astype(np.float64),
+        couplings=couplings,
+        fields_at_zero=fields_at_zero,
         fields=np.zeros(n),
         seen=np.zeros(n, np.uint8),
         noise=byte_buffer(n),

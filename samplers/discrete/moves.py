@@ -12,7 +12,7 @@ from ppl import plugin
 from ppl.plugin import Array, Kernel, Pairwise, Record, Sampler, State, Stream, Sweep, Target, Workspace
 from ppl.plugin.copies import independent_copies
 from ppl.plugin.discrete import FormUpdate
-from ppl.samplers.discrete.neighbours import Adjacency, adjacency_of
+from ppl.samplers.discrete.neighbours import Adjacency, edges_by_site
 
 T = TypeVar("T")
 
@@ -66,7 +66,8 @@ class Structure:
 
     @functools.cached_property
     def adjacency(self) -> Adjacency:
-        return adjacency_of(self.form)
+        fixed = self.shared(edges_by_site, self.form)
+        return Adjacency(form=self.form.state(), scaled=np.zeros_like(fixed["tables"]), **fixed)
 
 
 class MoveState(Record):

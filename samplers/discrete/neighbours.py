@@ -28,21 +28,19 @@ class Adjacency(Workspace):
     scaled: Array  # The same times their strengths, after `scale_tables`.
 
 
-def adjacency_of(form: Pairwise) -> Adjacency:
+def edges_by_site(form: Pairwise) -> dict[str, Array]:
+    """The arrays of an `Adjacency` that all replicas share."""
     graph = form.graph
     layers, edges = np.nonzero(np.broadcast_to(form.weights, (len(form.weights), graph.n_edges)))
     ends = graph.edges[edges]
     order = np.argsort(ends.ravel(), kind="stable")
-    tables = oriented(form)
-    return Adjacency(
-        form=form.state(),
-        first=np.append(0, np.cumsum(np.bincount(ends.ravel(), minlength=graph.n))).astype(np.uint64),
-        others=ends.ravel()[order ^ 1].astype(np.uint32),
-        weights=form.weights[layers, edges % max(form.weights.shape[1], 1)][order // 2],
-        sides=(2 * layers[order // 2] + order % 2).astype(np.uint32),
-        tables=tables,
-        scaled=np.zeros_like(tables),
-    )
+    return {
+        "first": np.append(0, np.cumsum(np.bincount(ends.ravel(), minlength=graph.n))).astype(np.uint64),
+        "others": ends.ravel()[order ^ 1].astype(np.uint32),
+        "weights": form.weights[layers, edges % max(form.weights.shape[1], 1)][order // 2],
+        "sides": (2 * layers[order // 2] + order % 2).astype(np.uint32),
+        "tables": oriented(form),
+    }
 
 
 def edge_runs(graph: Lattice | Graph) -> Array:

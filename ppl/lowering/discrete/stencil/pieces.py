@@ -175,6 +175,8 @@ class _Splitter:
                 parts = self._expanded(args[0], limit) + self._expanded(second, limit)
             elif len(self._ends_of(factor)) > 2 and factor.op is ops.square:
                 sums.append(parts := self._expanded(args[0], 1))
+            elif len(self._ends_of(factor)) > 1 and not self._is_plain(factor):
+                parts = self._separated(factor) or parts
             sums.append(parts)
         if math.prod(map(len, sums)) > MOST_PRODUCTS:
             return whole
@@ -184,6 +186,28 @@ class _Splitter:
             )
             for chosen in itertools.product(*sums)
         ]
+
+    def _separated(self, node: Node) -> list[_Product]:
+        """A function of sites and real data as products of a function of each, which need no table for each element."""
+        if node.op is ops.where and self._is_plain(node.args[0]) and all(map(self._is_data, node.args[1:])):
+            condition, chosen, other = node.args
+            pairs = [(ops.where(condition, 1.0, 0.0), chosen), (ops.where(condition, 0.0, 1.0), other)]
+        elif node.op is ops.cos and node.args[0].op in (ops.add, ops.subtract):
+            phase, angle = sorted(node.args[0].args, key=self._is_plain)
+            if not (self._is_data(phase) and self._is_plain(angle)):
+                return []
+            sine = ops.sin(phase) if node.args[0].op is ops.subtract else ops.negative(ops.sin(phase))
+            pairs = [(ops.cos(angle), ops.cos(phase)), (ops.sin(angle), sine)]
+        else:
+            return []
+        return [product for pair in pairs if (product := _flattened(ops.multiply(*pair))).coefficient]
+
+    def _is_data(self, node: Node) -> bool:
+        """Whether it is finite, and depends on no variable."""
+        if self._ends_of(node):
+            return False
+        (values,) = substitute([node], self.given)
+        return values.constant and bool(np.isfinite(value_of(values)).all())
 
     def _piece(self, formula: Node, scale: tuple[Node, ...], factors: tuple[Node, ...]) -> Piece:
         term, weights = self.term, None

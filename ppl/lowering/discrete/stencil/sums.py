@@ -21,7 +21,7 @@ from ppl.expressions.graph.node import Node, const, evaluate, is_coded, value_of
 from ppl.expressions.graph.routines import Routine
 from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, BlockCode, Blocks, in_blocks
 from ppl.lowering.discrete.stencil.cases import coordinates_of
-from ppl.lowering.discrete.stencil.layers import Layer, Stencil
+from ppl.lowering.discrete.stencil.layers import MOST_LAYERS, Layer, Stencil
 from ppl.lowering.discrete.stencil.pieces import Irregular, Piece, pieces_of
 from ppl.lowering.discrete.terms import Reader
 from ppl.lowering.space import Space
@@ -43,6 +43,8 @@ def stencil_sum(space: Space, values: Node, rows: int = 1) -> Node | None:
     term = reader.term(values)
     fields = list(dict.fromkeys(slot.source for slot in term.moving))
     if not fields or min(term.size, fields[0].size) < FEWEST_SITES or 8 * term.size < fields[0].size:
+        return None
+    if 2 * term.size > MOST_LAYERS * fields[0].size:  # As on a dense graph, which is slow to rule out.
         return None
     try:
         stencil, pieces = Stencil(fields[0]), pieces_of(const(1.0), term)
