@@ -33,6 +33,7 @@ def aligned(shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> Arra
 
 
 def aligned_copy(array: Array, dtype: DTypeLike | None = None) -> Array:
+    """A C-ordered copy whose address suits vector loads."""
     copy = aligned(array.shape, dtype or array.dtype)
     copy[...] = array
     return copy

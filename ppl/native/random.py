@@ -15,6 +15,7 @@ U = np.uint64
 
 
 def new_stream(seed: np.random.SeedSequence) -> Array:
+    """The state of a random stream, for a kernel's `rng`."""
     return aligned_copy(seed.generate_state(4, np.uint64))
 
 

@@ -182,12 +182,14 @@ def load_sites(sites: Sites, position: Array) -> None:
 
 @inline
 def store_sites(sites: Sites, position: Array) -> None:
+    """Write the elements' values to the position, at the end of a step."""
     for i in range(sites.n):
         position[i] = sites.numbers[i]
 
 
 @inline
 def current_choice(sites: Sites, i: int) -> int:
+    """The value of element i, numbered from 0."""
     return int(sites.numbers[U(i)] - sites.lowest[U(i)])
 
 
@@ -205,6 +207,7 @@ def own_change(sites: Sites, i: int, choice: int) -> float:
 
 @inline
 def is_coupled(sites: Sites, i: int) -> bool:
+    """Whether element i has terms outside the tables of its own."""
     return bool(sites.first_reader[U(i)] != sites.first_reader[U(i + 1)])
 
 
