@@ -4,6 +4,8 @@ from ppl.engine.target import Target
 from ppl.lowering.copies import count_copies, log_densities
 from ppl.native.record import Handle
 
+__all__ = ["copy_log_densities", "independent_copies"]
+
 
 def independent_copies(target: Target) -> int:
     """How many parts of a block are independent, given the other blocks: its copies, unless something joins them.

@@ -339,7 +339,7 @@ def test_searched_draws_with_latent_parameters_that_differ_by_row(kind, frozen):
 
 
 def test_every_distribution_has_a_row():
-    elsewhere = {"Distribution", "Flat", "HalfFlat", "DiscreteFlat", "ZeroInflated", "Hurdle", "Ordered"}
+    elsewhere = {"Distribution", "Flat", "HalfFlat", "DiscreteFlat", "ZeroInflated", "Ordered"}
     elsewhere |= {"Dirichlet", "DirichletMultinomial", "Multinomial"}
     modules = ("bounded", "categorical", "continuous", "discrete", "mixture", "restricted", "skewed")
     classes = {name: getattr(ppl, name) for name in ppl.distributions.__all__ if name[0].isupper()}

@@ -16,6 +16,8 @@ RNG = np.random.default_rng(5)
 
 def triangular(a, b, lower):
     solver = ppl.solve_triangular if isinstance(a, ppl.Tensor) else scipy.linalg.solve_triangular
+    if solver is not ppl.solve_triangular and np.ndim(a) > 2:  # SciPy takes stacks only from 1.16.
+        return np.linalg.solve((np.tril if lower else np.triu)(a), b)
     return solver(a, b, lower=lower)
 
 
