@@ -23,7 +23,7 @@ def main() -> None:
 
     sampler = Multicanonical(betas=(0.995 * CRITICAL, CRITICAL), sweeps=1000)
     idata = ppl.sample(
-        potts(SIDE, CRITICAL), sampler, chains=2, warmup=400, draws=1800, keep=["H"], seed=1, progress=False
+        potts(SIDE, CRITICAL), sampler, chains=2, warmup=400, until=ppl.Precision(ess=200), keep=["H"], seed=1
     )
     states, sites = idata["density_of_states"], SIDE**2
     levels, log_g = states["energy"].values, states["log_g"].values

@@ -99,6 +99,11 @@ class Target(Record):
         return self.replica.given.issuperset(self.names)
 
     @property
+    def takes_swaps(self) -> bool:
+        """Whether the block may be handed points from modes that its warm-up never saw, as a rung of a ladder is."""
+        return self.replica.takes_swaps
+
+    @property
     def stopped(self) -> bool:
         """Whether to return at once: the run was interrupted or has failed."""
         return self.control.stop

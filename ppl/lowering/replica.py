@@ -26,6 +26,7 @@ class Replica:
         self.control = Control() if control is None else control
         self.threads = 1
         """How many cores a sum over a large field may use."""
+        self.takes_swaps = False
         self.given: frozenset[str] = frozenset()
         """The variables that started at the user's `init`."""
         self.arrays = {node: aligned_copy(np.asarray(x, float)) for node, x in density.parameters.items()}

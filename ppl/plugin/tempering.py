@@ -119,6 +119,7 @@ class Rung(Record):
         """A rung with the same blocks and reference, not yet started. At beta = 0 it draws from the reference."""
         draws = beta == 0 and self.path.log_z_at_zero is not None
         rung = Rung(self.path, self._reference_block() if draws else self.assigned, self.replica.control)
+        rung.replica.takes_swaps = self.replica.takes_swaps
         for node in self.replica.density.parameters:
             rung.replica.arrays[node][...] = beta if node is BETA else self.replica.arrays[node]
         return rung

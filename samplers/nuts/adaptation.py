@@ -23,6 +23,8 @@ HALF_PERIOD = 3.0
 """Just under pi: how far, in radians of the typical oscillation, a trajectory goes before it may stop."""
 STEP_OF_SEVEN = 0.7
 """The best step, in those radians, for a trajectory of seven steps."""
+CAUTIOUS_STEP = 0.5
+"""In those radians. Seven such steps pass the U-turn, and the leapfrog stays stable in a mode a third as wide."""
 LARGE_ERROR_RATE = 0.01
 """The share of transitions that may have a large energy error, at a `target_accept` of 0.8."""
 
@@ -130,6 +132,14 @@ def fix_steps(tunings: Sequence[Tuning], target_accept: float, most_steps: int, 
         tuning.final_step = STEP_OF_SEVEN / frequency if resonant else step
     for tuning in set(tunings) - set(informed):
         tuning.final_step, tuning.tree_share = min(other.final_step for other in informed), 1.0
+
+
+def allow_for_other_modes(tunings: Sequence[Tuning]) -> None:
+    """Shorten the frozen steps. In a mode that is narrower than the one they were fitted to, every move would fail."""
+    for tuning in tunings:
+        tuning.tree_share = 1.0
+        if tuning.frequency:
+            tuning.final_step = min(tuning.final_step, CAUTIOUS_STEP / tuning.frequency)
 
 
 def _caution(tunings: Sequence[Tuning], target_accept: float) -> float:

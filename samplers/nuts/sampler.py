@@ -13,7 +13,14 @@ from ppl.samplers.adaptation.jumps import Regions
 from ppl.samplers.adaptation.metric import leapfrog_cost
 from ppl.samplers.adaptation.modes import report_modes
 from ppl.samplers.adaptation.pooling import Pool, drop_unreachable, jumps_begun, learn
-from ppl.samplers.nuts.adaptation import USUAL_DRAWS, fix_steps, refit, untuned, window_ends
+from ppl.samplers.nuts.adaptation import (
+    USUAL_DRAWS,
+    allow_for_other_modes,
+    fix_steps,
+    refit,
+    untuned,
+    window_ends,
+)
 from ppl.samplers.nuts.start import starter
 from ppl.samplers.nuts.state import NUTSState
 from ppl.samplers.nuts.tree import rows_needed
@@ -120,6 +127,8 @@ class NUTS(Sampler):
             step_cost = leapfrog_cost(targets[0].gradient_cost, targets[0].dim)
             for tunings in zip(*(own.all for own in chains)):
                 fix_steps(tunings, self.target_accept, 2**self.max_treedepth - 1, step_cost)
+                if targets[0].takes_swaps:
+                    allow_for_other_modes(tunings)
             return
         if done:
             learn(chains, fit, jumps_begun(ends, done, length))

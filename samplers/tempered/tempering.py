@@ -137,6 +137,7 @@ class Tempering(PathSampler):
 
     def init(self, target: Target, position: Array, rng: np.random.Generator) -> TemperingState:
         home = self.rung(target, self.reference == "fitted")
+        home.replica.takes_swaps = True
         home.start(target.replica, rng)
         if scan := self.companions(home.path.space.model):
             ladder = Ladder(home, scan.axis["beta"], rng)
