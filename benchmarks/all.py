@@ -21,6 +21,8 @@ SCRIPTS = (
     "runs",
     "scaling",
     "pathfinder",
+    "spellings",
+    "likelihoods",
 )
 PARTS = ("series", "discrete", "plugins", "distributions", "diagnostics")
 
