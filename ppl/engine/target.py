@@ -202,11 +202,14 @@ class Target(Record):
         return draw
 
     def gaussian_prior_mean(self) -> Array | None:
-        """The mean of `log_prior` if that is Normal or MvNormal priors, none of which depends on another."""
+        """The mean of `log_prior` if that is Normal or MvNormal priors, none of which depends on another.
+
+        A sampler that calls it should name "log_likelihood" in its `needs`, so that its priors keep their form.
+        """
         space, means = self.replica.space, []
         for name in self.names:
             prior = space.working.priors.get(name)
-            if prior is None or type(prior.dist) not in (Normal, MvNormal):
+            if prior is None or type(prior.dist) not in (Normal, MvNormal) or name in space.coordinates:
                 return None
             moved = {*space.moved_by(self.names)} - {name}
             if not moved.isdisjoint(space.working.depends_on([space.working.terms[name]])):

@@ -93,13 +93,10 @@ def test_the_specific_heat_is_exact(run):
 @pytest.mark.slow
 def test_the_potts_walker_crosses_between_the_phases(run):
     text = run("first_order")
-    ((trips,),), ((balanced,), (critical,)) = (
-        table("Round trips: #", text),
-        table(r"beta = #;.* is #\.", text),
-    )
-    assert (
-        trips >= 20 and 0 < critical - balanced < 0.01
-    )  # The shift is about log(Q) / (latent heat * sites).
+    (trips,) = table("Round trips: #", text)
+    (balanced,), (critical,) = table(r"beta = #;.* is #\.", text)
+    # The shift is about log(Q) / (latent heat * sites).
+    assert trips >= 20 and 0 < critical - balanced < 0.01
 
 
 @pytest.mark.slow

@@ -87,3 +87,16 @@ def guide():
 def test_the_other_samplers_of_the_guide_conform(guide, sampler):
     outcomes = ppl.testing.check_sampler(eval(sampler, guide), draws=100)
     assert any(check.startswith("invariance") for check in outcomes)
+
+
+@pytest.mark.filterwarnings("ignore::ppl.SamplingWarning")
+def test_elliptical_slice_on_the_effects_of_a_hierarchy(guide):
+    @ppl.model
+    def model():
+        x = ppl.prior("x", ppl.Normal(ppl.prior("mu", ppl.Normal(0, 1)), 1), shape=2)
+        ppl.likelihood("y", ppl.Normal(x, 1), [3.0, 3.0])
+
+    found = ppl.expectation(ppl.sample(model(), {"x": guide["EllipticalSlice"]()}, chains=2, seed=1), "x")
+    assert (
+        abs(found.mean - 2.25) < 4.5 * found.mcse
+    ).all()  # mu has mean 1.5, and x is halfway to its datum.
