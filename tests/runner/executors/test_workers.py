@@ -45,12 +45,12 @@ def test_deliveries_do_not_grow_with_the_rounds(order, count, tasks, monkeypatch
     assert len(executor.deliveries) == before
 
 
-def test_a_pool_of_fresh_processes_gets_the_model_once_each(monkeypatch):
+def test_a_fresh_process_gets_the_model_once(monkeypatch):
     sent = []
     monkeypatch.setattr(run.Run, "_longest_round", lambda self, tune: 10)
     monkeypatch.setattr(Job, "__getstate__", lambda job: sent.append(os.getpid()) or vars(job), raising=False)
     options = dict(warmup=50, draws=100, seed=1)
     local = ppl.sample(line(), **options)
-    with futures.ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
+    with futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert_same(local, ppl.sample(line(), executor=pool, **options))
-    assert 1 <= len(sent) <= 2
+    assert len(sent) == 1
