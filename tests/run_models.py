@@ -1,5 +1,6 @@
 """Small models and samplers for the runner's tests, importable by the processes that those start."""
 
+import contextlib
 import os
 import time
 from dataclasses import dataclass
@@ -137,9 +138,10 @@ class Saboteur(Walk):
     fuse: str = ""
 
     def step(self, target, state, rng, tune):
-        if not tune and os.path.exists(self.fuse):
-            os.remove(self.fuse)
-            os.kill(os.getpid(), 9)
+        if not tune:
+            with contextlib.suppress(FileNotFoundError):  # Of two workers, only one can remove it.
+                os.remove(self.fuse)
+                os.kill(os.getpid(), 9)
         return super().step(target, state, rng, tune)
 
 
