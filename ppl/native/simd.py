@@ -121,11 +121,13 @@ def load_vector(_: Any, row: Any, index: Any) -> Any:
 
 @intrinsic
 def store_vector(_: Any, row: Any, index: Any, vector: Any) -> Any:
+    """Write a vector where `load_vector` would read it."""
     return types.void(types.int64, types.int64, vector), _emit_store
 
 
 @intrinsic
 def zero_vector(_: Any) -> Any:
+    """A vector of `VECTOR_WIDTH` zeros."""
     return _FLOATS(), lambda context, *_: context.get_value_type(_FLOATS)(None)
 
 

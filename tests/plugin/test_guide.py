@@ -36,7 +36,7 @@ def test_built_in_samplers_import_only_what_is_exported_and_described():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("ppl.plugin."):
                 module = importlib.import_module(node.module)
                 for name in (alias.name for alias in node.names):
-                    assert name in module.__all__, f"{node.module}.{name}"
+                    assert name in module.__all__ and getattr(module, name).__doc__, f"{node.module}.{name}"
 
 
 @pytest.mark.slow
