@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from ppl.plugin import Array, Record, Stream, Workspace, below, inline, metropolis, normal, random_bits
-from ppl.plugin.lowlevel import address, pointer, simd
+from ppl.plugin.lowlevel import address, pointer, trailing_zeros
 from ppl.plugin.spins import SpinForm
 from ppl.samplers.discrete.acceptance import BOND, accepts
 from ppl.samplers.spins.system import System, dot, floats, neighbourhood
@@ -112,11 +112,11 @@ def _flip_cluster(system: System, wolff: Wolff, n: int, rng: Stream) -> int:
         for start in range(0, count, 64):
             likely = _likely_bonds(costs, start, min(64, count - start), growth.noise, rng)
             while likely:
-                k = simd.count_ones((likely - 1) & ~likely)
+                bit = np.int64(trailing_zeros(likely))
                 likely &= likely - 1
-                other = ends[start + k]
+                other = ends[start + bit]
                 height = dot(spins, other * n, mirror, 0, n)  # Zero if an earlier edge has reached it.
-                if height and accepts(BOND, costs[start + k], noise[k], rng):
+                if height and accepts(BOND, costs[start + bit], noise[bit], rng):
                     members[size], heights[size] = other, height
                     _set_aside(spins, other, saved, size, n)
                     size += 1

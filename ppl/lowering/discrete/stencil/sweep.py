@@ -33,6 +33,7 @@ from ppl.lowering.discrete.stencil.tables import (
 from ppl.lowering.discrete.stencil.thresholds import Thresholds
 from ppl.lowering.discrete.stencil.weights import Weights
 from ppl.native import simd
+from ppl.native.bits import trailing_zeros
 from ppl.native.jit import inline, jit
 from ppl.native.memory import Array, address, address_of, aligned, aligned_copy, call, pointer
 from ppl.native.random import Stream, random_bits, uniform
@@ -232,11 +233,6 @@ def stencil_sweep_of(
 
 
 @inline
-def _lowest_bit(word: Any) -> int:
-    return int(simd.count_ones((word - 1) & ~word))
-
-
-@inline
 def _break_ties(schedule: _Schedule, part: _Part, visits: Array, first: int) -> None:
     """Decide the lanes that the vector code left open in 64 visits, from their random bits and further ones."""
     scratch, tables, q = address(part.scratch), schedule.tables, part.logs.size
@@ -245,9 +241,9 @@ def _break_ties(schedule: _Schedule, part: _Part, visits: Array, first: int) -> 
     ties = pointer(scratch + TIES, np.uint32)
     pending = ~simd.bits(simd.load(scratch + TIES + 4 * first, np.uint32, 64) == 0)
     while pending:
-        visit = first + _lowest_bit(pending)
+        visit = first + np.int64(trailing_zeros(pending))
         lanes = np.int64(ties[visit])
-        lane, lanes = _lowest_bit(lanes), lanes & (lanes - 1)
+        lane, lanes = np.int64(trailing_zeros(lanes)), lanes & (lanes - 1)
         ties[visit], pending = lanes, pending & (pending - (lanes == 0))
         noise, cases = scratch + NOISE + 2 * LANES * visit, scratch + CASES + 2 * LANES * visit
         pair = (lane & -2) + (lane & 1) * LANES
