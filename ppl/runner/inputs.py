@@ -6,6 +6,7 @@ check is our own. It does not depend on how either model is written, and its siz
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -106,22 +107,31 @@ def log_densities(
     An element has that of its event, of its step in a series, or of its whole field but for the constant Z.
     Only the `present` elements of a vector count.
     """
-    nodes = []
-    for variable in (model.variables[name] for name in names):
-        dist: Any = getattr(variable, "dist", None)
-        x = Tensor(variable.node)
-        if variable.name in model.fields:
-            measure = as_tensor(0.0) if dist is None else dist.term(x).sum()
-            term = sum(map(Tensor, _energy_terms(model, variable.name)), measure)
-        elif hasattr(dist, "term_by_step"):
-            term = dist.term_by_step(x)
-        elif present is not None and hasattr(dist, "term_with_gaps"):
-            term = dist.term_with_gaps(fn.where(present, x, np.nan))
-        else:
-            term = Tensor(variable.term) if isinstance(variable, Prior) else dist.term(x)
-        nodes.append((term.node, x.ndim - term.ndim))
+    nodes = [
+        _element_terms(model, name, present)
+        if present is not None
+        else model.cached(("element terms", name), functools.partial(_element_terms, model, name, None))
+        for name in names
+    ]
     arrays = evaluate([node for node, _ in nodes], inputs, batched=True)
     return [array.reshape(*array.shape, *[1] * lacking) for array, (_, lacking) in zip(arrays, nodes)]
+
+
+def _element_terms(model: Model, name: str, present: Array | None) -> tuple[Node, int]:
+    """The expression of a variable's `log_densities`, and how many of the variable's axes it lacks."""
+    variable = model.variables[name]
+    dist: Any = getattr(variable, "dist", None)
+    x = Tensor(variable.node)
+    if name in model.fields:
+        measure = as_tensor(0.0) if dist is None else dist.term(x).sum()
+        term = sum(map(Tensor, _energy_terms(model, name)), measure)
+    elif hasattr(dist, "term_by_step"):
+        term = dist.term_by_step(x)
+    elif present is not None and hasattr(dist, "term_with_gaps"):
+        term = dist.term_with_gaps(fn.where(present, x, np.nan))
+    else:
+        term = Tensor(variable.term) if isinstance(variable, Prior) else dist.term(x)
+    return term.node, x.ndim - term.ndim
 
 
 def _energy_terms(model: Model, field: str) -> list[Node]:
