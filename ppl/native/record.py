@@ -7,10 +7,11 @@ import ctypes
 import functools
 import hashlib
 import inspect
+import operator
 import struct
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Protocol, TypeAlias, dataclass_transform
+from typing import Annotated, Any, ClassVar, Never, Protocol, TypeAlias, dataclass_transform
 
 import numba
 import numpy as np
@@ -37,6 +38,7 @@ Layout: TypeAlias = tuple[tuple[str, Any], ...]
 
 _SCALARS = {"float": float, "int": int, "bool": bool, "flag": bool, "handle": int}
 _NUMBERS = frozenset({"float", "int", "bool", "flag"})
+_C_TYPES: dict[type, Any] = {float: ctypes.c_double, int: ctypes.c_int64, bool: ctypes.c_bool}
 _ANNOTATED: dict[Any, Any] = {
     float: "float",
     int: "int",
@@ -68,7 +70,7 @@ class Record(Mapping[str, Any]):
                 raise TypeError(
                     f"{cls.__name__} cannot have a field named {name!r}, which records use themselves."
                 )
-            setattr(cls, name, _property(name))
+            setattr(cls, name, _property(name, names[name]))
 
     def __init__(self, entries: Mapping[str, Any] | None = None, /, **fields: Any) -> None:
         declared, objects = _declared(type(self)), {**self._defaults, **(entries or {}), **fields}
@@ -78,22 +80,27 @@ class Record(Mapping[str, Any]):
                 f"{type(self).__name__} must be given its declared fields and no others. Check {wrong}."
             )
         # A run makes dozens of records, so this packs all the fields at once.
-        self._objects, self._lists, layout, words = objects, dict[str, Array](), [], []
-        for name in declared or objects:
-            kind = declared.get(name)
-            if kind in _NUMBERS:
-                words.append(objects[name] if kind == "float" else int(objects[name]))
+        self._objects, kinds, words = objects, [], []
+        self._lists: dict[str, Array] = {}
+        for name, kind in (declared or dict.fromkeys(objects)).items():
+            if kind == "float":
+                words.append(objects[name])
+            elif kind in _NUMBERS:
+                words.append(int(objects[name]))
             else:
                 kind, own = self._held(name, objects[name], kind)
                 words += own
-            layout.append((name, kind))
-        self._numba_type_ = _record_type(tuple(layout))
-        self._memory = bytearray(struct.pack(self._numba_type_.format, *words))
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory)) + CACHE_LINE
-        view = memoryview(self._memory)[CACHE_LINE:]
-        self._words, self._floats = view.cast("q"), view.cast("d")
+            kinds.append(kind)
+        self._numba_type_, structure = _record_type(tuple(declared or objects), tuple(kinds))
+        self._memory = structure.from_buffer_copy(struct.pack(self._numba_type_.format, *words))
+        self.address = ctypes.addressof(self._memory) + CACHE_LINE
 
     __eq__, __hash__ = object.__eq__, object.__hash__
+
+    def __deepcopy__(self, memo: Any) -> Never:
+        raise TypeError(
+            f"A {type(self).__name__} holds addresses, so make a new one in place of a deep copy."
+        )
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._objects)
@@ -102,54 +109,58 @@ class Record(Mapping[str, Any]):
         return len(self._objects)
 
     def __getitem__(self, name: str) -> Any:
-        place, kind = self._numba_type_.places[name]
-        if kind in _NUMBERS:
-            return self._floats[place] if kind == "float" else _SCALARS[kind](self._words[place])
-        return self._objects[name]
+        kind = self._numba_type_.places[name][1]
+        return getattr(self._memory, name) if kind in _NUMBERS else self._objects[name]
 
     def __setitem__(self, name: str, value: Any) -> None:
         place, kind = self._numba_type_.places[name]
-        if kind == "float":
-            self._floats[place] = float(value)
-        elif kind in _NUMBERS:
-            self._words[place] = int(value)
+        if kind in _NUMBERS:
+            setattr(self._memory, name, _SCALARS[kind](value))
         else:
-            for k, word in enumerate(self._held(name, value, _declared(type(self)).get(name), kind)[1]):
-                self._words[place + k] = word
+            words = self._held(name, value, _declared(type(self)).get(name), kind)[1]
+            struct.pack_into(f"={len(words)}q", self._memory, CACHE_LINE + 8 * place, *words)
 
     def cell(self, name: str) -> Array:
         """A number's own memory, as an array of no dimensions."""
         place, kind = self._numba_type_.places[name]
-        return np.ndarray((), float if kind == "float" else np.int64, self._words, 8 * place)
+        return np.ndarray((), float if kind == "float" else np.int64, self._memory, CACHE_LINE + 8 * place)
 
     def _held(
         self, name: str, value: Any, declared: Any, required: Any = None
     ) -> tuple[Any, tuple[Any, ...]]:
         """Keep a field's value alive, and return its kind and its words."""
-        value = Record(value) if isinstance(value, dict) else value
-        kind = "handle" if "handle" in (declared, required) else _kind(name, value, declared)
-        if required not in (None, kind):
+        kind: Any
+        words: tuple[Any, ...]
+        if isinstance(value, dict):
+            value = Record(value)
+        if declared == "handle" or required == "handle":
+            kind, words = "handle", (0 if value is None else getattr(value, "address", value),)
+        elif isinstance(value, np.ndarray) and value.flags.c_contiguous and value.dtype.kind in "biuf":
+            kind, words = (_dtype_name(value.dtype), value.ndim), (address_of(value), *value.shape)
+        elif hasattr(value, "address"):
+            kind, words = _pointer_kind(value), (value.address,)
+        elif isinstance(value, list) and all([hasattr(item, "address") for item in value]):
+            addresses = np.array([item.address for item in value], np.int64)
+            kind, words = _list_kind(value, declared), (address_of(addresses), len(value))
+        else:
+            kind = _number_kind(name, value)
+            words = (_SCALARS[kind](value),)
+        if required is not None and required != kind:
             raise TypeError(f"The state's {name!r} must keep its type and its number of dimensions.")
         self._objects[name] = value
         if isinstance(value, list):
-            value = self._lists[name] = np.array([item.address for item in value], np.int64)
-        if isinstance(value, np.ndarray):
-            return kind, (address_of(value), *value.shape)
-        return kind, (
-            _SCALARS[kind](value)
-            if kind in _NUMBERS
-            else 0
-            if value is None
-            else getattr(value, "address", value),
-        )
+            self._lists[name] = addresses
+        return kind, words
 
 
 class Workspace(Record):
     """Tables and scratch memory that a sampler's `init` makes again, and that checkpoints therefore leave out."""
 
 
-def _property(name: str) -> property:
-    return property(lambda self: self[name], lambda self, value: self.__setitem__(name, value))
+def _property(name: str, annotation: Any) -> property:
+    is_number = annotation in (float, int, bool, Flag)
+    read = operator.attrgetter(f"_memory.{name}") if is_number else operator.itemgetter(name)
+    return property(read, lambda self, value: self.__setitem__(name, value))
 
 
 @functools.cache
@@ -165,22 +176,23 @@ def _declared_kind(annotation: Any) -> Any:
     if typing.get_origin(annotation) is list:
         return _declared_kind(*typing.get_args(annotation)), 1
     if isinstance(annotation, type) and issubclass(annotation, Record):
-        return _record_type(tuple(_declared(annotation).items())).name
+        return _record_type(tuple(_declared(annotation)), tuple(_declared(annotation).values()))[0].name
     return "float64", 1
 
 
-def _kind(name: str, value: Any, declared: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.flags.c_contiguous and value.dtype.kind in "biuf":
-        return _dtype_name(value.dtype), value.ndim
-    if isinstance(value, Record):
-        return value._numba_type_.name
-    if isinstance(value, list) and all(hasattr(item, "address") for item in value):
-        if declared == ("int64", 1) or not value:
-            return declared or ("int64", 1)
-        kinds = {_kind(name, item, None) for item in value}
-        return kinds.pop() if len(kinds) == 1 and "handle" not in kinds else "int64", 1
-    if hasattr(value, "address"):
-        return "handle"
+def _pointer_kind(value: Handle) -> Any:
+    kind = getattr(value, "_numba_type_", None)
+    return kind.name if isinstance(kind, RecordType) else "handle"
+
+
+def _list_kind(items: list[Handle], declared: Any) -> Any:
+    if declared == ("int64", 1) or not items:
+        return declared or ("int64", 1)
+    kinds = set(map(_pointer_kind, items))
+    return kinds.pop() if len(kinds) == 1 and "handle" not in kinds else "int64", 1
+
+
+def _number_kind(name: str, value: Any) -> str:
     for kind, family in (
         ("bool", bool | np.bool_),
         ("int", int | np.integer),
@@ -211,9 +223,19 @@ class RecordType(types.Type):  # type: ignore[misc]
 
 
 @functools.cache
-def _record_type(layout: Layout) -> RecordType:
-    found = RecordType(layout)
-    return _record_types.setdefault(found.name, found)
+def _record_type(names: tuple[str, ...], kinds: tuple[Any, ...]) -> tuple[RecordType, Any]:
+    """Numba's view of a layout, and a ctypes Structure by which Python reads and writes its numbers."""
+    found = RecordType(tuple(zip(names, kinds)))
+    fields: list[tuple[str, Any]] = []
+    end = 0
+    for name, (place, kind) in found.places.items():
+        if kind in _NUMBERS:
+            start, number = CACHE_LINE + 8 * place, _C_TYPES[_SCALARS[kind]]
+            fields += [("", ctypes.c_char * (start - end)), (name, number)]
+            end = start + ctypes.sizeof(number)
+    fields.append(("", ctypes.c_char * (struct.calcsize(found.format) - end)))
+    structure = type(found.name, (ctypes.Structure,), {"_fields_": fields})
+    return _record_types.setdefault(found.name, found), structure
 
 
 def compile_for(function: Callable[..., int], *arguments: Any) -> int:

@@ -1,5 +1,6 @@
 """Records, as Python and compiled code both see them."""
 
+import copy
 import threading
 
 import numpy as np
@@ -49,6 +50,8 @@ def test_a_record_has_its_declared_fields_and_keeps_their_types():
         type("Shadowing", (Record,), {"__annotations__": {"values": Array}})
     with pytest.raises(TypeError, match="must keep its type"):
         Item(numbers=np.zeros(1)).numbers = np.zeros((1, 1))
+    with pytest.raises(TypeError, match="holds addresses"):
+        copy.deepcopy(Item(numbers=np.zeros(1)))
 
 
 def double(item):
