@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import zip_longest
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -103,9 +103,9 @@ def _chains(chains: Collection[int]) -> str:
 
 
 def _flags(stats: Mapping[str, Array], name: str) -> Iterator[tuple[str, Array]]:
-    """Each block's statistic of this name, with words that say which block it is."""
+    """Each block's statistic of this name, if it was ever set, with words that say which block it is."""
     for key, flags in stats.items():
-        if key == name or key.endswith(f"_{name}"):
+        if (key == name or key.endswith(f"_{name}")) and np.count_nonzero(flags):
             yield (f" of the block {key.removesuffix(f'_{name}')}" if key != name else ""), flags > 0
 
 
@@ -164,7 +164,7 @@ def _leaning(values: Array, flagged: int) -> Array:
 
 
 def _failed_solves(stats: Mapping[str, Array]) -> Iterator[str]:
-    if count := int(np.nansum(stats.get("failed_solves", 0))):
+    if "failed_solves" in stats and (count := int(np.nansum(stats["failed_solves"]))):
         yield (
             f"A differential equation or a matrix factorisation failed at {count:,} proposed points, which were "
             "rejected. That cuts off part of the posterior, so the draws may be biased. Raise odeint's max_steps, "
@@ -212,8 +212,8 @@ def _held_switches(draws: Mapping[str, Array], switches: Mapping[str, str]) -> I
 
 
 def _still_chains(array: Array) -> set[int]:
-    candidates = np.flatnonzero((columns(array)[:, 0] == columns(array)[:, -1]).all(axis=1))
-    return {int(chain) for chain in candidates if (array[chain] == array[chain, 0]).all()}
+    ends = ((chain, own) for chain, own in enumerate(array) if not np.count_nonzero(own[0] != own[-1]))
+    return {chain for chain, own in ends if (own == own[0]).all()}
 
 
 def _poor_mixing(draws: Mapping[str, Array], label: Namer, quench: bool) -> list[str]:
@@ -221,24 +221,10 @@ def _poor_mixing(draws: Mapping[str, Array], label: Namer, quench: bool) -> list
     if not draws:
         return []
     wanted = min(_ESS_IN_ALL, _ESS_A_CHAIN * len(next(iter(draws.values()))))
-    suspects = []
+    by_length: dict[tuple[int, ...], dict[str, Array]] = {}
     for name, array in draws.items():
-        # The least of many noisy estimates lies well below their common truth. Only the variable's own elements
-        # count here, so that a large one does not lower the standard for a scalar.
-        count = math.prod(array.shape[2:])
-        floor = wanted * math.exp(-0.2 * math.sqrt(2 * math.log(count)))
-        mixing = screen(spaced(array))
-        time = np.clip(mixing.time_within, 1, max(1, mixing.halves * mixing.length / wanted))
-        limits = np.maximum(mixing.between_limit(time, _FALSE_ALARMS / (count * len(draws))), 1.01**2 - 1)
-        # Above 1 is a fault, were the screen exact. An infinite time was only too long to sum.
-        with np.errstate(divide="ignore"):
-            guess = np.fmin(floor, mixing.halves / mixing.between)
-            effective = np.where(np.isinf(mixing.time), guess, mixing.ess)
-            severity = np.fmax.reduce(np.fmax(floor / effective, mixing.between / limits))
-        worst = np.flatnonzero(severity > 0.75)
-        for place, column in enumerate(worst[np.argsort(-severity[worst])[:_CONFIRMED]]):
-            limit = math.sqrt(1 + np.fmax.reduce(limits[:, column]))
-            suspects.append((place, -severity[column], name, int(column), limit, floor))
+        by_length.setdefault(array.shape[:2], {})[name] = spaced(array)
+    suspects = [found for alike in by_length.values() for found in _suspects(alike, wanted, len(draws))]
     high: dict[str, tuple[float, str]] = {}
     low: dict[str, tuple[float, str]] = {}
     for _, _, name, column, limit, floor in sorted(suspects)[:_CONFIRMED]:
@@ -256,6 +242,37 @@ def _poor_mixing(draws: Mapping[str, Array], label: Namer, quench: bool) -> list
             "drop the first ppl.suggest_burn_in(idata) draws."
         ]
     return [*_disagreement(high), *_few_draws(low, wanted)]
+
+
+def _suspects(
+    draws: Mapping[str, Array], wanted: int, variables: int
+) -> Iterator[tuple[int, float, str, int, float, float]]:
+    """The worst elements of some of a run's `variables`, which have equal numbers of draws, by one screen.
+
+    Each is its place within its variable, minus its severity, the name, its column, and its limits of R-hat and ESS.
+    """
+    mixing, counts = screen(*draws.values()), [array.shape[2] for array in draws.values()]
+    # The least of many noisy estimates lies well below their common truth. Only the variable's own elements
+    # count here, so that a large one does not lower the standard for a scalar.
+    floors = [wanted * math.exp(-0.2 * math.sqrt(2 * math.log(count))) for count in counts]
+    quantiles = [
+        chi_squared_limit(mixing.halves - 1, _FALSE_ALARMS / (count * variables)) for count in counts
+    ]
+    floor, quantile = np.array([floors, quantiles]).repeat(counts, axis=1)
+    time = np.minimum(np.maximum(mixing.time_within, 1), max(1, mixing.halves * mixing.length / wanted))
+    limits = np.maximum(quantile * time / mixing.length, 1.01**2 - 1)
+    # Above 1 is a fault, were the screen exact. An infinite time was only too long to sum.
+    with np.errstate(divide="ignore"):
+        guess = np.fmin(floor, mixing.halves / mixing.between)
+        effective = np.where(np.isinf(mixing.time), guess, mixing.ess)
+        severity = np.fmax.reduce(np.fmax(floor / effective, mixing.between / limits))
+    if not np.count_nonzero(suspect := severity > 0.75):
+        return
+    for name, (start, end) in zip(draws, pairwise(accumulate(counts, initial=0))):
+        worst = start + np.flatnonzero(suspect[start:end])
+        for place, k in enumerate(worst[np.argsort(-severity[worst])[:_CONFIRMED]]):
+            limit = math.sqrt(1 + np.fmax.reduce(limits[:, k]))
+            yield place, -severity[k], name, int(k - start), limit, floor[k]
 
 
 def _disagreement(found: Mapping[str, tuple[float, str]]) -> Iterator[str]:

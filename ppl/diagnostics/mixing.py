@@ -72,11 +72,21 @@ def spaced(draws: Array) -> Array:
     return columns(draws[:, :: max(0, draws.shape[1] // _SPACED_DRAWS - 1) | 1])
 
 
-def chunks(draws: Array) -> Iterator[Array]:
-    """The columns of (chain, draw, column), a few at a time, as new float arrays (column, chain, draw)."""
-    width = max(8, _CHUNK // max(1, draws.shape[0] * draws.shape[1]))
-    for start in range(0, max(1, draws.shape[2]), width):
-        yield np.array(draws[:, :, start : start + width].transpose(2, 0, 1), np.float64, order="C")
+def chunks(*draws: Array) -> Iterator[Array]:
+    """The columns of like arrays (chain, draw, column), a few at a time, as new float arrays (column, chain, draw)."""
+    chains, length, _ = draws[0].shape
+    width, left = max(8, _CHUNK // max(1, chains * length)), sum(array.shape[2] for array in draws)
+    chunk, filled = np.empty((min(width, left), chains, length)), 0
+    for array in draws:
+        while array.shape[2]:
+            if filled == len(chunk):
+                yield chunk
+                left -= filled
+                chunk, filled = np.empty((min(width, left), chains, length)), 0
+            count = min(len(chunk) - filled, array.shape[2])
+            chunk[filled : filled + count] = array[:, :, :count].transpose(2, 0, 1)
+            array, filled = array[:, :, count:], filled + count
+    yield chunk
 
 
 def split(series: Array) -> Array:
@@ -102,22 +112,24 @@ def measure(halves: Array, *, every_lag: bool = True) -> Mixing:
     return Mixing(chains, length, *out)
 
 
-def screen(draws: Array) -> Mixing:
+def screen(*draws: Array) -> Mixing:
     """A quick stand-in for rank normalisation. Arrays are (2, column): for location, then for spread.
 
     Each column is squashed into (-1, 1) about a rough median, which tames heavy tails as ranks do, at a
     small part of the cost of sorting.
     """
     parts = []
-    for series in chunks(draws):
-        halves = split(series)
-        flat = halves.reshape(len(halves), halves.shape[1] * halves.shape[2])
-        both = np.empty((2, *flat.shape))
-        _squash(flat, np.sort(flat[:, :: flat.shape[1] // 64 | 1]), both)
-        parts.append(measure(both.reshape(-1, *halves.shape[1:]), every_lag=False))
-    fields = ("between", "time", "time_within")
-    joined = (np.hstack([getattr(part, name).reshape(2, -1) for part in parts]) for name in fields)
-    return Mixing(parts[0].halves, parts[0].length, *joined)
+    for halves in map(split, chunks(*draws)):
+        count, chains, length = halves.shape
+        flat, both = halves.reshape(count, chains * length), np.empty((2, count, chains * length))
+        ordered = flat[:, :: chains * length // 64 | 1].copy()
+        ordered.sort()
+        _squash(flat, ordered, both)
+        parts.append(out := np.empty((3, 2, count)))
+        _measure(
+            both.reshape(-1, chains, length), np.empty(chains), np.empty(_SCREEN_LAGS), out.reshape(3, -1)
+        )
+    return Mixing(chains, length, *np.concatenate(parts, axis=2))
 
 
 @entry

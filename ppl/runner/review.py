@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -75,7 +76,7 @@ def warnings_of(run: Run, groups: Groups) -> list[str]:
             'mixes better; if the chains sit in different modes, try "tempering".'
         )
     model, stats, quench = run.job.model, dict(groups.get(STATS, {})), run.job.warmup == 0
-    failed = np.nansum(stats.get("failed_solves", 0))
+    failed = "failed_solves" in stats and np.nansum(stats["failed_solves"])
     if failed and not failures_matter(run.layout.density, groups.get("posterior", {})):
         del stats["failed_solves"]
     stored, judged = stored_draws(groups), _kept(run, groups) | _unkept(run)
@@ -236,9 +237,9 @@ def _centred(angles: Array) -> Array:
 
 def _unkept(run: Run) -> dict[str, Array]:
     """The watched draws (chain, draw, element) of what is not kept."""
-    ends = np.cumsum([len(span) for span in run.layout.watched.values()], dtype=int)
-    watched = dict(zip(run.layout.watched, np.split(run.watch, ends, axis=2))) if run.layout.unkept else {}
-    return {name: watched[name] for name in run.layout.unkept}
+    watched = run.layout.watched
+    starts = dict(zip(watched, itertools.accumulate(map(len, watched.values()), initial=0)))
+    return {name: run.watch[..., starts[name] :][..., : len(watched[name])] for name in run.layout.unkept}
 
 
 def _continuous(run: Run) -> dict[str, None]:
