@@ -33,19 +33,24 @@ class Pool:
         count: int,
         controls: Iterable[Control],
         tick: Callable[[], None] = lambda: None,
+        brief: bool = False,
     ) -> list[T]:
-        """`job(k)` for each k below `count`. An error or Ctrl-C sets `stop` on the controls, and is raised."""
+        """`job(k)` for each k below `count`. An error or Ctrl-C sets `stop` on the controls, and is raised.
+
+        If the jobs are `brief`, the caller's own thread does the first, and meanwhile may not hear Ctrl-C.
+        """
         jobs: list[futures.Future[T]] = []
         try:
             with one_blas_thread():
-                jobs.extend(self._threads.submit(one_blas_thread()(job), k) for k in range(count))
+                jobs.extend(self._threads.submit(one_blas_thread()(job), k) for k in range(brief, count))
+                own = [job(0)] if brief else []
                 pending = set(jobs)
                 while True:
                     done, pending = futures.wait(pending, TICK, futures.FIRST_EXCEPTION)
                     for finished in done:
                         finished.result()
                     if not pending:
-                        return [finished.result() for finished in jobs]
+                        return own + [finished.result() for finished in jobs]
                     tick()
         except BaseException:
             for control in controls:

@@ -1,5 +1,6 @@
 """Running a round of all chains on threads, while the caller's thread shows progress and hears Ctrl-C."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -9,7 +10,8 @@ from ppl.expressions.graph.node import calls_python
 from ppl.native.pool import TICK, Pool
 from ppl.runner.recording import Tape
 
-_NOT_WORTH_A_THREAD = 4e-4  # Seconds of work, about twice what it costs to hand a round over and back.
+_BRIEF = TICK / 10
+_NOT_WORTH_A_THREAD = 6e-4  # Seconds of work, about twice what it costs to hand a round over and back.
 
 
 def holds_gil(chain: Chain) -> bool:
@@ -21,7 +23,7 @@ def holds_gil(chain: Chain) -> bool:
 
 
 class Threads:
-    """A round that is known to be short runs on the caller's own thread, which meanwhile hears no Ctrl-C.
+    """The caller's own thread works on a round that earlier ones show to be brief, and meanwhile hears no Ctrl-C.
 
     It must be `compiled`, with no call to Python, where a KeyboardInterrupt could get lost in a callback.
     """
@@ -41,13 +43,13 @@ class Threads:
                 chain.pause = True
             tick()
 
-        short = _NOT_WORTH_A_THREAD if self._count > 1 else TICK / 10
-        if self._compiled and self._pace.get(span.tune, 1.0) * iterations < short:
+        expected = self._pace.get(span.tune, self._pace.get(True, math.inf)) * iterations
+        brief = self._compiled and expected < _BRIEF * self._count
+        if brief and (self._count == 1 or expected < _NOT_WORTH_A_THREAD):
             seconds = [_work(tape, waiting)]
         else:
-            seconds = self._pool.map(
-                lambda _: _work(tape, waiting), self._count, [c.control for c in chains], look
-            )
+            controls = [chain.control for chain in chains]
+            seconds = self._pool.map(lambda _: _work(tape, waiting), self._count, controls, look, brief)
         self._pace[span.tune] = sum(seconds) / iterations
         return max(seconds)
 
