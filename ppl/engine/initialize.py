@@ -19,7 +19,6 @@ from ppl.lowering.density import Density
 from ppl.lowering.replica import Replica
 from ppl.lowering.space import Sites, kind_of, space_of
 from ppl.modeling.joint import Model
-from ppl.modeling.variables import Prior
 from ppl.native.memory import Array, address_of
 from ppl.native.random import child, generators
 
@@ -50,7 +49,7 @@ def start_chain(
         find_start(sweep.replica, given, rng, lambda: current_log_density(sweep))
         return sweep.replica
 
-    if turn is None:
+    if turn is None or not density.space.model.latent_fields:
         random_start()
     else:
         disperse(random_start, given, turn, child(seed, 2))
@@ -122,7 +121,8 @@ def random_raw(replica: Replica, name: str, rng: np.random.Generator, attempt: i
     if kind == "continuous":
         transformed = space_of(space.model)
         narrow = attempt < 2 and not transformed.is_rewritten(name)
-        start, end = (_box(space.model, space.model.priors[name]) if narrow else None) or (-radius, radius)
+        box = narrow and space.model.cached(("start box of", name), lambda: _box(space.model, name))
+        start, end = box or (-radius, radius)
         free = rng.uniform(start, end, transformed.raw[name].shape)
         if name in space.coordinates:  # Whatever was learnt, starts stay spread out, to find other modes.
             return space.start(name, free, replica.arrays)
@@ -137,12 +137,12 @@ def random_raw(replica: Replica, name: str, rng: np.random.Generator, attempt: i
     return np.asarray(np.clip(next(filter(np.isfinite, (low, high, 0))) + side * distance, low, high))
 
 
-def _box(model: Model, prior: Prior) -> tuple[Array, Array] | None:
+def _box(model: Model, name: str) -> tuple[Array, Array] | None:
     """The part of a narrow prior's range, on the unconstrained scale, that is nearest to the usual starts.
 
     Far outside such a prior lie the poor local modes of nonlinear models, and the points where solvers fail.
     """
-    dist = prior.dist
+    dist = model.priors[name].dist
     nodes = dist.parameter_nodes()
     if dist.event_ndim or not all(node.constant for node in nodes):
         return None

@@ -35,7 +35,9 @@ def new_dataset(
 
     if not _is_tested() or not arrays.keys().isdisjoint(coords):
         return xr.Dataset(arrays, coords, dict(attrs))
-    variables = {name: xr.Variable(dims, array, fastpath=True) for name, (dims, array) in arrays.items()}
+    variables: dict[str, Any] = {
+        name: xr.Variable(dims, array, fastpath=True) for name, (dims, array) in arrays.items()
+    }
     indexes = {}
     for dim, own in coords.items():
         shared = own.dtype == np.int64 and own.size <= MOST_SHARED

@@ -57,7 +57,7 @@ class Job:
         """The latent variables that are in no block: they are summed out, and drawn afresh for each kept draw."""
         return frozenset(self.model.latents).difference(*(names for names, _ in self.assigned))
 
-    @property
+    @functools.cached_property
     def marginal(self) -> Marginal:
         return summed_out(self.model, self.summed)
 

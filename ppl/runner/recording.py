@@ -4,7 +4,6 @@ A `Recorder` lives as long as its chain and knows how to make a row of each trac
 holds the room for the rows, and the plan by which compiled code fills them.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -59,9 +58,8 @@ class Recorder:
     def __init__(self, layout: Layout, chain: Chain) -> None:
         self.layout, self.chain = layout, chain
         self.restorer = Restorer(layout.job, chain) if layout.job.summed else None
-        restored = self.restorer.arrays if self.restorer else {}
-        self._program = functools.cache(functools.partial(_bound_program, layout.job, chain, restored))
-        self.plan = functools.cache(lambda *actions: Plan(after=actions) if actions else NO_PLAN)
+        self._programs: dict[tuple[str, ...], Context] = {}
+        self._plans: dict[tuple[Action, ...], Plan] = {(): NO_PLAN}
         writers = {key: plan.evaluate(self._program(names)) for key, names in layout.programs.items()}
         writers |= {key: plan.copy(chain.replica[name]) for key, name in layout.fields.items()}
         self.sources = {key: Source([writer], writer) for key, writer in writers.items()}
@@ -72,6 +70,17 @@ class Recorder:
             self.sources[WATCH] = self._watched()
         self.sums: list[Array] = []
         self.averaging = [action for name in layout.job.average for action in self._average(name)]
+
+    def plan(self, *actions: Action) -> Plan:
+        if actions not in self._plans:
+            self._plans[actions] = Plan(after=actions)
+        return self._plans[actions]
+
+    def _program(self, names: tuple[str, ...]) -> Context:
+        if names not in self._programs:
+            restored = self.restorer.arrays if self.restorer else {}
+            self._programs[names] = _bound_program(self.layout.job, self.chain, restored, names)
+        return self._programs[names]
 
     def _statistics(self) -> Source:
         cells = [block.cells[key] for block in self.chain.sweep.blocks for key in block.sampler.stats]

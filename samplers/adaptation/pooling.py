@@ -72,11 +72,12 @@ def learn(chains: Sequence[Regions[Any]], fit: Fit, jumping: bool) -> None:
     clusters = _clusters(chains[0].target, groups, jumping)
     if not (several or (jumping and len(clusters) > 1)):
         for pool in (_pool(chains, cluster) for cluster in clusters):
-            for (name, value), chain in itertools.product(fit(pool, False).items(), pool.chains):
+            tunings = [chains[chain].all[0] for chain in pool.chains]
+            for (name, value), tuning in itertools.product(fit(pool, False).items(), tunings):
                 if name in ("scale", "spreads"):  # Kernels write to these, so chains cannot share them.
-                    chains[chain].all[0][name][:] = value
+                    tuning[name][:] = value
                 else:
-                    chains[chain].all[0][name] = value
+                    tuning[name] = value
         return
     kept = [label for label in _reachable(chains) if all(group.label != label for group in groups)]
     found = [_new_region(_pool(chains, cluster), cluster, fit) for cluster in clusters]
