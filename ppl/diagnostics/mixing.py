@@ -3,14 +3,15 @@
 The estimators are those of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2021), arXiv:1903.08008.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import NormalDist
 
-import numba
 import numpy as np
 
+from ppl.native.helpers import Helper
 from ppl.native.jit import entry, jit
 from ppl.native.memory import Array
 
@@ -20,7 +21,7 @@ _SCREEN_LAGS = 64
 _SPACED_DRAWS = 2000
 _CHUNK = 1 << 16  # Numbers worked on at once, so that they stay in the cache.
 
-_summing = numba.njit(fastmath={"reassoc", "contract"}, error_model="numpy", no_cfunc_wrapper=True)
+_summing = functools.partial(Helper, locals={}, targetoptions={"fastmath": {"reassoc", "contract"}})
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ def _squash(values: Array, ordered: Array, out: Array) -> None:
             out[0, column, i], out[1, column, i] = squashed, abs(squashed)
 
 
-@_summing  # type: ignore[untyped-decorator]
+@_summing
 def _centre(values: Array) -> float:
     """Subtract the mean and return it. Shifting by the first value makes a constant exactly zero."""
     first, total = values[0], 0.0
@@ -157,7 +158,7 @@ def _centre(values: Array) -> float:
     return float(first + total / len(values))
 
 
-@_summing  # type: ignore[untyped-decorator]
+@_summing
 def _covariance(centred: Array, lag: int) -> float:
     total = 0.0
     for chain in range(len(centred)):
@@ -178,7 +179,7 @@ def _measure(halves: Array, means: Array, covariance: Array, out: Array) -> None
         spread = 0.0
         for chain in range(chains):
             spread += means[chain] ** 2 / (chains - 1)
-        covariance[0] = _covariance(centred, 0)
+        covariance[0] = _covariance(centred, np.int64(0))  # Numba would compile it again for a literal.
         within = covariance[0] * length / (length - 1)
         known, time = 1, math.inf
         while math.isinf(time) and known < min(length, len(covariance)):

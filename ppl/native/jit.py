@@ -10,6 +10,7 @@ from numba.core.ccallback import CFunc
 
 from ppl.native.cache import Cache, SelfContained
 from ppl.native.digest import Digest
+from ppl.native.helpers import Helper
 
 F = TypeVar("F", bound=Callable[..., Any])
 _c_functions: dict[tuple[Any, Any], tuple[Digest, Any]] = {}
@@ -17,12 +18,12 @@ _c_functions: dict[tuple[Any, Any], tuple[Digest, Any]] = {}
 
 def jit(function: F) -> F:
     """Make a function callable from compiled code. Division by zero follows IEEE, as in NumPy."""
-    return cast(F, numba.njit(function, error_model="numpy", no_cfunc_wrapper=True))
+    return cast(F, Helper(function, {}, {}))
 
 
 def inline(function: F) -> F:
     """As `jit`, for a small function on a hot path: LLVM always inlines it."""
-    return cast(F, numba.njit(function, error_model="numpy", no_cfunc_wrapper=True, forceinline=True))
+    return cast(F, Helper(function, {}, {"forceinline": True}))
 
 
 def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
