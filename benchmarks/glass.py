@@ -1,8 +1,8 @@
 """A tempered 8 x 8 x 8 spin glass, with two replicas of many samples of disorder, beside peapods.
 
-Both use two cores and 16 temperatures, and offer swaps after each sweep. ppl goes through `ppl.sample`, records the
-energy and the overlap at every temperature after every sweep, and checks their convergence. The default sampler
-makes other moves besides, and only its single-site updates are counted.
+Both use two cores and 16 temperatures. ppl goes through `ppl.sample`, records the energy and the overlap at every
+temperature after every iteration, and checks their convergence. peapods and "gibbs" offer swaps after each sweep. The
+default sampler makes several sweeps in an iteration, and other moves besides, which are not counted.
 
 Usage: glass.py [words], where the words pick cases, such as `gaussian` or `default`. With `cpu` among them, two
 cores' worth of CPU time stands for the time on the clock, for a machine that is busy.
@@ -17,7 +17,7 @@ import numpy as np
 
 import ppl
 from ppl.samplers import Tempering
-from ppl.samplers.discrete.field import CHEAP_SWEEPS
+from ppl.samplers.discrete.field import CHEAP_SWEEPS, LADDER_SWEEPS
 
 SIDE, SAMPLES, CORES = 8, 32, 2
 TEMPERATURES = np.linspace(0.9, 2.0, 16)
@@ -43,7 +43,7 @@ def glass(couplings):
 def with_ppl(kind, sampler, sweeps):
     """The seconds of a first, short call, and the updates a nanosecond in a call on a new model."""
     options = dict(chains=CORES, cores=CORES, warmup=100, keep=["H", "q"], seed=1, progress=False)
-    sweeps_a_draw = CHEAP_SWEEPS if sampler is None and kind == "bimodal" else 1
+    sweeps_a_draw = 1 if sampler else CHEAP_SWEEPS if kind == "bimodal" else LADDER_SWEEPS
     times, draws = [], sweeps // sweeps_a_draw
     for count in (10, draws):
         couplings = np.random.default_rng(count).normal(size=(SAMPLES, 3 * SIDE**3))

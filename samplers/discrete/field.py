@@ -17,6 +17,8 @@ from ppl.samplers.discrete.swendsen_wang import cluster_sweep
 
 CHEAP_SWEEPS = 12
 """Sweeps by one threshold that go with each of the other moves, which cost as much as dozens. q values have q - 1."""
+LADDER_SWEEPS = 3
+"""The same for sweeps by real weights on a rung of a ladder, where energies and swaps cost as much as one of them."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,13 @@ class FieldSampler(MoveSampler):
             return [*Swap(conserve=False).moves(block), permutation(block)]
         local = local_sweep(block, HEAT_BATH)
         least_size = 1.0
-        if (
-            isinstance(local.state, Stencil)
-            and local.name == "stencil thresholds"
-            and self.cluster is not False
-        ):
-            local.state.repeats = max(CHEAP_SWEEPS // int(block.target.parts[0].bounds[1]), 1)
-            least_size = min(max(block.position.size / block.copies / 1024, 1), 32)
+        if isinstance(local.state, Stencil) and self.cluster is not False:
+            target, others = block.target, int(block.target.parts[0].bounds[1])
+            if local.name == "stencil thresholds":
+                local.state.repeats = max(CHEAP_SWEEPS // others, 1)
+                least_size = min(max(block.position.size / block.copies / 1024, 1), 32)
+            elif local.name == "stencil weights" and target.takes_swaps and target.is_whole:
+                local.state.repeats = max(LADDER_SWEEPS // others, 1)
         if self.cluster is False or obstacle_to_clusters(block) or not len(block.form.tables):
             return [local, permutation(block)]
         return [local, cluster_sweep(block, 0 if self.cluster else least_size), permutation(block)]

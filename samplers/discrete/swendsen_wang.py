@@ -16,6 +16,10 @@ from ppl.samplers.discrete.union_find import gather, union
 
 RARELY = 16
 """Where warm-up finds that clusters add little, a sweep may run only once in this many."""
+RARELY_ON_A_LADDER = 256
+"""The same after warm-up, on a rung of a ladder. There the swaps free what single sites cannot move."""
+FEWEST_TRIALS = 4
+"""Warm-up judges clusters after `RARELY` sweeps of one copy. Copies share these sweeps, down to this number."""
 
 
 class _Embedding(Workspace):
@@ -35,6 +39,7 @@ class _Clusters(Workspace):
     runs: Array  # From `edge_runs`. The first `rows` of them lie along the rows of a lattice.
     rows: int
     copies: int
+    rarely: int
     parents: Array  # A union-find forest.
     fields: Array  # On each site's spin; then, at a root, on its cluster.
     labels: Array
@@ -81,6 +86,7 @@ def cluster_sweep(block: Structure, least_size: float = 0.0) -> Move:
         runs=runs[np.argsort(~along_rows, kind="stable")],
         rows=int(along_rows.sum()),
         copies=block.copies,
+        rarely=RARELY_ON_A_LADDER if block.target.takes_swaps else RARELY,
         parents=np.zeros(n, np.uint32),
         fields=np.zeros(n),
         labels=byte_buffer(n),
@@ -170,9 +176,10 @@ def _learn_size(clusters: _Clusters, labels: Array, state: _SwendsenWang) -> Non
 
 
 def sweep_clusters(state: _SwendsenWang, target: Target, rng: Stream) -> int:
-    if state.tuned >= RARELY and state.mean_size < state.least_size and below(rng, RARELY):
-        return OK
     x, n, clusters = pointer(address(state.position), np.uint8), target.dim, state.clusters
+    judged = state.tuned >= max(RARELY // clusters.copies, FEWEST_TRIALS)
+    if judged and state.mean_size < state.least_size and below(rng, RARELY if target.tune else clusters.rarely):
+        return OK
     parents, fields, spins = clusters.parents, clusters.fields, clusters.spins
     reflection, site = spins.reflection, clusters.form.site
     asymmetric, flat = _embed(spins, rng), is_flat(site)

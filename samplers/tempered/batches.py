@@ -27,7 +27,8 @@ class LogSums(Record):
 
 @inline
 def log_add(a: float, b: float) -> float:
-    return a if b == -math.inf else max(a, b) + math.log1p(math.exp(-abs(a - b)))
+    """Only its absolute error matters, so it does without `log1p`, which is slow."""
+    return a if b == -math.inf else max(a, b) + math.log(1 + math.exp(-abs(a - b)))
 
 
 @jit
