@@ -101,7 +101,8 @@ def main(data="../shared", *words):
         for name in chosen(["tour", *CUTS])
     }
     for model in models.values():
-        with_ppl(model, 10, 1, 0)  # This compiles it.
+        for sweeps in (10, 13_000):  # These compile it, for short searches and for long ones.
+            with_ppl(model, sweeps, 1, 0)
     for table in chosen(["default", "cut"]):
         {"default": defaults, "cut": cuts}[table](models)
 

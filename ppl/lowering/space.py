@@ -41,9 +41,9 @@ def continuous(model: Model) -> tuple[str, ...]:
     return tuple(name for name, prior in model.priors.items() if not prior.dist.support.discrete)
 
 
-def space_of(model: Model, untransformed: Iterable[str] = ()) -> "Space":
+def space_of(model: Model, untransformed: Iterable[str] = (), brief: bool = False) -> "Space":
     names = frozenset(name for name in untransformed if kind_of(model.variables[name]) == "continuous")
-    return model.cached(("space", names), lambda: Space(model.alias(), names))
+    return model.cached(("space", names, brief), lambda: Space(model.alias(), names, brief=brief))
 
 
 class Space:
@@ -55,10 +55,18 @@ class Space:
 
     With `learnt`, which continues the rewrite, some raw values are `coordinates`. The expressions then have their
     sites as further Inputs, the `parameters`. `raw` lists each variable after those that its value depends on.
+
+    A `brief` space is for a run that is too short to repay the writing of vector code for its fields.
     """
 
-    def __init__(self, model: Model, untransformed: frozenset[str], learnt: Learnable | None = None) -> None:
-        self.model, self.untransformed = model, untransformed
+    def __init__(
+        self,
+        model: Model,
+        untransformed: frozenset[str],
+        learnt: Learnable | None = None,
+        brief: bool = False,
+    ) -> None:
+        self.model, self.untransformed, self.brief = model, untransformed, brief
         self._rewritten = learnt.rewritten if learnt else rewrite(model, {*untransformed, *model.fields})
         self.coordinates: dict[str, Coordinates] = learnt.coordinates if learnt else {}
         self.parameters: dict[Node, Array] = {}

@@ -57,6 +57,6 @@ def stencil(target: Target, metropolis: bool, laziness: float) -> StencilSweep |
     Metropolis's probability. Under a function of totals, a field of more than two values always does the latter.
     """
     (part, *others) = target.parts
-    if others or part.name not in target.replica.space.levels:
+    if others or part.name not in target.replica.space.levels or target.replica.space.brief:
         return None
     return stencil_sweep_of(target.replica, part.name, metropolis, laziness, target.threads)

@@ -178,7 +178,11 @@ def _learn_size(clusters: _Clusters, labels: Array, state: _SwendsenWang) -> Non
 def sweep_clusters(state: _SwendsenWang, target: Target, rng: Stream) -> int:
     x, n, clusters = pointer(address(state.position), np.uint8), target.dim, state.clusters
     judged = state.tuned >= max(RARELY // clusters.copies, FEWEST_TRIALS)
-    if judged and state.mean_size < state.least_size and below(rng, RARELY if target.tune else clusters.rarely):
+    if (
+        judged
+        and state.mean_size < state.least_size
+        and below(rng, RARELY if target.tune else clusters.rarely)
+    ):
         return OK
     parents, fields, spins = clusters.parents, clusters.fields, clusters.spins
     reflection, site = spins.reflection, clusters.form.site

@@ -28,7 +28,7 @@ MOST_COUPLINGS = 3
 
 def with_counts(space: Space, nodes: Sequence[Node]) -> list[Node]:
     """The same expressions, with their sums over fields in a cheaper form."""
-    for name in space.levels:
+    for name in () if space.brief else space.levels:
         nodes = substitute(nodes, {}, _Counter(space, name).rewritten)
     return list(nodes)
 

@@ -23,7 +23,7 @@ from ppl.engine.sweep import reports
 from ppl.expressions.graph.data import as_array
 from ppl.expressions.graph.node import value_of
 from ppl.lowering.copies import count_copies, stretches, totals
-from ppl.lowering.space import continuous
+from ppl.lowering.space import continuous, space_of
 from ppl.lowering.tempered import Path, path_of
 from ppl.modeling.joint import Model
 from ppl.native.failure import Control
@@ -34,12 +34,17 @@ from ppl.native.record import Handle, Record
 from ppl.plugin.tempering import Rung
 from ppl.runner.job import checked_count, checked_model, checked_seed
 from ppl.workflow.optimization.modes import Mode, Point, best_of, recorded, scorer, user_density
+from ppl.workflow.optimization.neighbourhoods import Neighbourhoods, improve
 from ppl.workflow.optimization.quadratic import from_dimod
 
 SWEEPS, RESTARTS = 1000, 8
 PROBES, PILOT_SWEEPS = 128, 24
 HOT, COLD = 3.4, 36.0
 """The ends of the default schedule, over the typical change of the log-density at a local maximum."""
+LEVELS = 128
+"""The default schedule cools in about this many steps, since each new temperature may cost as much as a sweep."""
+MOST_BRIEF_UPDATES = 10**7
+"""A model from dimod is new in each call. Up to this many updates take less time than writing vector code for it."""
 LONGEST_TRACE = 1000
 MOST_SLICED = 32
 """Up to this many continuous coordinates get the slice sampler. It can cross regions of low density that NUTS cannot,
@@ -67,7 +72,7 @@ def anneal(
     Args:
         model: A model, or a `dimod.BinaryQuadraticModel`. That becomes a field "x", in the order of its
             `variables`, with an energy "H".
-        sampler: What makes a sweep, as in `sample`.
+        sampler: What makes a sweep, as in `sample`. Without one, each restart ends with joint changes of several sites.
         schedule: The powers: one for each sweep, or some that are spread over `sweeps` and joined geometrically,
             such as (hot, cold). By default they follow the changes of the log-density around its local maxima.
         sweeps: How many in each restart.
@@ -77,7 +82,7 @@ def anneal(
         stop_at: Stop as soon as the model's energy is this low, and make no further restarts.
         seed: Decides the result.
     """
-    model = checked_model(from_dimod(model), "anneal")
+    is_new, model = not isinstance(model, Model), checked_model(from_dimod(model), "anneal")
     model.require_constant_normaliser("anneal")
     _check_goal(model, stop_at)
     for name, count in (("sweeps", sweeps), ("restarts", restarts), ("cores", cores)):
@@ -87,8 +92,10 @@ def anneal(
     given = model.given({} if init is None else init, "init")
     powers = None if schedule is None else _given_schedule(schedule, sweeps)
     control = Control()
-    first = _first_annealer(model, sampler, given, child(root, 0), control)
-    powers = first.own_schedule(sweeps or SWEEPS) if powers is None else powers
+    sweeps = sweeps or SWEEPS if powers is None else len(powers)
+    brief = is_new and restarts * sweeps * model.fields["x"].node.size <= MOST_BRIEF_UPDATES
+    first = _first_annealer(model, sampler, given, child(root, 0), control, brief)
+    powers = first.own_schedule(sweeps) if powers is None else powers
     # Starting a sampler costs as much as hundreds of sweeps, so short restarts share a chain. Which of them do
     # depends on the job alone, and never on the cores.
     chains = min(restarts, max(4, restarts * len(powers) // 20_000))
@@ -101,7 +108,7 @@ def anneal(
             if control.stop or index > min(successes):
                 return
             own = idle.pop(k, None) or _Annealer(first.path, first.assigned, given, child(root, k), control)
-            found[index] = own.restart(powers, stop_at)
+            found[index] = own.restart(powers, stop_at, refine=sampler is None and first.copies == 1)
             if own.chain.pause:
                 successes.append(index)
             elif index + chains < restarts:
@@ -149,10 +156,12 @@ def _first_annealer(
     given: Mapping[str, Array],
     seed: np.random.SeedSequence,
     control: Control,
+    brief: bool,
 ) -> "_Annealer":
     def annealer(spec: SamplerSpec) -> _Annealer:
         assigned = assign(model, spec)
-        return _Annealer(path_of(space_for(model, assigned)), assigned, given, seed, control)
+        space = space_of(model, brief=True) if brief else space_for(model, assigned)
+        return _Annealer(path_of(space), assigned, given, seed, control)
 
     if sampler is not None:
         return annealer(sampler)
@@ -238,7 +247,7 @@ class _Annealer:
         self.rng, stream = generators(seed)
         rung = self.rung = Rung(path, assigned, control, path.annealed)
         self.point, self.score = Point(path.space), scorer(rung.replica)
-        self.chain = Chain(rung.sweep, stream)
+        self.chain, self.neighbourhoods = Chain(rung.sweep, stream), Neighbourhoods(rung.replica, self.score)
         find_start(self.point.replica, given, self.rng, self.point.score)
         rung.start(self.point.replica, self.rng)
         block, *others = rung.sweep.blocks
@@ -300,10 +309,9 @@ class _Annealer:
         if len(self.point.moving) < len(self.path.space.raw):
             ranges.append(self._discrete_range())
         hot, cold = min(low for low, _ in ranges), max(high for _, high in ranges)
-        quench = max(1, sweeps // 30)
-        return np.append(
-            np.geomspace(hot, cold, sweeps - quench), np.geomspace(100 * cold, cold, quench + 1)[-2::-1]
-        )
+        quench, held = max(1, sweeps // 30), 1 if self.point.moving else max(1, sweeps // LEVELS)
+        cooling = np.geomspace(hot, cold, sweeps - quench)[::held].repeat(held)[: sweeps - quench]
+        return np.append(cooling, np.geomspace(100 * cold, cold, quench + 1)[-2::-1])
 
     def _discrete_range(self) -> tuple[float, float]:
         """Our rule: the changes of the log-density with one value, at local maxima, set the scale of beta.
@@ -344,8 +352,8 @@ class _Annealer:
         loose = stop_at + 1e-6 * (1 + abs(stop_at))
         best.promising = -float(value_of(energy.beta)) * loose if len(model.terms) == 1 else -math.inf
 
-    def restart(self, powers: Array, stop_at: float | None) -> Mode:
-        """The chain is left paused if it has reached `stop_at`."""
+    def restart(self, powers: Array, stop_at: float | None, refine: bool) -> Mode:
+        """The chain is left paused if it has reached `stop_at`. To `refine` is to end with joint changes of sites."""
         rung, best, chain = self.rung, self.best, self.chain
         self._start()
         best.saved[:] = rung.point
@@ -370,6 +378,10 @@ class _Annealer:
             if not chain.pause:
                 warm_up([chain], len(stage), run)
         rung.point[:] = best.saved
+        if refine and self.neighbourhoods.patience and not chain.pause:
+            improve(self.neighbourhoods, chain.stream)
+            self.score()  # This updates the energy.
+            chain.pause = best.energy[0] <= best.goal
         self.point.replica.copy_from(rung.replica)
         made = chain.iterations // every
         return replace(self.point.mode(), trace=trace[:made], schedule=powers[every - 1 :: every][:made])

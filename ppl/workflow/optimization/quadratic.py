@@ -15,7 +15,7 @@ def binary_quadratic(bqm: Any) -> None:
     graph = modeling.Graph(len(linear), np.column_stack([rows, columns]))
     x = modeling.field("x", graph, values=sorted(bqm.vartype.value))
     u, v = x.pairs()
-    biases = x @ linear.astype(float) if linear.any() else 0.0
+    biases = x @ linear.astype(float) if linear.any() or not len(couplings) else 0.0
     modeling.energy("H", (couplings.astype(float) * u * v).sum() + biases + float(offset))
 
 

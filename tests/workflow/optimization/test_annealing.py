@@ -32,6 +32,40 @@ def test_the_schedule_follows_the_penalty_and_not_the_size():
     assert np.mean((best.schedule > 1.5) & (best.schedule < 10)) > 0.6
 
 
+@ppl.model
+def knapsack(worths, weights, capacity, as_matrix):
+    """Slack bits fill what the items leave of a capacity that is one less than a power of two."""
+    slack = 2 ** np.arange(capacity.bit_length())
+    sizes, worths = np.append(weights, slack), np.append(worths, 0 * slack)
+    x = ppl.field("x", len(sizes), values=(0, 1))
+    square = x @ np.outer(sizes, sizes) @ x - 2 * capacity * (sizes @ x) + capacity**2
+    ppl.energy("H", 30 * (square if as_matrix else (sizes @ x - capacity) ** 2) - worths @ x)
+
+
+@pytest.mark.parametrize("as_matrix", [True, False])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_knapsack_with_slack_bits(seed, as_matrix):
+    rng, choices = np.random.default_rng(seed), np.array(list(itertools.product((0, 1), repeat=15)))
+    worths, weights = rng.integers(1, 30, 15), rng.integers(1, 20, 15)
+    optimum = (choices @ worths)[choices @ weights <= 63].max()
+    model = knapsack(worths, weights, 63, as_matrix)
+    assert ppl.anneal(model, cores=1, seed=seed).values["H"] == pytest.approx(-optimum)
+    stopped = ppl.anneal(model, stop_at=-optimum, cores=1, seed=seed)
+    assert stopped.values["H"] == pytest.approx(-optimum) and len(stopped.restarts) < 8
+
+
+def test_numbers_are_shared_equally_among_three():
+    parts = np.random.default_rng(0).integers(1, 1000, (3, 8))
+    numbers = np.append(parts, 8000 - parts.sum(1))
+
+    @ppl.model
+    def partition():
+        x = ppl.field("x", len(numbers), values=range(3))
+        ppl.energy("H", sum((numbers @ (x == k) - 8000) ** 2 for k in range(3)))
+
+    assert ppl.anneal(partition(), cores=1, seed=1).values["H"] == 0
+
+
 def test_each_restart_has_its_trace():
     best = ppl.anneal(glass(2.0), sweeps=300, restarts=3, cores=1, seed=1)
     assert best.path and all(restart.path == best.path for restart in best.restarts)
@@ -78,3 +112,10 @@ def test_a_dimod_model(vartype):
     assert uncoupled.values["x"].tolist() == [min(bqm.vartype.value), 1]
     with pytest.raises(TypeError, match="cqm_to_bqm"):
         ppl.anneal(dimod.ConstrainedQuadraticModel())
+
+
+@pytest.mark.parametrize("couplings", [{}, {("a", "b"): 0}])
+@pytest.mark.parametrize("offset", [0, 2.5])
+def test_a_dimod_model_without_biases(couplings, offset):
+    bqm = pytest.importorskip("dimod").BQM({"a": 0, "b": 0}, couplings, offset, "BINARY")
+    assert ppl.anneal(bqm, sweeps=20, cores=1, seed=1).values["H"] == offset
