@@ -131,9 +131,11 @@ class Population:
         ordered = np.sort(np.vstack([log_ratios, watched.T]))
 
         def ranks() -> Array:
-            return np.array(
-                [row.searchsorted(now) for row, now in zip(ordered, (log_ratios, *watched.T))], float
-            )
+            found = np.empty(ordered.shape)
+            for out, row, now in zip(found, ordered, (log_ratios, *watched.T)):
+                order = now.argsort()  # Numbers in order are looked up several times faster.
+                out[order] = row.searchsorted(now[order])
+            return found
 
         first, moves, before = ranks(), 0, np.zeros(len(ordered))
         while moves < MOST_MOVES and not self._stopped:
