@@ -6,6 +6,8 @@
 A rate is the least ESS for each processor second of warm-up and sampling, with default settings and the model
 already compiled. It is the median over the seeds. With no words, the simulated cases run, and with --folder those
 whose data it holds too, which take many minutes. With "-" for the earlier checkout, only this one runs.
+
+With --edits, the table has the processor seconds from an edited model to its result, for models that gain nothing.
 """
 
 import argparse
@@ -22,6 +24,7 @@ import numpy as np
 from least_ess import least_ess
 
 import ppl
+from ppl.compiler.machine import machine_code
 
 
 def measure(model, names, seeds):
@@ -48,11 +51,34 @@ def varying(model):
     return [name for name, v in model.variables.items() if name in model.latents and name != "corr"]
 
 
-def best_by_hand(earlier, name, options):
-    command = [sys.executable, __file__, "-", name, "--by-hand", f"--seeds={options.seeds}"]
+def edit_seconds(build, seeds):
+    """The median time to build a model, compile it and sample it, in a process that has sampled before."""
+    times = []
+    for seed in range(seeds + 1):
+        machine_code.cache_clear()
+        started = time.process_time()
+        ppl.sample(build(), seed=seed, cores=1, progress=False)
+        times.append(time.process_time() - started)
+    return float(np.median(times[1:]))
+
+
+def in_earlier(options, *arguments):
+    """What this script prints when it runs on the earlier checkout."""
+    command = [sys.executable, __file__, "-", *arguments, "--json", f"--seeds={options.seeds}"]
     command += [f"--folder={options.folder}"] if options.folder else []
-    path = os.pathsep.join([str(earlier), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join([options.earlier, os.environ.get("PYTHONPATH", "")])
     return json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": path}))
+
+
+def compare_edits(options):
+    now = {name: edit_seconds(build, 3 * options.seeds) for name, build in hard_cases.NO_GAIN.items()}
+    if options.json:
+        print(json.dumps(now))
+        return
+    then = dict.fromkeys(now, np.nan) if options.earlier == "-" else in_earlier(options, "--edits")
+    print(f"| Case | Seconds now | Earlier | Ratio |\n{'| --- ' * 4}|")
+    for name, seconds in now.items():
+        print(f"| {name} | {seconds:.3f} | {then[name]:.3f} | {seconds / then[name]:.2f} |")
 
 
 def shared_names(case):
@@ -67,10 +93,14 @@ def main():
     parser.add_argument("words", nargs="*")
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--by-hand", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--edits", action="store_true")
+    parser.add_argument("--json", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.edits:
+        compare_edits(options)
+        return
     known = hard_cases.SIMULATED | (hard_cases.stored(options.folder) if options.folder else {})
-    if options.by_hand:
+    if options.json:
         case = known[options.words[0]]
         names = shared_names(case)
         print(json.dumps(max(measure(build(), names, options.seeds) for build in case.by_hand)))
@@ -80,7 +110,7 @@ def main():
     ratios = []
     for name in (name for name in known if not options.words or any(w in name for w in options.words)):
         now = measure(known[name].textbook(), shared_names(known[name]), options.seeds)
-        then = [np.nan] * 4 if options.earlier == "-" else best_by_hand(options.earlier, name, options)
+        then = [np.nan] * 4 if options.earlier == "-" else in_earlier(options, name)
         ratios.append(now[0] / max(then[0], 1e-3))
         cells = [
             f"{rate:,.0f} | {ess:,.0f} | {seconds:.2f} | {bad}" for rate, ess, seconds, bad in (now, then)

@@ -229,6 +229,39 @@ SIMULATED = {
 }
 
 
+@ppl.model
+def well_measured(groups, rows, counts=False):
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(groups), rows)
+    law = ppl.Normal(ppl.prior("mu", ppl.Normal(0, 5)), ppl.prior("tau", ppl.HalfNormal(2)))
+    means, truth = ppl.prior("means", law, shape=groups)[group], rng.normal(2, 1, groups)[group]
+    if counts:
+        ppl.likelihood("y", ppl.Poisson(np.exp(means)), rng.poisson(np.exp(truth)))
+    else:
+        ppl.likelihood("y", ppl.Normal(means, ppl.prior("sigma", ppl.HalfNormal(1))), rng.normal(truth, 0.5))
+
+
+@ppl.model
+def well_measured_slopes():
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(40), 50)
+    x, truth = rng.normal(size=len(group)), rng.normal(size=(40, 2))[group]
+    sd, corr = ppl.prior("sd", ppl.HalfNormal(1), shape=2), ppl.prior("corr", ppl.LKJCholesky(2, 2))
+    law = ppl.MvNormal(ppl.prior("mu", ppl.Normal(0, 5), shape=2), chol=sd[:, None] * corr)
+    effects = ppl.prior("effects", law, shape=(40, 2))
+    noise = ppl.Normal(effects[group, 0] + effects[group, 1] * x, ppl.prior("sigma", ppl.HalfNormal(1)))
+    ppl.likelihood("y", noise, rng.normal(truth[:, 0] + truth[:, 1] * x, 0.5))
+
+
+NO_GAIN = {
+    "line": functools.partial(cases.line, cases.load("line", None)),
+    "30 groups of 50": functools.partial(well_measured, 30, 50),
+    "20 groups of 20 counts": functools.partial(well_measured, 20, 20, counts=True),
+    "50 groups of 8": functools.partial(well_measured, 50, 8),
+    "500 groups of 5": functools.partial(well_measured, 500, 5),
+    "40 slopes": well_measured_slopes,
+}
+"""Models whose declared form is as good as any."""
+
+
 def stored(folder):
     """The cases whose data are in a folder: in `posteriordb`, and in `hard` with their models in `cases.py`."""
     found, posteriordb = {}, folder / "posteriordb"

@@ -98,6 +98,14 @@ class Truncated(Bounded):
         mass = self._log_mass()  # Latent bounds can be so close that it rounds to nothing.
         return fn.where(mass > -np.inf, self.dist.log_density_anywhere(x) - mass, -np.inf)
 
+    def free_location_and_scale(self) -> tuple[Tensor, Tensor] | None:
+        free = self.dist.free_location_and_scale()
+        if free is None or all(own.node.constant for own in free):
+            return None
+        assert isinstance(self.support, Interval)
+        centre, log_slope = self.dist.support.constrain(free[0])
+        return self.support.free_location_and_scale(centre, free[1] * fn.exp(log_slope))
+
     def tails(self, x: Tensor) -> Tails:
         (start, end), here = self._ends(), self.dist.tails_anywhere(x)
         return from_smaller(_between(start, here) - self._log_mass(), _between(here, end) - self._log_mass())

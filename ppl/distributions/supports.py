@@ -165,6 +165,25 @@ class Interval(Support):
                 free = fn.where(mask, logs[0] - logs[1] if len(logs) == 2 else logs[0], free)
         return free
 
+    def free_location_and_scale(self, mean: Tensor, sd: Tensor) -> tuple[Tensor, Tensor]:
+        """Roughly those of a Gaussian that is cut to the interval. With one bound, this is Laplace's approximation."""
+        location, scale = mean, sd
+        for mask, lower, upper in self._cases():
+            if lower is not None and upper is not None:
+                # However wide the Gaussian is, what is left of it is no wider than the interval.
+                share = 1 / (1 + fn.square(2 * sd / (upper - lower)))
+                centre, width = share * mean + (1 - share) * (lower + upper) / 2, sd * fn.sqrt(share)
+            else:
+                centre, width = mean, sd
+            gaps = [a - b for a, b in ((centre, lower), (upper, centre)) if a is not None and b is not None]
+            # The log of the mode's distance from each bound, in units of the width.
+            if logs := [fn.SPELLINGS["arcsinh"](gap / (2 * width)) for gap in gaps]:
+                mode = logs[0] - logs[1] if len(logs) == 2 else logs[0] + fn.log(width)
+                slope = functools.reduce(fn.add, [fn.exp(-own) for own in logs])
+                location = fn.where(mask, mode, location)
+                scale = fn.where(mask, slope / fn.sqrt(1 + fn.square(slope)), scale)
+        return location, scale
+
     def stable_forms(self, x: Tensor, free: Tensor) -> dict[Tensor, Operand]:
         # The graph's own identities already simplify log(exp(free)) and the logs of expit(free).
         if type(self) is not Interval or len(cases := self._cases()) > 1:

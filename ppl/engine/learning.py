@@ -1,29 +1,28 @@
 """Learning a space's coordinates: a pilot chain, and the Gaussian sites that its draws and gradients suggest."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl.compiler.cost import operation_count
 from ppl.engine import plan
 from ppl.engine.assignment import assign, space_for
 from ppl.engine.chain import Chain
 from ppl.engine.initialize import current_log_density, find_start
 from ppl.engine.plan import Plan
 from ppl.engine.sampler import Assigned
-from ppl.engine.sites import Fit, fit_bend, fit_site, misfit
+from ppl.engine.sites import Fit, fit_bend, fit_site, gaussianity, misfit
 from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
-from ppl.expressions.graph.gradient import gradient
-from ppl.expressions.graph.node import Node, evaluate, placeholder, walk
-from ppl.lowering.density import Density, density_of
+from ppl.expressions.graph.node import Node, evaluate, value_of, walk
+from ppl.lowering.density import Density
 from ppl.lowering.replica import Replica
-from ppl.lowering.space import Sites, Space, continuous, space_of
+from ppl.lowering.space import Sites, Space, continuous
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites import rewrite
 from ppl.modeling.rewrites.coordinates import Bent
-from ppl.modeling.rewrites.learning import learnable
+from ppl.modeling.rewrites.learning import Learnable, learnable
 from ppl.native.failure import Control
 from ppl.native.memory import Array
 from ppl.native.pool import in_threads
@@ -39,12 +38,14 @@ SETTLED = 0.3
 """The pilot ends after a later round that changes the sites by less than this, relative to the effects' precision."""
 ROUNDING = 1e-9
 """A gradient that is this small beside those it is the difference of has no digits left."""
-SITE_COST = 200
-"""About the most operations that one site adds to a gradient."""
-STEP_COST = 100
-"""The operations for each element that a run spends on all else, for each gradient."""
-MILD = 2.5
-"""The largest misfit with which the declared form may be kept. A funnel has a far larger one."""
+ROWS_A_SITE = 8
+"""With this many observations for each element of the hierarchical priors, the data may well fix them all."""
+LEAST_GAUSSIANITY = 0.75
+"""Below this, learnt coordinates gain more in ESS than they cost."""
+FEWEST_CHILDREN = 6
+"""The scale of fewer elements is far from Gaussian, however well they are known."""
+TRIAL_DEPTH = 4
+"""Nearly independent Gaussians need no longer trajectories, and other posteriors are not worth them."""
 EASY = 2.0
 """The largest misfit with which the pilot counts towards the warm-up."""
 MOST_HELD, FEWEST_HELD = 2**22, 16
@@ -61,33 +62,38 @@ class Learnt(NamedTuple):
 
 
 def learning_space(model: Model, assigned: Sequence[Assigned]) -> Space:
-    """The space for a run, with learnt coordinates wherever they apply.
+    """The space for a run, with learnt coordinates wherever they apply."""
+    plain, found = space_for(model, assigned), _learnable(model, assigned)
+    if found is None:
+        return plain
+    return model.cached(("learning space", id(found)), lambda: Space(plain.model, plain.untransformed, found))
 
-    A sampler that works on the user's scale, or that tells its prior from its likelihood, sees the declared form.
+
+def _learnable(model: Model, assigned: Sequence[Assigned]) -> Learnable | None:
+    """A sampler that works on the user's scale, or that tells its prior from its likelihood, sees the declared form.
+
     Hotter copies share the coordinates, and would lose by them where the user has non-centred a prior by hand.
     """
     plain = space_for(model, assigned)
     aware = (names for names, sampler in assigned if {"user_scale", "log_likelihood"} & set(sampler.needs))
     fixed = plain.untransformed.union(*aware)
-
     tempered = any(sampler.tempers for _, sampler in assigned)
 
-    def build() -> Space:
-        if model.fields:
-            return plain
+    def build() -> Learnable | None:
         left_open = (
             name for name, prior in model.priors.items() if prior.noncentered is None and name not in fixed
         )
         preferring = {name for name in left_open if model.priors[name].dist.prefers_noncentred}
         rewritten = rewrite(plain.model, plain.untransformed | preferring)
-        found = learnable(rewritten.model, fixed, see_through=not tempered)
-        if (found.rewritten.model is rewritten.model and not found.coordinates) or not _has_gradient(model):
-            return plain
-        return Space(
-            plain.model, plain.untransformed, found._replace(rewritten=rewritten.then(found.rewritten))
+        forced = (
+            n for prior in model.priors.values() if prior.noncentered for n in prior.dist.parameter_nodes()
         )
+        found = learnable(rewritten.model, fixed, model.depends_on(forced), see_through=not tempered)
+        if (found.rewritten.model is rewritten.model and not found.coordinates) or not _has_gradient(model):
+            return None
+        return found._replace(rewritten=rewritten.then(found.rewritten))
 
-    return model.cached(("learning space", plain, fixed, tempered), build)
+    return None if model.fields else model.cached(("learnable", plain, fixed, tempered), build)
 
 
 def _has_gradient(model: Model) -> bool:
@@ -99,6 +105,66 @@ def _has_gradient(model: Model) -> bool:
     return any("gradient" in sampler.needs and names == continuous(model) for names, sampler in blocks)
 
 
+def declared_suffices(
+    density: Density, assigned: Sequence[Assigned], seed: np.random.SeedSequence, given: Mapping[str, Array]
+) -> bool:
+    """Whether a short trial in the declared form finds the priors and their parents nearly independent Gaussians.
+
+    Then nothing can be gained, and the coordinates are never compiled.
+    """
+    model = density.space.model
+    found = _learnable(model, assigned)
+    if found is None or not (limits := _trial_limits(model, found)):
+        return False
+    rng, stream = generators(seed)
+
+    def trial(_: int, control: Control) -> bool:
+        sweep = _default_sweep(density, given, rng, control, max_treedepth=TRIAL_DEPTH)
+        points = _draws(sweep, rng, stream, ROUNDS[0])
+        if control.stop:
+            return False
+        target, positions, gradients = _gradients(sweep, points)
+        fits = gaussianity(positions, gradients)
+        return all(
+            (fits[part.slice] > limits[part.name]).all() for part in target.parts if part.name in limits
+        )
+
+    return in_threads(trial, 1, 1)[0]
+
+
+def _trial_limits(model: Model, found: Learnable) -> dict[str, float]:
+    """The least `gaussianity` of each variable that matters, or nothing if a trial is not worth its compile.
+
+    It is worth it where the data may fix every element, or where there are many sites to save. But it would fail for
+    a prior that is non-centred by hand, or that forms a ridge with an intercept.
+    """
+    sizes, children, sources = {}, Counter[str](), found.rewritten.model.depends_on
+    for name, own in found.coordinates.items():
+        if not isinstance(own, Bent):
+            parents = sources(found.rewritten.back(model.priors[name].dist.parameter_nodes()))
+            shifts = {*sources([own.outer.offset.node])} - {*sources(scale.node for scale in own.scales())}
+            if not parents or not shifts.issubset(parents):
+                return {}
+            sizes[name] = own.b.size
+            children.update(dict.fromkeys(parents, own.b.size))
+    count, rows = sum(sizes.values()), 0.0
+    for observed in model.likelihoods.values():
+        if observed.data is not None:  # A count says about as much as that many rows.
+            data = value_of(observed.data)
+            rows += np.fmax(data, 1).sum() if observed.dist.support.discrete else data.size
+    promising = count > FEW_SITES or rows >= ROWS_A_SITE * count
+    if (
+        not promising
+        or continuous(model) != model.latents
+        or min(children.values(), default=0) < FEWEST_CHILDREN
+    ):
+        return {}
+    # The fewer elements share a scale, the likelier is a funnel that so short a chain has not met.
+    return dict.fromkeys(sizes, LEAST_GAUSSIANITY) | {
+        n: LEAST_GAUSSIANITY + 1 / k for n, k in children.items()
+    }
+
+
 def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[str, Array]) -> Learnt:
     """By one chain of the default samplers, whichever samplers the run itself has."""
     rng, stream = generators(seed)
@@ -107,28 +173,16 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
         sweep = _default_sweep(density, given, rng, control)
         replica, exact = sweep.replica, False
         bent = [name for name, own in density.space.coordinates.items() if isinstance(own, Bent)]
-        dear = _sites_are_dear(sweep)
         for length in ROUNDS:
-            every = max(1, length // max(FEWEST_HELD, MOST_HELD // replica.reals.size))
-            points = np.empty((length // every, replica.reals.size))
-            for target in sweep.targets:
-                target.changed = True
-            recording = Plan(after=[plan.copy(replica.reals).along(points).timed(every)])
-            Chain(sweep.start(rng), stream).warm_up(length, recording)
+            late = _draws(sweep, rng, stream, length)
             if control.stop:
                 return Learnt(replica.sites(), False, False)
-            late = points[len(points) // 4 :]
             target, positions, gradients = _gradients(sweep, late)
             own_misfit = misfit(positions, gradients)
             fits, old = _fit_sites(replica, target, late, gradients), replica.sites()
             exact = all(fit.is_exact for fit in fits.values())
             enough = SETTLED if length > ROUNDS[0] else 0.0
             done = all(fit.is_exact or fit.distance(*old[name]) <= enough for name, fit in fits.items())
-            if done and dear:
-                # The first round's coordinates were not yet learnt, so its draws may have mixed too poorly to judge by.
-                done = length > ROUNDS[0]
-                if done and _declared_is_quicker(replica, target, late, own_misfit):
-                    return Learnt({}, False, own_misfit < EASY)
             replica.set_sites(old | {name: (fit.h, fit.b) for name, fit in fits.items()})
             if done:
                 break
@@ -140,32 +194,15 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
     return in_threads(pilot, 1, 1)[0]  # On a thread, so that the caller hears Ctrl-C.
 
 
-def _sites_are_dear(sweep: Sweep) -> bool:
-    """Whether they may be most of a gradient's cost, and no discrete variable relies on them."""
-    model, count = sweep.replica.space.model, sum(b.size for _, b in sweep.replica.sites().values())
-    all_continuous = continuous(model) == model.latents
-    return all_continuous and count > FEW_SITES and sweep.targets[0].gradient_cost < 2 * SITE_COST * count
-
-
-def _declared_is_quicker(replica: Replica, target: Target, points: Array, own_misfit: float) -> bool:
-    """Judged at the pilot's draws, with no compile. The gradients that a draw needs grow as the misfit squared."""
-    space = replica.space
-    declared = density_of(plain := space_of(space.model, space.untransformed))
-
-    def differentiate() -> tuple[list[Node], float]:
-        total = declared.summed(declared.weighted_terms)
-        nodes = gradient(total, list(plain.raw.values()))
-        return nodes, operation_count([total, *nodes])
-
-    nodes, cost = declared.cached("gradients", differentiate)
-    saving = (target.gradient_cost + STEP_COST * target.dim) / (cost + STEP_COST * target.dim)
-    values = _at_each(list(space.values.values()), _raws(replica, points), replica.arrays)
-    draws: dict[Node, Array] = {}
-    for name, value in zip(space.values, values):
-        given = placeholder("/given", value.shape[1:])
-        (draws[plain.raw[name]],) = _at_each([plain.unconstrain(name, given)], {**draws, given: value}, {})
-    limit = min(MILD, own_misfit * saving**0.5)
-    return all(misfit(x, g) < limit for x, g in zip(draws.values(), _at_each(nodes, draws, {})))
+def _draws(sweep: Sweep, rng: np.random.Generator, stream: Array, length: int) -> Array:
+    """Copies of the replica's reals, from the later three quarters of a warm-up."""
+    reals = sweep.replica.reals
+    every = max(1, length // max(FEWEST_HELD, MOST_HELD // reals.size))
+    points = np.empty((length // every, reals.size))
+    for target in sweep.targets:
+        target.changed = True
+    Chain(sweep.start(rng), stream).warm_up(length, Plan(after=[plan.copy(reals).along(points).timed(every)]))
+    return points[len(points) // 4 :]
 
 
 def approach(density: Density, seed: np.random.SeedSequence) -> dict[str, Array]:
@@ -184,17 +221,22 @@ def approach(density: Density, seed: np.random.SeedSequence) -> dict[str, Array]
 
 
 def _default_sweep(
-    density: Density, given: Mapping[str, Array], rng: np.random.Generator, control: Control
+    density: Density, given: Mapping[str, Array], rng: np.random.Generator, control: Control, **settings: Any
 ) -> Sweep:
-    sweep = Sweep(density, density.cached("defaults", lambda: assign(density.space.model, None)), control)
+    """At a start. The `settings` are for the sampler that follows the gradient."""
+    blocks = [
+        Assigned(names, type(sampler)(**settings) if "gradient" in sampler.needs else sampler)
+        for names, sampler in density.cached("defaults", lambda: assign(density.space.model, None))
+    ]
+    sweep = Sweep(density, blocks, control)
     find_start(sweep.replica, given, rng, lambda: current_log_density(sweep))
     return sweep
 
 
 def _gradients(sweep: Sweep, points: Array) -> tuple[Target, Array, Array]:
     """The continuous block, and its position and gradient at each point, by the sampler's own program."""
-    replica, space = sweep.replica, sweep.replica.space
-    target = next(target for target in sweep.targets if space.coordinates.keys() <= {*target.names})
+    replica = sweep.replica
+    target = next(target for target in sweep.targets if "gradient" in target.sampler.needs)
     positions, gradients = np.empty((2, len(points), target.dim))
     for k, point in enumerate(points):
         replica.reals[:] = point

@@ -78,6 +78,13 @@ def misfit(x: Array, g: Array) -> float:
     return float(np.sqrt(1 + (dx.var(0) * dg.var(0) - (dx * dg).mean(0) ** 2).max(initial=0)))
 
 
+@np.errstate(all="ignore")
+def gaussianity(x: Array, g: Array) -> Array:
+    """Each element's correlation with minus its gradient. It is 1 for independent Gaussians, and NaN if x is stuck."""
+    dx, dg = x - x.mean(0), g - g.mean(0)
+    return np.asarray(-(dx * dg).mean(0) / (dx.std(0) * dg.std(0)))
+
+
 def _times(h: Array, x: Array) -> Array:
     return np.asarray((h @ x[..., None])[..., 0] if h.ndim > x.ndim else h * x)
 

@@ -1,6 +1,7 @@
 """A model as samplers hold it: rewritten, with unconstrained numbers for priors and byte codes for fields."""
 
 import functools
+import graphlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -80,7 +81,7 @@ class Space:
         self.effects: dict[str, Node] = {}
         """Of each variable that has coordinates."""
         self._angles = Angles()
-        for name in learnt.order if learnt else model.latents:
+        for name in graphlib.TopologicalSorter(learnt.parents).static_order() if learnt else model.latents:
             variable = self.working.variables[name]
             self._known[variable.node] = self._declare(variable)
         self.values = dict(zip(model.latents, self.express([model.variables[n].node for n in model.latents])))
@@ -118,8 +119,8 @@ class Space:
         """The unconstrained value of a prior whose raw value is learnt coordinates, and the log-Jacobian of that."""
         coordinates = self.coordinates[name]
         free, effect, log_jacobian, known = coordinates.place(Tensor(self.raw[name]))
-        h, b = coordinates.h, coordinates.b
-        self.parameters |= {h.node: np.full(h.shape, coordinates.first_precision), b.node: np.zeros(b.shape)}
+        for own, first in zip((coordinates.h, coordinates.b), coordinates.first_site):
+            self.parameters[own.node] = np.full(own.shape, first)
         self.effects[name], *found = self.express(
             [effect.node, free.node, log_jacobian.node, *known.values()]
         )

@@ -12,7 +12,7 @@ import numpy as np
 from ppl.engine.assignment import assign, space_for, without_summed
 from ppl.engine.chain import Chain
 from ppl.engine.initialize import start_chain
-from ppl.engine.learning import Learnt, approach, learn_sites, learning_space
+from ppl.engine.learning import Learnt, approach, declared_suffices, learn_sites, learning_space
 from ppl.engine.sampler import Assigned, SamplerSpec
 from ppl.lowering.density import Density, density_of
 from ppl.modeling.joint import Model
@@ -66,16 +66,27 @@ class Job:
         return any(sampler.approximate for _, sampler in self.assigned)
 
     @property
-    def density(self) -> Density:
-        """With no warm-up, nothing is learnt. The pilot may also have found the declared form the quicker."""
-        declared = self.warmup == 0 or (self.learnt is not None and not self.learnt.sites)
-        space = space_for if declared else learning_space
-        return density_of(space(self.marginal.model, self.assigned))
+    def declared(self) -> Density:
+        """With no learnt coordinates."""
+        return density_of(space_for(self.marginal.model, self.assigned))
 
-    def learn(self, density: Density) -> Learnt:
-        """The pilot's seed is no chain's own, and is the same for any number of chains."""
-        seed = np.random.SeedSequence(self.seed, spawn_key=(MAX_COUNT,))
-        return self._started(lambda given: learn_sites(density, seed, given), seed, self.inits[0])
+    @property
+    def density(self) -> Density:
+        """With no warm-up, nothing is learnt. A trial may also have found that the declared form suffices."""
+        if self.warmup == 0 or (self.learnt is not None and not self.learnt.sites):
+            return self.declared
+        return density_of(learning_space(self.marginal.model, self.assigned))
+
+    def learn(self) -> Learnt | None:
+        """None if there is nothing to learn. The seed is no chain's own, and is the same for any number of chains."""
+        seed, init = np.random.SeedSequence(self.seed, spawn_key=(MAX_COUNT,)), self.inits[0]
+        if self.warmup != 0 and self._started(
+            lambda given: declared_suffices(self.declared, self.assigned, seed, given), seed, init
+        ):
+            return Learnt({}, needs_approach=False, is_easy=True)
+        if not self.density.space.effect_gradients:
+            return None
+        return self._started(lambda given: learn_sites(self.density, seed, given), seed, init)
 
     def first_stage(self, asked: int) -> int:
         """The length of the first stage of a warm-up that the run chooses, given what the samplers ask for.

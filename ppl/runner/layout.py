@@ -98,14 +98,14 @@ class Layout:
     the length of the warm-up. `watched` are evenly spaced elements of them, few enough to hold in memory.
     """
 
-    def __init__(self, job: Job, density: Density) -> None:
-        self.job, self.density = job, density
+    def __init__(self, job: Job) -> None:
+        self.job = job
         model, base = job.model, job.base
         lp = [] if any(group.latents for group in model.normalisers) else [LP]
         by_thinning: dict[int, list[str]] = {base: []}
         self.fields: dict[str, str] = {}
         for name, every in job.keep.items():
-            if name in density.space.levels:
+            if name in job.declared.space.levels:
                 self.fields[f"field{len(self.fields)}"] = name
             else:
                 by_thinning.setdefault(every, []).append(name)
@@ -158,6 +158,10 @@ class Layout:
             ]
             self.tracks[group], self.companions[group] = Track(every, tuple(columns)), (block, declared)
 
+    @property
+    def density(self) -> Density:
+        return self.job.density
+
     def _stat_columns(self) -> tuple[Column, ...]:
         assigned = self.job.assigned
         names = per_block(assigned, [sampler.stats for _, sampler in assigned], ["lp", "failed_solves"])
@@ -166,7 +170,7 @@ class Layout:
             if kind not in (float, int, bool):
                 raise TypeError(f"A sampler's statistic is a float, int or bool, but {name!r} is {kind!r}.")
             check_name(name, "sampler's statistic")
-        if self.density.fallible:
+        if self.job.declared.fallible:
             kinds["failed_solves"] = int
         return tuple(Column(STATS, name, _NAMES[np.dtype(kind)]) for name, kind in kinds.items())
 

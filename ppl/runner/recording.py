@@ -84,7 +84,7 @@ class Recorder:
 
     def _statistics(self) -> Source:
         cells = [block.cells[key] for block in self.chain.sweep.blocks for key in block.sampler.stats]
-        failures = [self.chain.control.cell("failures")] * self.layout.density.fallible
+        failures = [self.chain.control.cell("failures")] * self.layout.job.declared.fallible
         writer = plan.gather(cells + failures)
         return Source([writer, *map(plan.clear, failures)], writer)
 

@@ -90,12 +90,8 @@ class Run:
 
         chains, usable = self.job.chains, cores or available_cores()
         self._threads = max(1, usable // chains) if executor is None else 1
-        if layout.density.space.coordinates:
-            learnt = resuming.stored_learnt(checkpoint, layout.density.space) or self.job.learn(
-                layout.density
-            )
-            self.job = layout.job = replace(self.job, learnt=learnt)
-            layout.density = self.job.density
+        learnt = resuming.stored_learnt(checkpoint, self.job) or self.job.learn()
+        self.job = layout.job = replace(self.job, learnt=learnt) if learnt else self.job
         self._start_chains(self.job, restored=bool(checkpoint and checkpoint.state))
         self.averaged = [0] * chains
         """How many draws are in each chain's sums. They differ after Ctrl-C."""

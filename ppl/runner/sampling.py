@@ -96,7 +96,7 @@ def sample(
         stored = None if checkpoint is None else stack.enter_context(open_for_writing(checkpoint))
         if stored and stored.about and seed is None:
             job = dataclasses.replace(job, seed=stored.about["seed"])
-        layout = Layout(job, job.density)
+        layout = Layout(job)
         if stored:
             resuming.claim(stored, layout, sampler, _settings(layout))
         stack.enter_context(one_blas_thread())
@@ -113,7 +113,7 @@ def run_job(
     job: Job, draws: int, cores: int, on_progress: Callable[[], None]
 ) -> tuple[results.Groups, list[str]]:
     """What `sample` would draw and warn of, as plain arrays and messages, for a verb that fits many times."""
-    layout = Layout(job, job.density)
+    layout = Layout(job)
     with one_blas_thread(), contextlib.closing(Run(layout, draws, cores, None, None, False)) as run:
         run.on_progress = on_progress
         outcome = _complete(run, draws, None)

@@ -91,7 +91,7 @@ class Trial:
         model, rng = self.case.model, np.random.default_rng([self.seed, stream, 3])
         inits, keep = [model.given(start, "init") for start in starts], dict.fromkeys(model.latents, 1)
         job = Job(model, self._assigned, len(starts), checked_seed(rng), inits, warmup, 1, keep, (), False)
-        with closing(Run(Layout(job, job.density), warmup + self.draws, None, None, None, False)) as run:
+        with closing(Run(Layout(job), warmup + self.draws, None, None, None, False)) as run:
             run.warm_up()
             for chain, start in zip(run.chains, self.starts(len(starts), stream + 1)):
                 find_start(chain.replica, model.given(start, "init"), rng, lambda: 0.0)

@@ -108,8 +108,8 @@ def prior_of(row, count):
 
 
 @ppl.model
-def noisy(dist, shape, signal=None, y=None, noncentered=None):
-    x = ppl.prior("x", dist, shape=shape, noncentered=noncentered)
+def noisy(dist, shape, signal=None, y=None):
+    x = ppl.prior("x", dist, shape=shape)
     if signal is not None:
         ppl.likelihood("y", ppl.Normal(signal(x), NOISE), y)
 
@@ -179,9 +179,7 @@ def test_one_replicate_without_data_follows_its_prior(row):
     """Ranks notice a shift of about 0.3 standard deviations. Long chains on the prior notice a tenth of that."""
     dist, shape, axis = prior_of(row, 1)
     exact = simulated(row, 40_000, 5)
-    # A series with little noise and a bounded start is a curved ridge, on which NUTS diverges on most seeds, and warns.
-    ridge = isinstance(dist, ppl.AR) and dist.support is not ppl.supports.real
-    idata = ppl.sample(noisy(dist, shape, noncentered=ridge or None), draws=5000, seed=6, progress=False)
+    idata = ppl.sample(noisy(dist, shape), draws=5000, seed=6, progress=False)
     for cut in np.quantile(exact, [0.1, 0.5, 0.9], axis, keepdims=True):
         cut = cut + 1e-12 * abs(cut)  # So that an element that is constant is never cut by rounding.
         share = (exact <= cut).mean(axis, keepdims=True)

@@ -58,7 +58,7 @@ def test_the_lower_tail_of_a_scale_near_zero_mixes_as_well_as_its_bulk():
 @pytest.mark.parametrize("tau", [1e-12, 1e-3, 1, 1e6])
 def test_a_bent_scale_starts_at_its_init(tau):
     job = checked_job(schools(), None, 1, 1, None, None, init={"tau": tau})
-    job = replace(job, learnt=job.learn(job.density))
+    job = replace(job, learnt=job.learn())
     assert job.chain(job.density, 0).replica.user_values()["tau"] == pytest.approx(tau, rel=1e-9, abs=0)
 
 
@@ -121,7 +121,8 @@ def learnt(model, sampler=None):
 
 def test_a_fixed_form_and_a_sampler_on_the_user_s_scale_are_respected():
     assert learnt(schools()) == ["theta", "tau"]
-    assert learnt(schools(noncentered=True)) == learnt(schools(noncentered=False)) == []
+    assert learnt(schools(noncentered=True)) == ["tau"]
+    assert learnt(schools(noncentered=False)) == []
     for name in ("theta", "tau"):
         assert learnt(schools(), {name: ppl.samplers.Metropolis(lambda x: ppl.Normal(x, 1))}) == []
 
@@ -211,7 +212,69 @@ def group_means(sd):
 @pytest.mark.parametrize("sd, by_hand, kept", [(0.1, False, True), (0.1, True, False), (2, False, False)])
 def test_the_declared_form_of_many_groups_is_kept_only_if_it_is_good(sd, by_hand, kept):
     job = checked_job(many_groups(group_means(sd), sd, by_hand), None, 1, 1, None, None)
-    assert bool(replace(job, learnt=job.learn(job.density)).density.space.coordinates) != kept
+    assert bool(replace(job, learnt=job.learn()).density.space.coordinates) != kept
+
+
+@ppl.model
+def measured(groups, tau):
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(groups), 20)
+    law = ppl.Normal(ppl.prior("mu", ppl.Normal(0, 5)), ppl.prior("tau", ppl.HalfNormal(2)))
+    y = rng.normal(rng.normal(0, tau, groups)[group])
+    ppl.likelihood("y", ppl.Normal(ppl.prior("means", law, shape=groups)[group], 1), y)
+
+
+def test_coordinates_are_not_even_built_where_the_data_fix_every_element(monkeypatch):
+    monkeypatch.delattr("ppl.runner.job.learning_space")
+    assert ppl.sample(measured(30, 2), **QUIET).attrs["warmup"] < 200
+
+
+@pytest.mark.parametrize("groups, tau", [(30, 0.1), (8, 0.3), (3, 2)])
+def test_many_rows_do_not_hide_a_funnel_from_the_trial(groups, tau):
+    model = measured(groups, tau)
+    assert all(checked_job(model, None, 1, seed, None, None).learn().sites for seed in range(10))
+
+
+def test_priors_from_a_python_loop_agree_with_quadrature():
+    y, logs = group_means(2)[:40], np.linspace(-9, 2, 551)
+
+    @ppl.model
+    def looped():
+        tau = ppl.prior("tau", ppl.HalfNormal(1))
+        for k, value in enumerate(y):
+            ppl.likelihood(f"y{k}", ppl.Normal(ppl.prior(f"effect{k}", ppl.Normal(0, tau)), 2), value)
+
+    terms = stats.norm(0, np.hypot(np.exp(logs), 2)).logpdf(y[:, None]).sum(0) - np.exp(2 * logs) / 2 + logs
+    draws = np.log(ppl.sample(looped(), **QUIET)["posterior"]["tau"].values)
+    assert_mean(draws, np.average(logs, weights=np.exp(terms - terms.max())))
+    assert ppl.diagnostics.ess(draws, "tail") > 1000
+
+
+def test_a_long_series_from_a_python_loop_stays_as_declared():
+    @ppl.model
+    def walk(length):
+        step, x = ppl.prior("step", ppl.LogNormal(0, 1)), 0
+        for t in range(length):
+            x = ppl.prior(f"x{t}", ppl.Normal(x, step))
+        ppl.likelihood("y", ppl.Normal(x, 1), 0.0)
+
+    assert len(learnt(walk(5))) == 5 and learnt(walk(40)) == []
+
+
+def test_a_truncated_hierarchy_agrees_with_quadrature():
+    y, logs = np.array([1.2, 0.4, 1.9, 0.8, 1.1, 0.1]), np.linspace(-9, 2, 551)
+
+    @ppl.model
+    def positive():
+        law = ppl.TruncatedNormal(1, ppl.prior("tau", ppl.HalfNormal(1)), lower=0)
+        ppl.likelihood("y", ppl.Normal(ppl.prior("x", law, shape=6), 1), y)
+
+    tau = np.exp(logs)
+    mean, sd = (1 + tau**2 * y[:, None]) / (1 + tau**2), tau / np.hypot(1, tau)
+    each = stats.norm(1, np.hypot(1, tau)).logpdf(y[:, None]) + stats.norm.logcdf(mean / sd)
+    terms = (each - stats.norm.logcdf(1 / tau)).sum(0) - tau**2 / 2 + logs
+    draws = np.log(ppl.sample(positive(), **QUIET)["posterior"]["tau"].values)
+    assert_mean(draws, np.average(logs, weights=np.exp(terms - terms.max())))
+    assert ppl.diagnostics.ess(draws, "tail") > 1000
 
 
 def test_a_run_that_keeps_the_declared_form_is_right_and_resumes(tmp_path):

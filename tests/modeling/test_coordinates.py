@@ -58,6 +58,23 @@ OTHERS = {
     "inverse gamma": declared(lambda mu, tau: ppl.InverseGamma(1 + np.exp(mu), tau), 5),
     "weibull": declared(lambda mu, tau: ppl.Weibull(np.exp(mu), tau), 5),
     "beta": declared(lambda mu, tau: ppl.Beta(np.exp(mu), tau), 5),
+    "cut below": declared(lambda mu, tau: ppl.TruncatedNormal(mu, tau, lower=0), 5),
+    "cut in places": declared(
+        lambda mu, tau: ppl.Truncated(
+            ppl.StudentT(4, mu, tau), [0, -np.inf, -np.inf, -1], [np.inf, 1, np.inf, 2]
+        ),
+        4,
+    ),
+    "cut log-normal": declared(lambda mu, tau: ppl.Truncated(ppl.LogNormal(mu, tau), upper=3), 5),
+    "positive start": declared(
+        lambda mu, tau: ppl.GaussianRandomWalk(mu, tau, init_dist=ppl.HalfNormal(tau)), 6
+    ),
+    "bounded starts": declared(
+        lambda mu, tau: ppl.AR([mu, 0.5, -0.3], tau, init_dist=ppl.Uniform([0, -1, 0], 2)), (2, 6)
+    ),
+    "starts above a latent": declared(
+        lambda mu, tau: ppl.AR([0.8], tau, init_dist=ppl.Uniform(mu, mu + np.array([1, 2]))), (2, 5)
+    ),
     "zero sum": declared(lambda mu, tau: ppl.ZeroSumNormal(tau), 5),
     "icar": declared(lambda mu, tau: ppl.ICAR(ppl.Lattice((2, 3), periodic=False), tau), (2, 3)),
     "basis": lambda mu, tau: tau * (np.cos(np.outer(np.arange(12), TIMES)) @ standard(8)),
@@ -80,12 +97,11 @@ def derivatives(function, point):
     return np.array([(function(point + d) - function(point - d)) / 2e-6 for d in 1e-6 * np.eye(point.size)])
 
 
+QUICK = ("by hand", "vectors", "walks", "beta", "cut in places", "positive start")
+
+
 @pytest.mark.parametrize(
-    "name",
-    [
-        n if n in ("by hand", "vectors", "walks", "beta") else pytest.param(n, marks=pytest.mark.slow)
-        for n in EFFECTS
-    ],
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in EFFECTS]
 )
 def test_any_site_gives_a_change_of_variables(name):
     model, rng = observed(EFFECTS[name], ppl.HalfNormal(1)), np.random.default_rng(1)
@@ -130,7 +146,18 @@ def test_under_a_gaussian_likelihood_the_learnt_coordinates_are_standard_normal(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["by hand", "student", "gamma", "icar", "vectors", "process by hand", "walks"]
+    "name",
+    [
+        "by hand",
+        "student",
+        "gamma",
+        "icar",
+        "vectors",
+        "process by hand",
+        "walks",
+        "cut below",
+        "positive start",
+    ],
 )
 def test_simulation_based_calibration(name):
     model = observed(

@@ -63,8 +63,10 @@ class Coordinates:
     outer: Affine
     """The last step from u to the effect."""
 
-    first_precision = 0.0
-    """The value of h until it is learnt."""
+    @property
+    def first_site(self) -> tuple[float, float]:
+        """The values of h and b until they are learnt."""
+        return 0.0, 0.0
 
     @property
     def site_shapes(self) -> tuple[Shape, Shape]:
@@ -135,9 +137,14 @@ class Bent(Coordinates):
     slope h well above b, and below b its exponential tail becomes a Gaussian one in z.
     """
 
-    first_precision = 1.0
+    log_prior_scale: float
+
     steepness = 1.25
     """The c above. With it, a half-normal scale has about the same curvature in z on both sides."""
+
+    @property
+    def first_site(self) -> tuple[float, float]:
+        return 1.0, self.log_prior_scale
 
     def place(self, z: Tensor) -> Placed:
         root = fn.sqrt(fn.square(z) + 4)

@@ -48,20 +48,16 @@ class Uses:
             for arg in set(node.args) if node.dtype != "bool" else ():
                 self._users[arg].append(node)
         self._takers: dict[Node, list[str]] = collections.defaultdict(list)
-        self.parents: dict[str, set[str]] = {
-            name: {*model.depends_on([model.terms[name]])} - {name} for name in model.priors
-        }
+        direct = {name: {*model.depends_on([term])} - {name} for name, term in model.terms.items()}
+        self.parents = {name: direct[name] for name in model.priors}
         """For each prior, the variables that its density or its coordinates use."""
+        self.used = set[str]().union(*direct.values())
+        """The variables on which some term other than their own depends."""
 
     def users(self, node: Node, name: str) -> list[Node]:
         """Those outside the named prior's own term."""
         own = set(walk([self.model.terms[name]])) if node is self.model.priors[name].node else set()
         return [user for user in self._users[node] if user not in own]
-
-    def is_used(self, name: str) -> bool:
-        """Whether any term but its own depends on a prior."""
-        others = (term for other, term in self.model.terms.items() if other != name)
-        return name in self.model.depends_on(others)
 
     def lineage(self, names: set[str]) -> set[str]:
         """These variables, and all that they depend on."""

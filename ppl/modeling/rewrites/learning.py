@@ -4,8 +4,8 @@ A prior whose location or scale is latent is first non-centred. It is then like 
 hand, and both are followed to their effects.
 """
 
-import graphlib
 import math
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -17,8 +17,8 @@ from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import Folded, LocationScale
 from ppl.distributions.multivariate.contrasts import Scaled
 from ppl.distributions.multivariate.correlated import Elliptical
-from ppl.distributions.supports import real
-from ppl.expressions.graph.node import Node, Shape, walk
+from ppl.distributions.supports import Interval, real
+from ppl.expressions.graph.node import Node, Shape, value_of, walk
 from ppl.expressions.linalg import functions as linalg
 from ppl.expressions.linalg.matrix_ops import Cholesky, transposed
 from ppl.expressions.numpy_api import functions as fn
@@ -27,12 +27,12 @@ from ppl.modeling.joint import Model
 from ppl.modeling.rewrites.coordinates import Affine, Bent, Coordinates, Correlated, Elementwise, Spectral
 from ppl.modeling.rewrites.effects import Stretch, Uses
 from ppl.modeling.rewrites.rewritten import Rewritten, change_variables
-from ppl.modeling.rewrites.series_coordinates import Autoregressive
+from ppl.modeling.rewrites.series_coordinates import Autoregressive, BoundedStart
 from ppl.modeling.variables import Prior
 from ppl.native.blas import one_blas_thread
 
-MOST_PRIORS = 32
-"""More than this come from a Python loop, whose terms the compiler could then no longer roll into one."""
+LONGEST_CHAIN = 32
+"""A longer one is a series from a Python loop. Its coordinates would take time in the square of its length."""
 MOST_LAGS = 4
 """The filter's cost grows as their square."""
 MOST_SPECTRAL = 400
@@ -48,28 +48,30 @@ VAGUE = 1e3
 class Learnable(NamedTuple):
     rewritten: Rewritten
     coordinates: dict[str, Coordinates]
-    order: tuple[str, ...]
-    """The latent variables, each after those that its value depends on."""
+    parents: dict[str, list[str]]
+    """For each latent variable, those that its density or its coordinates use."""
 
 
-def learnable(model: Model, fixed: Collection[str], see_through: bool = True) -> Learnable:
+def learnable(
+    model: Model, fixed: Collection[str], scales: Collection[str] = (), see_through: bool = True
+) -> Learnable:
     """The variables in `fixed` stay as they are, and no other value comes to depend on them.
 
-    Without `see_through`, so do the priors that are non-centred by hand.
+    Without `see_through`, so do the priors that are non-centred by hand. `scales` may be bent, like those found here.
     """
     open_priors = [
         prior
         for name, prior in model.priors.items()
         if prior.noncentered is None and name not in fixed and not prior.dist.support.discrete
     ]
-    declared = _few([prior for prior in open_priors if _is_hierarchical(model, prior, fixed)])
-    by_hand = _few([p for p in open_priors if see_through and p.node.size > 1 and _is_standard(p.dist)])
+    declared = _without_long_chains(model, [p for p in open_priors if _is_hierarchical(model, p, fixed)])
+    by_hand = {p for p in open_priors if see_through and p.node.size > 1 and _is_standard(p.dist)}
     noncentred = [
         p for p in open_priors if p.dist.prefers_noncentred or (p in declared and _is_affine(p.dist))
     ]
     rewritten = change_variables(model, {prior.name: prior.dist.standardized() for prior in noncentred})
-    if not declared and not by_hand:
-        return Learnable(rewritten, {}, model.latents)
+    if not (declared or by_hand or scales):
+        return Learnable(rewritten, {}, {name: [] for name in model.latents})
     finder = _Finder(rewritten.model, fixed)
     for prior in declared:
         finder.uses.parents[prior.name] |= finder.uses.sources(
@@ -79,18 +81,31 @@ def learnable(model: Model, fixed: Collection[str], see_through: bool = True) ->
     chosen = [prior for prior in reversed(model.priors.values()) if prior in declared or prior in by_hand]
     for prior in sorted(chosen, key=lambda prior: prior.dist.event_ndim):
         finder.add(prior, prior in declared)
-    if not finder.found:
-        return Learnable(rewritten, {}, model.latents)
-    scales = finder.uses.sources(*(scale for own in finder.found.values() for scale in own.scales()))
+    scales = set(scales).union(
+        *(finder.uses.sources(own.prior.scale, *own.scales()) for own in finder.found.values())
+    )
     for prior in (prior for prior in open_priors if prior.name in scales and prior not in declared):
         if isinstance(prior.dist, Folded) and prior.node.size <= MOST_BENT:
-            finder.found[prior.name] = Bent(prior.name, prior.shape, Affine(), Affine())
-    parents = {name: sorted(finder.uses.parents.get(name, ())) for name in model.latents}
-    return Learnable(rewritten, finder.found, tuple(graphlib.TopologicalSorter(parents).static_order()))
+            scale = prior.dist.scale.node
+            first = float(np.log(value_of(scale)).mean()) if scale.constant else 0.0
+            finder.found[prior.name] = Bent(prior.name, prior.shape, Affine(), Affine(), first)
+    parents = {
+        name: sorted(finder.uses.parents.get(name, ())) if finder.found else [] for name in model.latents
+    }
+    return Learnable(rewritten, finder.found, parents)
 
 
-def _few(priors: list[Prior]) -> list[Prior]:
-    return priors if len(priors) <= MOST_PRIORS else [p for p in priors if p.node.size > 1][:MOST_PRIORS]
+def _without_long_chains(model: Model, priors: list[Prior]) -> dict[Prior, None]:
+    """An ordered set of the priors that are in no long chain, in which each is a parent of the next."""
+    names = {prior.name for prior in priors}
+    parents = {p.name: names.intersection(model.depends_on(p.dist.parameter_nodes())) for p in priors}
+    above, below = Counter[str](), Counter[str]()
+    for name, own in parents.items():
+        above[name] = max((above[parent] + 1 for parent in own), default=0)
+    for name, own in reversed(parents.items()):
+        for parent in own:
+            below[parent] = max(below[parent], below[name] + 1)
+    return dict.fromkeys(p for p in priors if above[p.name] + below[p.name] < LONGEST_CHAIN)
 
 
 def _is_standard(dist: Distribution) -> bool:
@@ -108,12 +123,14 @@ def _is_affine(dist: Distribution) -> bool:
 
 def _is_hierarchical(model: Model, prior: Prior, fixed: Collection[str]) -> bool:
     dist, parents = prior.dist, model.depends_on(model.bind(prior.dist.parameter_nodes()))
-    if not parents or any(name in fixed for name in parents):
+    # Even with known parameters, the transform of a bounded start would bend the ridge that the later values form.
+    bounded = isinstance(dist, AR) and dist.support is not real
+    if not (parents or bounded) or any(name in fixed for name in parents):
         return False
     if not _is_affine(dist):
         return dist.free_location_and_scale() is not None
     if isinstance(dist, AR):
-        return dist.order <= MOST_LAGS and dist.support is real
+        return dist.order <= MOST_LAGS and (not bounded or type(dist.init_dist.support) is Interval)
     return not isinstance(dist, Elliptical) or _is_affordable(model, dist.factor, prior.shape)
 
 
@@ -153,7 +170,7 @@ class _Finder:
     def add(self, prior: Prior, declared: bool) -> None:
         """`prior` is the user's. One that nothing depends on is best non-centred, and has nothing to learn."""
         name, own = prior.name, self.model.priors[prior.name]
-        if own is not prior and not self.uses.is_used(name):
+        if own is not prior and name not in self.uses.used:
             return
         self._stretches.clear()
         found = (
@@ -208,7 +225,10 @@ class _Finder:
 
     def _series(self, name: str, shape: Shape, dist: AR, value: Node) -> Coordinates:
         first, later = self._prior(dist.init_dist), np.arange(shape[-1]) >= dist.order
-        steps = np.minimum(np.arange(shape[-1]), dist.order - 1)
+        steps, start = np.minimum(np.arange(shape[-1]), dist.order - 1), dist.init_dist.support
+        if start is not real:  # The filter needs a Gaussian on the scale of the series.
+            centre, log_slope = start.constrain(first.offset)
+            first = Affine(*self._bound(centre, first.scale * fn.exp(log_slope)))
 
         def along_time(x: Tensor) -> Tensor:
             """With one lag, an array of first values is one for each series. With more, its last axis is time."""
@@ -217,7 +237,11 @@ class _Finder:
         intercept, sigma, *weights = self._bound(dist.intercept, dist.sigma, *dist.weights)
         prior = Affine(*(fn.where(later, rest, along_time(own)) for rest, own in zip(Affine(), first)))
         inner = Affine(fn.where(later, intercept[..., None], 0.0), fn.where(later, sigma[..., None], 1.0))
-        return Autoregressive(name, shape, prior, self._follow(name, value).affine, inner, weights, value)
+        fields = name, shape, prior, self._follow(name, value).affine, inner, weights, value
+        if start is real or not isinstance(start, Interval):
+            return Autoregressive(*fields)
+        ends = (end[..., None] if end is not None and dist.order == 1 else end for end in start.limits())
+        return BoundedStart(*fields, Interval(next(ends), next(ends)))
 
     def _followed(self, name: str, start: Node, prior: Affine, before: Affine) -> Coordinates:
         """`before` takes the prior's value to the start."""

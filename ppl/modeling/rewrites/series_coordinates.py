@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ppl.distributions.supports import Interval
 from ppl.expressions.graph.node import Node
 from ppl.expressions.loops.scan import scan
 from ppl.expressions.numpy_api import functions as fn
@@ -41,7 +42,9 @@ class Autoregressive(Coordinates):
     series: Node
     """The model's own expression for x."""
 
-    first_precision = 1.0  # With 0, explosive weights would overflow at a random start.
+    @property
+    def first_site(self) -> tuple[float, float]:
+        return 1.0, 0.0  # With h = 0, explosive weights would overflow at a random start.
 
     def scales(self) -> list[Tensor]:
         return [self.inner.scale, *self.weights, self.outer.scale]
@@ -108,6 +111,53 @@ class Autoregressive(Coordinates):
 
     def start(self, noise: Tensor) -> Tensor:
         return self.from_effect(self.outer(noise))[1]
+
+
+@dataclass(frozen=True, eq=False)
+class BoundedStart(Autoregressive):
+    """The first values lie in an interval. Each is standardised under the filter's Gaussian for it, cut to that."""
+
+    interval: Interval
+
+    def _head(self, x: Tensor) -> Tensor:
+        return broadcast_to(x, self.shape)[..., : len(self.weights)]
+
+    def _with_head(self, head: Tensor, x: Tensor) -> Tensor:
+        return concatenate([head, broadcast_to(x, self.shape)[..., len(self.weights) :]], -1)
+
+    def _maps(self, head: Tensor) -> tuple[Affine, Affine]:
+        """For each first value given the earlier ones: from the filter's z to it, and from z to its free form."""
+        steps, prior = self._steps, Affine(*map(self._head, self.prior))
+        mean = self._head(steps.mean) - _on_lags([*map(self._head, steps.pulls)], head)
+        gaussian = prior.after(Affine(mean, self._head(steps.sd)))
+        return gaussian, Affine(*self.interval.free_location_and_scale(*gaussian))
+
+    def place(self, z: Tensor) -> Placed:
+        head = as_tensor(np.zeros(self._head(z).shape))
+        for _ in self.weights:  # Each pass gets one more of the first values right.
+            gaussian, to_free = self._maps(head)
+            head = self.interval.constrain(free := to_free(self._head(z)))[0]
+        placed = super().place(self._with_head(gaussian.inverse(head), z))
+        x = self._with_head(head, Tensor(placed.known[self.series]))  # Rounding must not leave the interval.
+        return Placed(
+            self._with_head(free, placed.free),
+            self.outer(x),
+            self._with_head(fn.log(to_free.scale), placed.log_jacobian),
+            {self.series: x.node},
+        )
+
+    def to_coordinates(self, free: Tensor) -> Tensor:
+        head = self.interval.constrain(self._head(free))[0]
+        z = super().to_coordinates(self._with_head(head, free))
+        return self._with_head(self._maps(head)[1].inverse(self._head(free)), z)
+
+    def from_effect(self, effect: Tensor) -> tuple[Tensor, Tensor]:
+        standard, z = super().from_effect(effect)
+        free = self.interval.unconstrain(head := self._head(standard))
+        return self._with_head(free, standard), self._with_head(self._maps(head)[1].inverse(free), z)
+
+    def start(self, noise: Tensor) -> Tensor:
+        return super().start(self._with_head(self.interval.constrain(self._head(noise))[0], noise))
 
 
 def _on_lags(weights: Sequence[Tensor], x: Tensor) -> Tensor:

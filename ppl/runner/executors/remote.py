@@ -64,7 +64,7 @@ class _Workshop:
 
     @functools.cached_property
     def layout(self) -> Layout:
-        return Layout(self.job, self.job.density)
+        return Layout(self.job)
 
 
 def _advance(

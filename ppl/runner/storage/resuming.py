@@ -13,10 +13,10 @@ import numpy as np
 
 from ppl.engine.learning import Learnt
 from ppl.engine.sampler import SamplerSpec
-from ppl.lowering.space import Space
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import DiscreteField
 from ppl.native.memory import Array
+from ppl.runner.job import Job
 from ppl.runner.layout import STATS, Average, Layout
 from ppl.runner.recording import Recorder
 from ppl.runner.results import read_groups
@@ -138,13 +138,13 @@ def stored_values(stored: Checkpoint, model: Model) -> list[dict[str, Array]]:
     return [_priors(model, reals) | dict(zip(fields, rest)) for reals, *rest in stored.state["values"]]
 
 
-def stored_learnt(stored: Checkpoint | None, space: Space) -> Learnt | None:
-    """What the run's pilot chain learnt, if there is a checkpoint and that fits the space's coordinates."""
+def stored_learnt(stored: Checkpoint | None, job: Job) -> Learnt | None:
+    """What the run's pilot chain learnt, if there is a checkpoint and that fits the job's coordinates."""
     if stored is None or not stored.state.get("learnt"):
         return None
     needs_approach, is_easy, *listed = stored.state["learnt"]
     shapes = {name: (h.shape, b.shape) for name, h, b in listed}
-    fits = not shapes or shapes == {name: own.site_shapes for name, own in space.coordinates.items()}
+    fits = not shapes or shapes == {n: own.site_shapes for n, own in job.density.space.coordinates.items()}
     return Learnt({name: (h, b) for name, h, b in listed}, needs_approach, is_easy) if fits else None
 
 
