@@ -96,7 +96,7 @@ def radon(data):
     for name in ("alpha", "beta"):
         mu = ppl.prior(f"mu_{name}", ppl.Normal(0, 10))
         sigma = ppl.prior(f"sigma_{name}", ppl.HalfNormal(1))
-        effects.append(ppl.prior(name, ppl.Normal(mu, sigma), shape=data["J"], noncentered=True))
+        effects.append(ppl.prior(name, ppl.Normal(mu, sigma), shape=data["J"]))
     alpha, beta = (effect[data["county_idx"] - 1] for effect in effects)
     sigma_y = ppl.prior("sigma_y", ppl.HalfNormal(1))
     ppl.likelihood("y", ppl.Normal(alpha + beta * data["floor_measure"], sigma_y), data["log_radon"])
@@ -132,7 +132,7 @@ def decay(data):
 def groups(data):
     mu = ppl.prior("mu", ppl.Normal(0, 2))
     tau = ppl.prior("tau", ppl.HalfNormal(1))
-    effect = ppl.prior("effect", ppl.Normal(mu, tau), shape=data["J"], noncentered=True)
+    effect = ppl.prior("effect", ppl.Normal(mu, tau), shape=data["J"])
     beta = ppl.prior("beta", ppl.Normal(0, 2), shape=data["K"])
     ppl.likelihood("y", ppl.Bernoulli(logit_p=effect[data["group"] - 1] + data["X"] @ beta), data["y"])
 

@@ -9,10 +9,11 @@ import numpy as np
 from ppl.engine import plan
 from ppl.engine.assignment import assign, space_for
 from ppl.engine.chain import Chain
+from ppl.engine.crossed import centre_of, fit_crossed
 from ppl.engine.initialize import current_log_density, find_start
 from ppl.engine.plan import Plan
 from ppl.engine.sampler import Assigned
-from ppl.engine.sites import Fit, fit_bend, fit_site, gaussianity, misfit
+from ppl.engine.sites import FAR_BELOW, Seen, fit_bend, fit_site, gaussianity, misfit
 from ppl.engine.sweep import Sweep
 from ppl.engine.target import Target
 from ppl.expressions.graph.node import Node, evaluate, value_of, walk
@@ -140,13 +141,15 @@ def _trial_limits(model: Model, found: Learnable) -> dict[str, float]:
     """
     sizes, children, sources = {}, Counter[str](), found.rewritten.model.depends_on
     for name, own in found.coordinates.items():
-        if not isinstance(own, Bent):
-            parents = sources(found.rewritten.back(model.priors[name].dist.parameter_nodes()))
-            shifts = {*sources([own.outer.offset.node])} - {*sources(scale.node for scale in own.scales())}
-            if not parents or not shifts.issubset(parents):
-                return {}
-            sizes[name] = own.b.size
-            children.update(dict.fromkeys(parents, own.b.size))
+        scales = {*sources(scale.node for scale in own.scales())}
+        if isinstance(own, Bent) or (own.is_crossed and not scales):
+            continue
+        parents = sources(found.rewritten.back(model.priors[name].dist.parameter_nodes()))
+        shifts = {*sources([own.outer.offset.node])} - scales
+        if not parents or not shifts.issubset(parents) or (own.is_crossed and scales.issuperset(parents)):
+            return {}
+        sizes[name] = own.b.size
+        children.update(dict.fromkeys(parents, own.b.size))
     count, rows = sum(sizes.values()), 0.0
     for observed in model.likelihoods.values():
         if observed.data is not None:  # A count says about as much as that many rows.
@@ -173,23 +176,39 @@ def learn_sites(density: Density, seed: np.random.SeedSequence, given: Mapping[s
         sweep = _default_sweep(density, given, rng, control)
         replica, exact = sweep.replica, False
         bent = [name for name, own in density.space.coordinates.items() if isinstance(own, Bent)]
+        crossed = [name for name, own in density.space.coordinates.items() if own.is_crossed]
+
+        def look(points: Array) -> dict[str, Seen]:
+            target, _, gradients = _gradients(sweep, points)
+            return _effects(replica, target, points, gradients)
+
         for length in ROUNDS:
             late = _draws(sweep, rng, stream, length)
             if control.stop:
                 return Learnt(replica.sites(), False, False)
             target, positions, gradients = _gradients(sweep, late)
             own_misfit = misfit(positions, gradients)
-            fits, old = _fit_sites(replica, target, late, gradients), replica.sites()
-            exact = all(fit.is_exact for fit in fits.values())
+            seen, old = _effects(replica, target, late, gradients), replica.sites()
+            fits = {
+                name: fit_site(*seen[name], old[name][0].shape != old[name][1].shape)
+                for name in seen
+                if name not in crossed
+            }
+            exact = not crossed and all(fit.is_exact for fit in fits.values())
             enough = SETTLED if length > ROUNDS[0] else 0.0
             done = all(fit.is_exact or fit.distance(*old[name]) <= enough for name, fit in fits.items())
+            if crossed:
+                last = replica.reals.copy()
+                done &= fit_crossed(replica, late, seen, look) <= enough
+                replica.reals[:] = last
             replica.set_sites(old | {name: (fit.h, fit.b) for name, fit in fits.items()})
             if done:
                 break
         logs = _at_each([density.space.effects[name] for name in bent], _raws(replica, late), replica.arrays)
-        sites = replica.sites() | dict(zip(bent, map(fit_bend, logs)))
-        many = sum(fit.b.size for fit in fits.values()) > FEW_SITES
-        return Learnt(sites, many and not exact, own_misfit < EASY)
+        replica.reals[:] = centre_of(replica, late)
+        bends = {name: fit_bend(own, _falls(replica, target, name)) for name, own in zip(bent, logs)}
+        many = sum(own.effect[0].size for own in seen.values()) > FEW_SITES
+        return Learnt(replica.sites() | bends, many and not exact, own_misfit < EASY)
 
     return in_threads(pilot, 1, 1)[0]  # On a thread, so that the caller hears Ctrl-C.
 
@@ -203,6 +222,17 @@ def _draws(sweep: Sweep, rng: np.random.Generator, stream: Array, length: int) -
         target.changed = True
     Chain(sweep.start(rng), stream).warm_up(length, Plan(after=[plan.copy(reals).along(points).timed(every)]))
     return points[len(points) // 4 :]
+
+
+def _falls(replica: Replica, target: Target, name: str) -> Array:
+    """By how much the log-density falls when each element of a bent log-scale is moved far below its present value."""
+    (_, b), here = replica.sites()[name], target.log_density_and_gradient(target.position)[0]
+    falls = np.empty(b.shape)
+    for element in np.ndindex(b.shape):
+        b[element] -= FAR_BELOW  # Which shifts the log-scale, and changes no Jacobian.
+        falls[element] = here - target.log_density_and_gradient(target.position)[0]
+        b[element] += FAR_BELOW
+    return falls
 
 
 def approach(density: Density, seed: np.random.SeedSequence) -> dict[str, Array]:
@@ -244,21 +274,21 @@ def _gradients(sweep: Sweep, points: Array) -> tuple[Target, Array, Array]:
     return target, positions, gradients
 
 
-def _fit_sites(replica: Replica, target: Target, points: Array, gradients: Array) -> dict[str, Fit]:
+def _effects(replica: Replica, target: Target, points: Array, gradients: Array) -> dict[str, Seen]:
     space = replica.space
     draws, nodes = _raws(replica, points), list[Node]()
     for part in (part for part in target.parts if part.name in space.effect_gradients):
         seed, *found = space.effect_gradients[part.name]
         draws[seed] = gradients[:, part.slice].reshape(-1, *part.shape)
         nodes += found
-    values, fits = iter(_at_each(nodes, draws, replica.arrays)), {}
+    values, seen = iter(_at_each(nodes, draws, replica.arrays)), {}
     for name in (name for name in target.names if name in space.effect_gradients):
         effect, whole, own = np.broadcast_arrays(next(values), next(values), next(values))
         with np.errstate(all="ignore"):
-            rest, (h_shape, b_shape) = whole - own, space.coordinates[name].site_shapes
+            rest = whole - own
             usable = (abs(rest) > ROUNDING * (abs(whole) + abs(own))) & np.isfinite(rest + effect)
-            fits[name] = fit_site(effect, rest, usable, h_shape != b_shape)
-    return fits
+        seen[name] = Seen(effect, rest, usable)
+    return seen
 
 
 def _raws(replica: Replica, points: Array) -> dict[Node, Array]:

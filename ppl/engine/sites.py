@@ -13,6 +13,18 @@ from ppl.native.memory import Array
 FEWEST_DRAWS = 4
 EXACT = 0.999
 """Where x and g are this correlated, the site is the density itself."""
+FAR_BELOW, NEGLIGIBLE = 4.0, 20.0
+"""A scale is not near zero if its log-density falls by the second when its log falls by the first."""
+
+
+class Seen(NamedTuple):
+    """A prior's effect at some draws, along the first axis."""
+
+    effect: Array
+    rest: Array
+    """The gradient in it of all but its own prior."""
+    usable: Array
+    """Where that has any digits left."""
 
 
 class Fit(NamedTuple):
@@ -37,6 +49,7 @@ class Fit(NamedTuple):
         return float(np.sqrt(np.mean(relative**2)))
 
 
+@np.errstate(all="ignore")
 def fit_site(x: Array, g: Array, usable: Array, blocks: bool) -> Fit:
     """From the `usable` draws along the first axis. With `blocks`, h is a matrix for each vector along the last."""
     count = np.maximum(usable.sum(0), 1)
@@ -61,11 +74,15 @@ def fit_site(x: Array, g: Array, usable: Array, blocks: bool) -> Fit:
     )
 
 
-def fit_bend(logs: Array) -> tuple[Array, Array]:
-    """The h and b of `Bent` coordinates, from draws of a log-scale. The bend is where the scale is one sd from 0."""
+def fit_bend(logs: Array, falls: Array) -> tuple[Array, Array]:
+    """The h and b of `Bent` coordinates, from draws of a log-scale. The bend is where the scale is one sd from 0.
+
+    Where the log-density `falls` steeply to the left, a bend would make that wall steeper, and is put far below.
+    """
     low, middle, high = np.quantile(logs, [0.15, 0.5, 0.85], axis=0)
     spread = np.maximum(np.exp(high - middle) - np.exp(low - middle), 1e-3) / 2
-    return np.asarray(np.clip(high - middle, 0.3, 1)), np.asarray(middle + np.log(spread))
+    bend = middle + np.where(falls > NEGLIGIBLE, -FAR_BELOW, np.log(spread))
+    return np.asarray(np.clip(high - middle, 0.3, 1)), np.asarray(bend)
 
 
 @np.errstate(all="ignore")

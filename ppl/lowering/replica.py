@@ -79,12 +79,15 @@ class Replica:
 
     def sites(self) -> Sites:
         """The memory of the sites that give learnt coordinates their meaning."""
-        return {n: (self.arrays[c.h.node], self.arrays[c.b.node]) for n, c in self.space.coordinates.items()}
+        return {
+            name: tuple(self.arrays[node] for node in own) for name, own in self.space.site_inputs.items()
+        }
 
     def set_sites(self, sites: Sites) -> None:
         """The raw values stay, and so those on the user's scale change."""
-        for name, (h, b) in self.sites().items():
-            h[...], b[...] = sites[name]
+        for name, arrays in self.sites().items():
+            for array, value in zip(arrays, sites[name], strict=True):
+                array[...] = value
 
     def copy_from(self, other: "Replica") -> None:
         self.given = other.given

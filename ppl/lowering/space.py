@@ -20,8 +20,8 @@ from ppl.modeling.rewrites.learning import Learnable
 from ppl.modeling.variables import ContinuousField, DiscreteField, Prior, Variable
 from ppl.native.memory import Array
 
-Sites: TypeAlias = dict[str, tuple[Array, Array]]
-"""The h and b of each variable that has learnt `Coordinates`."""
+Sites: TypeAlias = dict[str, tuple[Array, ...]]
+"""The values of the `parameters` of each variable's learnt `Coordinates`."""
 MAX_FINITE = 2048
 """A discrete prior with more values than this is of the kind "integer"."""
 
@@ -72,6 +72,8 @@ class Space:
         self.coordinates: dict[str, Coordinates] = learnt.coordinates if learnt else {}
         self.parameters: dict[Node, Array] = {}
         """With their values before anything is learnt."""
+        self.site_inputs: dict[str, tuple[Node, ...]] = {}
+        """The same Inputs, by variable."""
         self.working = self._rewritten.model
         self.raw: dict[str, Node] = {}
         self.levels: dict[str, Array] = {}
@@ -119,12 +121,13 @@ class Space:
         """The unconstrained value of a prior whose raw value is learnt coordinates, and the log-Jacobian of that."""
         coordinates = self.coordinates[name]
         free, effect, log_jacobian, known = coordinates.place(Tensor(self.raw[name]))
-        for own, first in zip((coordinates.h, coordinates.b), coordinates.first_site):
-            self.parameters[own.node] = np.full(own.shape, first)
+        self.parameters |= (parameters := coordinates.parameters())
+        self.site_inputs[name] = tuple(parameters)
         self.effects[name], *found = self.express(
             [effect.node, free.node, log_jacobian.node, *known.values()]
         )
         self._known.update(zip(known, found[2:]))
+        self._known[coordinates.effect.node] = self.effects[name]
         return found[:2]
 
     def express(self, nodes: Sequence[Node]) -> list[Node]:

@@ -10,7 +10,7 @@ hierarchical models", and Gorinova, Moore and Hoffman (2020), "Automatic reparam
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from ppl.expressions.linalg import functions as linalg
 from ppl.expressions.linalg.matrix_ops import transposed
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
-from ppl.expressions.numpy_api.shaping import broadcast_to
+from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.native.memory import Array
 
@@ -54,7 +54,7 @@ class Placed(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Coordinates:
-    """The map between z and the unconstrained value u of one prior. The site's `h` and `b` are Inputs."""
+    """The map between z and the unconstrained value u of one prior. What is learnt are its `parameters`."""
 
     name: str
     shape: Shape
@@ -62,6 +62,8 @@ class Coordinates:
     """Takes about a standard normal to u."""
     outer: Affine
     """The last step from u to the effect."""
+    leaders: tuple["Coordinates", ...] = field(default=(), kw_only=True)
+    """Crossed effects that this one makes up for: b is linear in them."""
 
     @property
     def first_site(self) -> tuple[float, float]:
@@ -77,9 +79,35 @@ class Coordinates:
     def h(self) -> Tensor:
         return Tensor(placeholder(f"/{self.name}/h", self.site_shapes[0]))
 
-    @property
+    @functools.cached_property
     def b(self) -> Tensor:
+        if not self.leaders:
+            return self.intercept
+        pull = self.coupling @ concatenate([own.effect for own in self.leaders])
+        return self.intercept - pull.reshape(self.intercept.shape)
+
+    @property
+    def intercept(self) -> Tensor:
         return Tensor(placeholder(f"/{self.name}/b", self.site_shapes[1]))
+
+    @property
+    def coupling(self) -> Tensor:
+        shape = self.effect.size, sum(own.effect.size for own in self.leaders)
+        return Tensor(placeholder(f"/{self.name}/coupling", shape))
+
+    @property
+    def effect(self) -> Tensor:
+        """An Input that stands for it."""
+        return Tensor(placeholder(f"/{self.name}/effect", self.site_shapes[1]))
+
+    @property
+    def is_crossed(self) -> bool:
+        return bool(self.leaders)
+
+    def parameters(self) -> dict[Node, Array]:
+        """The Inputs that are learnt, each with its value until then. The first two are h and b's intercept."""
+        learnt = [self.h, self.intercept, self.coupling] if self.leaders else [self.h, self.intercept]
+        return {own.node: np.full(own.shape, first) for own, first in zip(learnt, (*self.first_site, 0.0))}
 
     def scales(self) -> list[Tensor]:
         """What multiplies u on the way to the effect."""
@@ -163,6 +191,9 @@ class Bent(Coordinates):
     def from_effect(self, effect: Tensor) -> tuple[Tensor, Tensor]:
         return effect, self.to_coordinates(effect)
 
+    def start(self, noise: Tensor) -> Tensor:
+        return self.to_coordinates(self.prior(noise))
+
 
 @dataclass(frozen=True, eq=False)
 class Spectral(Coordinates):
@@ -175,7 +206,7 @@ class Spectral(Coordinates):
 
     @functools.cached_property
     def _components(self) -> Elementwise:
-        return Elementwise(self.name, self.shape, self.prior, self.outer)
+        return Elementwise(self.name, self.shape, self.prior, self.outer, leaders=self.leaders)
 
     def place(self, z: Tensor) -> Placed:
         placed = self._components.place(z)

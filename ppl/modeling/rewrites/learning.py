@@ -12,19 +12,20 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.compiler.cost import operation_count
-from ppl.distributions import AR, ICAR, Flat, LogNormal
+from ppl.distributions import AR, ICAR, Flat, LogNormal, Uniform
 from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import Folded, LocationScale
 from ppl.distributions.multivariate.contrasts import Scaled
 from ppl.distributions.multivariate.correlated import Elliptical
 from ppl.distributions.supports import Interval, real
-from ppl.expressions.graph.node import Node, Shape, value_of, walk
+from ppl.expressions.graph.node import Node, Shape, is_number, value_of, walk
 from ppl.expressions.linalg import functions as linalg
 from ppl.expressions.linalg.matrix_ops import Cholesky, transposed
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.tensor import Tensor, as_tensor
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites.coordinates import Affine, Bent, Coordinates, Correlated, Elementwise, Spectral
+from ppl.modeling.rewrites.crossed import MOST_PRIORS, addends, cross
 from ppl.modeling.rewrites.effects import Stretch, Uses
 from ppl.modeling.rewrites.rewritten import Rewritten, change_variables
 from ppl.modeling.rewrites.series_coordinates import Autoregressive, BoundedStart
@@ -79,20 +80,32 @@ def learnable(
         )
     # The first effect to reach a sum takes the others in as offsets, which suits the innermost level best.
     chosen = [prior for prior in reversed(model.priors.values()) if prior in declared or prior in by_hand]
+    if see_through and len(open_priors) <= MOST_PRIORS:
+        finder.add_crossed(open_priors, declared, chosen)
     for prior in sorted(chosen, key=lambda prior: prior.dist.event_ndim):
-        finder.add(prior, prior in declared)
+        if prior.name not in finder.found:
+            finder.add(prior, prior in declared)
     scales = set(scales).union(
         *(finder.uses.sources(own.prior.scale, *own.scales()) for own in finder.found.values())
     )
     for prior in (prior for prior in open_priors if prior.name in scales and prior not in declared):
-        if isinstance(prior.dist, Folded) and prior.node.size <= MOST_BENT:
-            scale = prior.dist.scale.node
-            first = float(np.log(value_of(scale)).mean()) if scale.constant else 0.0
-            finder.found[prior.name] = Bent(prior.name, prior.shape, Affine(), Affine(), first)
+        if prior.node.size <= MOST_BENT and (bent := _bent(prior)):
+            finder.found[prior.name] = bent
     parents = {
         name: sorted(finder.uses.parents.get(name, ())) if finder.found else [] for name in model.latents
     }
     return Learnable(rewritten, finder.found, parents)
+
+
+def _bent(prior: Prior) -> Bent | None:
+    """Coordinates for a scale whose prior is flat near zero. A random start of a uniform one is near 1, or below."""
+    dist = prior.dist
+    if isinstance(dist, Uniform) and is_number(dist.lower.node, 0) and dist.upper.node.constant:
+        return Bent(prior.name, prior.shape, Affine(-fn.log1p(dist.upper)), Affine(), 0.0)
+    if not isinstance(dist, Folded):
+        return None
+    first = float(np.log(value_of(dist.scale.node)).mean()) if dist.scale.node.constant else 0.0
+    return Bent(prior.name, prior.shape, Affine(), Affine(), first)
 
 
 def _without_long_chains(model: Model, priors: list[Prior]) -> dict[Prior, None]:
@@ -166,18 +179,40 @@ class _Finder:
         self.found: dict[str, Coordinates] = {}
         self._stretches: list[Stretch] = []
         """Those that were followed for the latest prior."""
+        self._crossed: Collection[str] = ()
+        """Crossed effects make up for each other, so no other prior takes them in as offsets."""
+
+    def add_crossed(self, priors: list[Prior], declared: Collection[Prior], chosen: list[Prior]) -> None:
+        """Those of the `priors` that add up in a linear predictor, if some of them have latent scales."""
+        real_valued = [
+            p.name for p in priors if p.dist.support is real or (p.dist.event_ndim and p in chosen)
+        ]
+        if not (names := addends(self.model, real_valued, {prior.name for prior in chosen})):
+            return
+        largest = max((prior for prior in chosen if prior.name in names), key=lambda prior: prior.node.size)
+        followed = self.uses.sources(*self._coordinates(largest, largest in declared).tensors())
+        if names <= self.uses.lineage({largest.name, *followed}):
+            return  # It takes all the others in as offsets, which is exact and cheaper.
+        self._crossed = names
+        effects, fixed = {}, {}
+        for prior in (prior for prior in priors if prior.name in self._crossed):
+            own = self._coordinates(prior, prior in declared) if prior in chosen else None
+            if own and self.uses.sources(*own.scales()):
+                effects[prior.name] = own
+            elif _is_standard(prior.dist) or isinstance(prior.dist, Flat):
+                fixed[prior.name] = Elementwise(prior.name, prior.shape, self._prior(prior.dist), Affine())
+        self._crossed = []
+        for own in cross(effects, fixed, self.uses):
+            self.found[own.name] = own
+            self.uses.parents[own.name] |= self.uses.sources(*own.tensors()) | {*self._crossed}
+            self._crossed.append(own.name)
 
     def add(self, prior: Prior, declared: bool) -> None:
         """`prior` is the user's. One that nothing depends on is best non-centred, and has nothing to learn."""
         name, own = prior.name, self.model.priors[prior.name]
         if own is not prior and name not in self.uses.used:
             return
-        self._stretches.clear()
-        found = (
-            self._declared(prior)
-            if declared
-            else self._followed(name, own.node, self._prior(prior.dist), Affine())
-        )
+        found = self._coordinates(prior, declared)
         sources = self.uses.sources(*found.tensors())
         scaled = self.uses.sources(*found.scales())
         if (declared or scaled) and name not in self.uses.lineage(sources):
@@ -185,6 +220,14 @@ class _Finder:
             self.uses.parents[name] |= sources
             for stretch in self._stretches:
                 self.uses.take(name, stretch)
+
+    def _coordinates(self, prior: Prior, declared: bool) -> Coordinates:
+        self._stretches.clear()
+        if declared:
+            return self._declared(prior)
+        return self._followed(
+            prior.name, self.model.priors[prior.name].node, self._prior(prior.dist), Affine()
+        )
 
     def _bound(self, *tensors: Tensor) -> list[Tensor]:
         return [*map(Tensor, self.model.bind([tensor.node for tensor in tensors]))]
@@ -199,7 +242,9 @@ class _Finder:
         def usable(names: set[str], is_scale: bool) -> bool:
             # An offset that is discrete would tie its Gibbs step to this prior, for little gain.
             discrete = any(self.model.priors[other].dist.support.discrete for other in names)
-            return names.isdisjoint(self.fixed) and (is_scale or not discrete)
+            return names.isdisjoint(self.fixed) and (
+                is_scale or (not discrete and names.isdisjoint(self._crossed))
+            )
 
         self._stretches.append(self.uses.follow(name, start, usable))
         return self._stretches[-1]

@@ -143,9 +143,12 @@ def stored_learnt(stored: Checkpoint | None, job: Job) -> Learnt | None:
     if stored is None or not stored.state.get("learnt"):
         return None
     needs_approach, is_easy, *listed = stored.state["learnt"]
-    shapes = {name: (h.shape, b.shape) for name, h, b in listed}
-    fits = not shapes or shapes == {n: own.site_shapes for n, own in job.density.space.coordinates.items()}
-    return Learnt({name: (h, b) for name, h, b in listed}, needs_approach, is_easy) if fits else None
+    sites = {name: tuple(arrays) for name, *arrays in listed}
+    shapes = {name: [array.shape for array in arrays] for name, arrays in sites.items()}
+    fits = not shapes or shapes == {
+        name: [node.shape for node in own] for name, own in job.density.space.site_inputs.items()
+    }
+    return Learnt(sites, needs_approach, is_easy) if fits else None
 
 
 def stored_averages(stored: Checkpoint) -> list[Average]:

@@ -1,0 +1,114 @@
+"""The sites of crossed effects, from the curvature at the centre of a pilot chain's draws.
+
+The ridges have too many directions to be measured from so few draws, so differences of gradients are used.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from ppl.engine.sites import Seen, fit_site
+from ppl.lowering.replica import Replica
+from ppl.modeling.rewrites.crossed import Leader
+from ppl.native.memory import Array
+
+FLAT = 1e-8
+"""A curvature that is this small, over steps of about one sd, is rounding."""
+
+
+@np.errstate(all="ignore")
+def fit_crossed(
+    replica: Replica, points: Array, seen: Mapping[str, Seen], look: Callable[[Array], Mapping[str, Seen]]
+) -> float:
+    """Set the sites of the leaders and their follower. Returns how far off the old ones were, as `Fit.distance` does.
+
+    `points` are the pilot's copies of the replica's reals, and `seen` is what `look` finds at them.
+    """
+    arrays, crossed = replica.arrays, [own for own in replica.space.coordinates.values() if own.is_crossed]
+    leaders = [own for own in crossed if isinstance(own, Leader)]
+    places = np.r_[tuple(replica.slices[own.name] for own in leaders)]
+    distance = float(np.sqrt(np.mean(points[:, places].mean(0) ** 2 + np.log(points[:, places].std(0)) ** 2)))
+
+    def joined(found: Mapping[str, Seen], part: str) -> Array:
+        return np.hstack([getattr(found[own.name], part) for own in leaders])
+
+    def axes() -> Array:
+        return np.asarray(block_diag(*(arrays[own.axes.node] for own in leaders)))
+
+    # The centre stays where it is, while the leaders become non-centred and the follower stops following them.
+    draws, followers = joined(seen, "effect") @ axes().T, crossed[len(leaders) :]
+    mean, centre = draws.mean(0), centre_of(replica, points)
+    for own in followers:
+        _, b, coupling = replica.sites()[own.name]
+        b -= (coupling @ (mean @ axes())).reshape(b.shape)
+        coupling[...] = 0
+    for node, first in (item for own in leaders for item in own.parameters().items()):
+        arrays[node][...] = first
+    centre[places] = 1
+    (scales,) = joined(look(centre[None]), "effect")
+    centre[places] = mean / scales
+
+    def stepped(steps: Array) -> Mapping[str, Seen]:
+        """At the centre, and then one step from it along each element of the leaders' effects."""
+        moved = np.tile(centre, (1 + len(places), 1))
+        moved[1 + np.arange(len(places)), places] += steps / scales
+        return look(moved)
+
+    def curvatures(rest: Array, steps: Array) -> Array:
+        slopes = (rest[0] - rest[1:]).reshape(len(steps), -1).T / steps
+        return np.where(np.isfinite(slopes), slopes, 0)
+
+    def principal(found: Mapping[str, Seen]) -> tuple[Array, Array]:
+        """The leaders' axes, as columns in units of steps, and their curvatures.
+
+        A finite step errs, but it still changes no gradient along a ridge. So the left singular vectors are used.
+        """
+        return np.linalg.svd(curvatures(joined(found, "rest"), steps) * np.outer(steps, steps))[:2]
+
+    steps = np.fmax(draws.std(0), 1e-6 * scales)
+    steps = np.fmin(steps, np.diag(curvatures(joined(stepped(steps), "rest"), steps)) ** -0.5)
+    for own in followers:
+        (h, b, coupling), (effect, rest, usable) = replica.sites()[own.name], seen[own.name]
+        left, singular = principal(found := stepped(steps))
+        felt = left[:, singular > FLAT]  # The follower must not follow a move that changes no prediction.
+        coupling[...] = (curvatures(found[own.name].rest, steps) * steps) @ felt @ felt.T / steps
+        rest = rest + ((draws - mean) @ coupling.T).reshape(rest.shape)
+        fit = fit_site(effect, rest, usable, h.shape != b.shape)
+        distance = max(distance, fit.distance(h, b))
+        h[...], b[...] = fit.h, fit.b + (coupling @ mean).reshape(b.shape)
+        centre[replica.slices[own.name]] = 0
+    # The follower now follows, so these gradients are those with it integrated out.
+    left, singular = principal(found := stepped(steps))
+    precision, gradient = (left * singular) @ left.T / np.outer(steps, steps), joined(found, "rest")[0]
+    if not np.isfinite(precision + gradient).all():
+        return np.inf
+    _eliminate(replica, leaders, precision, gradient + precision @ mean, scales)
+    for own in crossed[1:]:
+        coupling = arrays[own.coupling.node]
+        coupling[...] = coupling @ axes()[: coupling.shape[1], : coupling.shape[1]]
+    return distance
+
+
+def centre_of(replica: Replica, points: Array) -> Array:
+    """The mean of some copies of a replica's reals, but for discrete variables, which have their last values."""
+    centre = points.mean(0)
+    for name in (name for name, raw in replica.space.raw.items() if raw.dtype != "float"):
+        centre[replica.slices[name]] = points[-1, replica.slices[name]]
+    return np.asarray(centre)
+
+
+def _eliminate(
+    replica: Replica, leaders: Sequence[Leader], precision: Array, b: Array, scales: Array
+) -> None:
+    """From the last leader back, give each its part of the site exp(b y - y' precision y / 2), and integrate it out."""
+    starts = [0, *itertools.accumulate(own.h.size for own in leaders)]
+    for own, start in reversed([*zip(leaders, starts)]):
+        h, axes = np.linalg.eigh(precision[start:, start:])
+        h, own_b, coupling = np.maximum(h, 0), b[start:] @ axes, axes.T @ precision[start:, :start]
+        for tensor, value in ((own.h, h), (own.intercept, own_b), (own.coupling, coupling), (own.axes, axes)):
+            if tensor.size:
+                replica.arrays[tensor.node][...] = value
+        gain = coupling.T / (h + scales[start] ** -2)
+        precision, b = precision[:start, :start] - gain @ coupling, b[:start] - gain @ own_b
