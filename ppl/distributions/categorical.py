@@ -45,16 +45,21 @@ def pick(table: Tensor, k: Tensor) -> Tensor:
     return Tensor(take_along(table.node, k[..., None].node, table.ndim - 1))[..., 0]
 
 
+def first_above(totals: Tensor, target: Tensor) -> Tensor:
+    """The first place along the last axis where the increasing `totals` exceed the target, by binary search."""
+    k, last = broadcast_to(0, target.shape), totals.shape[-1] - 1
+    for bit in reversed(range(last.bit_length())):
+        k = fn.where(pick(totals, k + (2**bit - 1)) <= target, k + 2**bit, k)
+    return fn.minimum(k, last)  # So that the graph shows its range, to whatever it indexes.
+
+
 def choose(weights: Tensor, u: Tensor) -> Tensor:
-    """The class in whose share of the weights the uniform u falls, by binary search.
+    """The class in whose share of the weights the uniform u falls.
 
     u is scaled to the weights' sum, so one that rounds to just under 1 leaves no gap past the last class.
     """
     totals = reductions.cumsum(weights, -1)
-    target, k = u * totals[..., -1], broadcast_to(0, u.shape)
-    for bit in reversed(range((weights.shape[-1] - 1).bit_length())):
-        k = fn.where(pick(totals, k + (2**bit - 1)) <= target, k + 2**bit, k)
-    return fn.minimum(k, weights.shape[-1] - 1)  # So that the graph shows its range, to whatever it indexes.
+    return first_above(totals, u * totals[..., -1])
 
 
 class Classes(Distribution):

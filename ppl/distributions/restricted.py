@@ -87,7 +87,9 @@ class Truncated(Bounded):
         if not self.proper:
             return as_tensor(0.0)
         start, end = self._ends()
-        return end[0] if self.lower is None else start[1] if self.upper is None else _between(start, end)
+        return (
+            end[0] if self.lower is None else start[1] if self.upper is None else log_mass_between(start, end)
+        )
 
     def check(self) -> None:
         super().check()
@@ -108,7 +110,9 @@ class Truncated(Bounded):
 
     def tails(self, x: Tensor) -> Tails:
         (start, end), here = self._ends(), self.dist.tails_anywhere(x)
-        return from_smaller(_between(start, here) - self._log_mass(), _between(here, end) - self._log_mass())
+        return from_smaller(
+            log_mass_between(start, here) - self._log_mass(), log_mass_between(here, end) - self._log_mass()
+        )
 
     def quantile(self, lower: Tensor, upper: Tensor) -> Tensor:
         # Each tail is a sum, so neither loses digits however far out the interval is.
@@ -131,7 +135,7 @@ class Truncated(Bounded):
         return fn.where(inside, found, self.quantile(fn.log(u), fn.log1p(-u)))
 
 
-def _between(start: Tails, end: Tails) -> Tensor:
+def log_mass_between(start: Tails, end: Tails) -> Tensor:
     """The log of the mass between two points, from the tails on whichever side they are small."""
     right = start[1] < end[0]
     return logdiffexp(fn.where(right, start[1], end[0]), fn.where(right, end[1], start[0]))
@@ -149,7 +153,7 @@ def log_probability_between(dist: Distribution, lower: Array | None, upper: Arra
         return dist.guarded(dist.tails_anywhere(as_tensor(upper))[0])
     start = dist.tails_anywhere(as_tensor(lower))
     end = start if upper is None else dist.tails_anywhere(as_tensor(upper))
-    mass = start[1] if upper is None else _between(start, end)
+    mass = start[1] if upper is None else log_mass_between(start, end)
     if isinstance(dist.support, WithAtoms):
         at = as_tensor(lower)
         mass = fn.where(dist.has_atom(at), fn.logaddexp(mass, dist.log_density_anywhere(at)), mass)

@@ -28,6 +28,47 @@ def test_the_density_is_normalised(dist, log_order):
     assert dist.logp(x).sum() - ppl.Ordered(dist).logp(x) == pytest.approx(log_order, abs=1e-4)
 
 
+def by_quadrature(law):
+    """The log-probability that three values are in order, as an integral over the middle one."""
+    x, step = np.linspace(-50, 150, 40_001, retstep=True)
+    logs = law.logcdf(x[:, None])[:, 0] + law.logpdf(x[:, None])[:, 1] + law.logsf(x[:, None])[:, 2]
+    return special.logsumexp(logs) + np.log(step)
+
+
+@pytest.mark.parametrize(
+    ("dist", "log_order"),
+    [
+        *((ppl.Normal([gap, 0], [1, 2]), stats.norm.logcdf(-gap / 5**0.5)) for gap in (60, 2000)),
+        (ppl.Normal([100, 0, 30], [1, 2, 0.5]), by_quadrature(stats.norm([100, 0, 30], [1, 2, 0.5]))),
+        (ppl.Laplace([100, 50, 0], [1, 2, 1.5]), by_quadrature(stats.laplace([100, 50, 0], [1, 2, 1.5]))),
+        (ppl.Gamma([300, 2], 1), stats.beta(300, 2).logcdf(0.5)),
+        race(np.geomspace(1, 1e6, 10)),
+    ],
+)
+def test_components_far_out_of_order_are_normalised(dist, log_order):
+    x = 1.0 + np.arange(dist.shape[0])
+    assert dist.logp(x).sum() - ppl.Ordered(dist).logp(x) == pytest.approx(log_order, abs=1e-4)
+
+
+def test_components_that_cannot_be_in_order_are_refused():
+    with pytest.raises(ValueError, match="never in increasing order"):
+        ppl.Ordered(ppl.Uniform([2, 0], [3, 1])).logp([2.5, 2.6])
+
+
+@pytest.mark.slow
+def test_the_gradient_of_the_constant_far_out_of_order_and_at_latent_bounds():
+    @ppl.model
+    def shifted(family):
+        ppl.prior("x", ppl.Ordered(family(ppl.prior("shift", ppl.Flat()) * np.arange(2))))
+
+    gap, law = -200.0, stats.norm(0, 5**0.5)
+    found = shifted(lambda mu: ppl.Normal(mu, [1, 2])).gradient({"shift": gap, "x": [0, 0.5]})["shift"]
+    assert found == pytest.approx((0.5 - gap) / 4 - np.exp(law.logpdf(gap) - law.logcdf(gap)), abs=1e-3)
+    # Uniforms on (0, 1) and (s, s + 1) are in order with the probability 1 - (1 - s)^2 / 2.
+    found = shifted(lambda low: ppl.Uniform(low, low + 1)).gradient({"shift": 0.2, "x": [0.3, 0.5]})["shift"]
+    assert found == pytest.approx(-0.8 / (1 - 0.8**2 / 2), abs=1e-3)
+
+
 @pytest.mark.parametrize(
     ("means", "log_order"),
     [

@@ -12,13 +12,11 @@ from ppl.distributions.multivariate.independent import Independent
 from ppl.distributions.supports import Integers, logits_of, simplex
 from ppl.distributions.timeseries.series import Series
 from ppl.expressions.graph import ops
-from ppl.expressions.graph.gradient import gradient
 from ppl.expressions.graph.movement import Accumulate, Matrix, Read, deposits_of, is_concatenation
-from ppl.expressions.graph.node import Input, Node, Shape, substitute, value_of, walk
+from ppl.expressions.graph.node import Input, Node, Shape, value_of, walk
 from ppl.expressions.linalg import functions as linalg
 from ppl.expressions.linalg.matrix_ops import transposed
-from ppl.expressions.loops.bodies import tracer
-from ppl.expressions.loops.scan import scan
+from ppl.expressions.loops.scan import gradient_at, scan
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.axes import Axes, joined
@@ -243,10 +241,9 @@ class HiddenMarkov(Series):
 
     def state_probabilities(self, y: Operand) -> Any:
         """Each state's probability at each step, given the whole series: shape (..., time, state)."""
-        emissions = self._given(y)
-        free = tracer(emissions.shape)  # They are the derivatives of the log-density in these.
-        derivatives = gradient(self._filter(Tensor(free))[1].sum().node, [free])
-        return numbers_if_known(moveaxis(Tensor(substitute(derivatives, {free: emissions.node})[0]), 0, -2))
+        # They are the derivatives of the log-density in the log-emissions.
+        derivatives = gradient_at(lambda emissions: self._filter(emissions)[1].sum(), self._given(y))
+        return numbers_if_known(moveaxis(derivatives, 0, -2))
 
     def likeliest_states(self, y: Operand) -> Any:
         """The most probable path of states given the series, by Viterbi's algorithm."""

@@ -9,10 +9,8 @@ from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import Normal
 from ppl.distributions.supports import Circle, Interval, Support, real
 from ppl.distributions.whitening import Extensible, Mapped
-from ppl.expressions.graph.gradient import gradient
-from ppl.expressions.graph.node import Shape, substitute
-from ppl.expressions.loops.bodies import tracer
-from ppl.expressions.loops.scan import scan
+from ppl.expressions.graph.node import Shape
+from ppl.expressions.loops.scan import gradient_at, scan
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions, shaping
 from ppl.expressions.numpy_api.shaping import broadcast_to, concatenate, moveaxis
@@ -269,10 +267,8 @@ class AR(Series, Mapped):
         fresh = self.standard_draw(rng, x.shape) if self.init_dist.proper else np.nan
         x = fn.where(present, x, fn.where(later, 0.0, fresh))
         innovations = self._innovations(rng.normal((*x.shape[:-1], x.shape[-1] - self.order)))
-        free = tracer(innovations.shape)
-        derivatives = gradient(self._filtered(x, Tensor(free), present).sum().node, [free])
-        moves = self.sigma[..., None] ** 2 * Tensor(substitute(derivatives, {free: innovations.node})[0])
-        return self._propagated(x, innovations + moves, present)
+        slopes = gradient_at(lambda free: self._filtered(x, free, present).sum(), innovations)
+        return self._propagated(x, innovations + self.sigma[..., None] ** 2 * slopes, present)
 
 
 class GaussianRandomWalk(AR):

@@ -8,6 +8,7 @@ from typing import Any
 import numba
 import numpy as np
 
+from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.node import DType, Node, Op, folded
 from ppl.native.memory import Array, Floats
 from ppl.native.record import compile_for
@@ -59,7 +60,9 @@ class AlongAxis(Routine):
         return math.prod(shape[: self.axis]), shape[self.axis], math.prod(shape[self.axis + 1 :])
 
     def __call__(self, x: Node) -> Node:
-        dtype: DType = "float" if x.dtype == "float" and isinstance(self, CumulativeSum) else "int"
+        dtype: DType = (
+            "float" if x.dtype == "float" and isinstance(self, CumulativeSum | LogCumulativeSum) else "int"
+        )
         return folded(Node(self, (x,), self._shape(x), dtype))
 
     def _shape(self, x: Node) -> tuple[int, ...]:
@@ -93,6 +96,39 @@ def _cumulative_sum(out: Floats, x: Floats, outer: int, length: int, inner: int,
             for k in range(length):
                 total += x[at + k * step]
                 out[at + k * step] = total
+    return 0
+
+
+@dataclass(frozen=True)
+class LogCumulativeSum(AlongAxis):
+    """log(cumsum(exp(x))), for finite x."""
+
+    def evaluate(self, node: Node, *values: Any) -> Array:
+        return np.logaddexp.accumulate(values[0], self.axis + 1)
+
+    def adjoint(self, node: Node, adjoint: Node, index: int) -> Node | None:
+        # Element i gets the sum of adjoint[j] * exp(x[i] - node[j]) over j >= i. Each sign is summed by itself.
+        def flipped(x: Node) -> Node:
+            return movement.view(x, lambda array: np.flip(array, self.axis))
+
+        def summed(part: Node) -> Node:
+            logs = ops.subtract(ops.where(ops.less(0.0, part), ops.log(part), -1e300), node)
+            return ops.exp(ops.add(node.args[0], flipped(self(flipped(logs)))))
+
+        return ops.subtract(summed(adjoint), summed(ops.negative(adjoint)))
+
+    def address(self, node: Node) -> int:
+        return compiled(_log_cumulative_sum)
+
+
+def _log_cumulative_sum(out: Floats, x: Floats, outer: int, length: int, inner: int) -> int:
+    for block in range(outer):
+        for column in range(inner):
+            start, top, total = block * length * inner + column, -math.inf, 0.0
+            for at in range(start, start + length * inner, inner):
+                ratio = math.exp(-abs(x[at] - top))
+                top, total = (x[at], total * ratio + 1) if x[at] > top else (top, total + ratio)
+                out[at] = top + math.log(total)
     return 0
 
 

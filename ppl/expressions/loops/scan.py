@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.bounds import UNKNOWN, Interval, bounds
+from ppl.expressions.graph.gradient import gradient
 from ppl.expressions.graph.movement import common_dtype
-from ppl.expressions.graph.node import DType, Node, walk
+from ppl.expressions.graph.node import DType, Node, substitute, walk
 from ppl.expressions.loops.bodies import cast, tracer
 from ppl.expressions.loops.recurrence import Carry, Recurrence
 from ppl.expressions.numpy_api.tensor import Tensor, as_node
@@ -68,6 +69,12 @@ def scan(
         count, reverse, carries, dict(zip(rows, arrays)), kept, draws=draws
     ).build()
     return filled(init, map(_ranged, lasts, currents)), filled(outputs, map(_ranged, stacked, kept))
+
+
+def gradient_at(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The gradient of a function with a scalar result, at x. The function is traced on a stand-in for x."""
+    free = tracer(x.shape)
+    return Tensor(substitute(gradient(function(Tensor(free)).node, [free]), {free: x.node})[0])
 
 
 def _length(arrays: list[Node], length: int | None) -> int:
