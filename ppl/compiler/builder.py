@@ -62,9 +62,8 @@ class Value:
 
     @property
     def suffix(self) -> str:
-        return ("" if self.lanes == 1 else f"v{self.lanes}") + self.kind.replace("double", "f64").replace(
-            "float", "f32"
-        )
+        kind = {"double": "f64", "float": "f32"}.get(self.kind, self.kind)
+        return kind if self.lanes == 1 else f"v{self.lanes}{kind}"
 
     def cast(self, instruction: str, kind: str) -> "Value":
         return self.builder.emit(kind, self.lanes, f"{instruction} {self} to {vector_type(kind, self.lanes)}")

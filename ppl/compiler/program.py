@@ -29,9 +29,8 @@ from ppl.native.record import Handle, Workspace
 
 LONGEST_FUNCTION = 1500
 """Instructions, after which a new function starts: compile time then grows as the model does."""
-_COMPILING = (
-    threading.Lock()
-)  # Threads that fit models of one form would otherwise each compile the same code.
+_COMPILING = threading.Lock()
+"""Threads that fit models of one form would otherwise each compile the same code."""
 
 
 class Program:

@@ -56,16 +56,12 @@ def rolled(node: Node) -> Node:
         if len(members) < FEWEST or isinstance(scalars[members[0]].values.op, Input):
             result += [scalars[k] for k in members]
             continue
-        values, places = (
-            _array([scalars[k].values for k in members]),
-            [scalars[k].placement.offset for k in members],
-        )
-        in_order = places == list(range(places[0], places[0] + len(places)))
-        result.append(
-            Deposit(Strided(places[0], (1,)), values)
-            if in_order
-            else Deposit(Indexed(), values, (const(places),))
-        )
+        values = _array([scalars[k].values for k in members])
+        places = [scalars[k].placement.offset for k in members]
+        if places == list(range(places[0], places[0] + len(places))):
+            result.append(Deposit(Strided(places[0], (1,)), values))
+        else:
+            result.append(Deposit(Indexed(), values, (const(places),)))
     return movement.accumulate(node.shape, result, node.dtype) if len(result) < len(parts) else node
 
 

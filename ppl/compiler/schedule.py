@@ -102,7 +102,8 @@ class _Scheduler:
             if done:
                 for follower in self.followers[done.pop()]:
                     self.waiting[follower] -= 1
-                    unblocked += [follower] * (not self.waiting[follower])
+                    if not self.waiting[follower]:
+                        unblocked.append(follower)
                 continue
             kind, node, number = task = unblocked.pop()
             if kind == "deposit":

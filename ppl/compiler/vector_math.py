@@ -9,10 +9,11 @@ import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
+from numpy.polynomial import Chebyshev, Polynomial, chebyshev
 
 from ppl.compiler.builder import Value
 from ppl.expressions.graph import ops
+from ppl.expressions.special import functions as special
 
 LN2_HIGH = float.fromhex("0x1.62e42fee00000p-1")  # Its product with any exponent is exact.
 LN2_LOW = float.fromhex("0x1.a39ef35793c76p-33")
@@ -66,16 +67,11 @@ def exp(x: Value) -> Value:
     return (small * first + first) * second
 
 
-def exp_in_range(x: Value, power: int = 0) -> Value:
-    """exp(x) times 2^power, in the fewest steps. The result must be a normal number: from 1e-307 to 1e307."""
-    shifted, small = _reduced_exp(x)
-    scale = _from_bits((_bits(shifted) + (1023 + power)) << 52)
-    return small * scale + scale
-
-
 def _decay(x: Value) -> Value:
     """exp(-|x|), which cannot overflow and so takes fewer steps."""
-    return exp_in_range((-abs(x) < -746.0).choose(-746.0, -abs(x)), 64) * 2.0**-64
+    shifted, small = _reduced_exp((-abs(x) < -746.0).choose(-746.0, -abs(x)))
+    scale = _from_bits((_bits(shifted) + (1023 + 64)) << 52)  # The factor 2^64 keeps it from being subnormal.
+    return (small * scale + scale) * 2.0**-64
 
 
 def expm1(x: Value) -> Value:
@@ -96,8 +92,8 @@ def log(x: Value) -> Value:
     biased = _from_bits((bits >> 52) | ((1023 + 52) << 52))
     exponent = biased - tiny.choose(2.0**52 + 1023 + 54, 2.0**52 + 1023)
     result = exponent * LN2_HIGH + (exponent * LN2_LOW + _log_ratio((mantissa - 1.0) / (mantissa + 1.0)))
-    special = x.equals(0.0).choose(-math.inf, (x < 0.0).choose(math.nan, x))
-    return ((x > 0.0) & (x < math.inf)).choose(result, special)
+    edge = x.equals(0.0).choose(-math.inf, (x < 0.0).choose(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).choose(result, edge)
 
 
 def log1p(x: Value) -> Value:
@@ -178,6 +174,46 @@ def _trigamma(x: Value) -> Value:
     return series + small.choose(skipped, 0.0)
 
 
+# The normal distribution's functions all come from one polynomial for erfcx.
+_PIVOT = 3.75
+
+
+@functools.cache
+def _series() -> list[float]:
+    """(1 + 2x) erfcx(x) in t = (x - 3.75) / (x + 3.75), to about 1e-15 (Shepherd and Laframboise, 1981)."""
+    t = chebyshev.chebpts1(200)  # More points than terms, so that the samples' rounding averages out.
+    x = _PIVOT * (1 + t) / (1 - t)
+    fit = chebyshev.chebfit(t, (1 + 2 * x) * ops.from_scipy("erfcx")(x), 23)
+    return [float(c) for c in chebyshev.cheb2poly(fit)]
+
+
+def _scaled_tail(x: Value) -> Value:
+    """ndtr(-|x|) exp(x^2 / 2). The builder reuses instructions, so a value and its derivative share it."""
+    size = abs(x) * math.sqrt(0.5)
+    return _polynomial(1.0 - 2 * _PIVOT / (size + _PIVOT), _series()) / (size * 4.0 + 2.0)
+
+
+def _bell(x: Value) -> Value:
+    return exp(x * x * -0.5)
+
+
+def ndtr(x: Value) -> Value:
+    tail = _scaled_tail(x) * _bell(x)
+    return (x < 0.0).choose(tail, 1.0 - tail)
+
+
+def log_ndtr(x: Value) -> Value:
+    scaled = _scaled_tail(x)
+    tail = scaled * _bell(x)
+    rounded = 1.0 - tail  # What the rounding loses is added back, as in log1p.
+    return log((x < 0.0).choose(scaled, rounded)) + (x < 0.0).choose(x * x * -0.5, (1.0 - rounded) - tail)
+
+
+def inverse_mills(x: Value) -> Value:
+    scaled, bell, left = _scaled_tail(x), _bell(x), x < 0.0
+    return left.choose(1.0, bell) / (left.choose(scaled, 1.0 - scaled * bell) * math.sqrt(math.tau))
+
+
 def _remainder(a: Value, b: Value) -> Value:
     rest = a.builder.by_lane("fmod", [a, b])
     return (rest.differs(0.0) & ((rest < 0.0) ^ (b < 0.0))).choose(rest + b, rest)
@@ -204,6 +240,9 @@ RULES: dict[ops.Elementwise, Callable[..., Value]] = {
         _digamma, lambda f, sin, cos: sin.equals(0.0).choose(math.nan, f - math.pi * cos / sin)
     ),
     ops.trigamma: _reflected(_trigamma, lambda f, sin, cos: math.pi**2 / (sin * sin) - f),
+    special.NDTR: ndtr,
+    special.LOG_NDTR: log_ndtr,
+    special.INVERSE_MILLS: inverse_mills,
     ops.absolute: abs,
     ops.sign: lambda x: (x > 0.0).choose(1.0, (x < 0.0).choose(-1.0, x)),
     ops.floor: lambda x: x.intrinsic("floor"),

@@ -1,6 +1,5 @@
 """Distributions, with PyMC's class names, parameter names and order, but for the LKJ laws."""
 
-from ppl.compiler import vector_special  # noqa: F401  (Registers the vector code of the normal CDF.)
 from ppl.distributions import supports
 from ppl.distributions.base import Distribution
 from ppl.distributions.bounded import (

@@ -9,6 +9,7 @@ from ppl.distributions.inversion import search
 from ppl.distributions.supports import Interval, Support, positive, real
 from ppl.expressions.graph.data import first
 from ppl.expressions.graph.finite import vouch_for
+from ppl.expressions.graph.movement import broadcasts_to
 from ppl.expressions.graph.node import Input, Node, Shape, inputs_of, value_of
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api.axes import Axes, joined
@@ -46,6 +47,8 @@ class Distribution:
     support: Support = real
     event_shape: Shape = ()
     proper = True
+    is_series = False
+    """Whether an event is a series, whose density `term_by_step` gives one step at a time."""
     prefers_noncentred = False
     """Whether, as a prior with no form given, it is non-centred wherever its coordinates are not learnt."""
 
@@ -231,7 +234,7 @@ class Distribution:
         """For each event, whether each parameter that involves a latent variable is valid."""
         for value, domain, event_ndim, *_ in self.parameters.values():
             if not (valid := domain.contains(value)).node.constant:
-                yield _throughout(valid, event_ndim - domain.event_ndim)
+                yield throughout(valid, event_ndim - domain.event_ndim)
 
     def guarded(self, result: Tensor, otherwise: float = -np.inf) -> Tensor:
         """A result for each event, and `otherwise` where a latent parameter is invalid."""
@@ -248,7 +251,7 @@ class Distribution:
         """`log_density`, and -inf outside the support."""
         if hasattr(type(self), "density"):
             raise TypeError(f"Rename {type(self).__name__}'s method `density` to `log_density`.")
-        inside = _throughout(self.support.contains(x), self.event_ndim - self.support.event_ndim)
+        inside = throughout(self.support.contains(x), self.event_ndim - self.support.event_ndim)
         return fn.where(inside, self.log_density(x), -np.inf)
 
     def tails_anywhere(self, x: Tensor) -> Tails:
@@ -262,9 +265,8 @@ class Distribution:
         if upper is not None:
             above = x >= upper
         cdf, sf = self.tails(x)
-        return fn.where(below, -np.inf, fn.where(above, 0.0, cdf)), fn.where(
-            below, 0.0, fn.where(above, -np.inf, sf)
-        )
+        cdf, sf = fn.where(above, 0.0, cdf), fn.where(above, -np.inf, sf)
+        return fn.where(below, -np.inf, cdf), fn.where(below, 0.0, sf)
 
     def logp(self, x: Operand) -> Any:
         """The log-density at x: numbers for numbers, an expression inside a model."""
@@ -318,9 +320,7 @@ class Distribution:
         if not all(node.constant for node in self.parameter_nodes()):
             raise ValueError(f"{self!r} depends on a model's variables. Use ppl.simulate to draw from it.")
         shape = self.shape if size is None else (*np.broadcast_shapes(size), *self.event_shape)
-        if len(self.shape) > len(shape) or any(
-            m not in (1, n) for m, n in zip(self.shape[::-1], shape[::-1])
-        ):
+        if not broadcasts_to(self.shape, shape):
             raise ValueError(f"size is {size}, but must end with the parameters' shape {self.batch_shape}.")
         # A first axis that no parameter has is the evaluator's batch, and the graph stays small.
         batched = len(shape) > max(len(self.shape), self.event_ndim)
@@ -337,7 +337,7 @@ class Distribution:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def _throughout(condition: Tensor, axes: int) -> Tensor:
+def throughout(condition: Tensor, axes: int) -> Tensor:
     """Whether a condition holds all along some last axes, over which it may be broadcast."""
     axes = min(axes, condition.ndim)
     return condition.all(tuple(range(-axes, 0))) if axes else condition

@@ -168,9 +168,8 @@ class Cauchy(Symmetric):
     def folded_tails(self, size: Tensor) -> Tails:
         near = size < 1
         angle = fn.arctan2(fn.where(near, size, 1.0), fn.where(near, 1.0, size)) * (2 / math.pi)
-        return fn.where(near, fn.log(angle), fn.log1p(-angle)), fn.where(
-            near, fn.log1p(-angle), fn.log(angle)
-        )
+        small, large = fn.log(angle), fn.log1p(-angle)
+        return fn.where(near, small, large), fn.where(near, large, small)
 
     def folded_quantile(self, upper: Tensor) -> Tensor:
         return fn.sin(-math.pi / 2 * fn.expm1(upper)) / fn.sin(math.pi / 2 * fn.exp(upper))

@@ -53,9 +53,10 @@ class UnitVectors(Support):
         return True
 
     def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
-        square, n, a = _squared_length(free), free.shape[-1], supports.Circle.SHAPE + free.shape[-1] / 2
-        radial = (a - n / 2) * fn.log(square) - a * square + (a * math.log(a) - math.lgamma(a))
-        return direction(free), radial + math.log(2)  # d(r^2) d(area) is 2 r^(2 - n) d(volume).
+        n = free.shape[-1]
+        return direction(free), supports.radial_log_density(
+            _squared_length(free), n, supports.Circle.SHAPE + n / 2
+        )
 
     def unconstrain(self, x: Tensor) -> Tensor:
         return x

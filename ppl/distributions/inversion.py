@@ -8,7 +8,7 @@ import numpy as np
 
 from ppl.compiler.builder import Loop
 from ppl.compiler.emitter import CUSTOM, Emitter
-from ppl.compiler.frame import Buffer
+from ppl.compiler.recursion import fixed_inputs
 from ppl.distributions.supports import Interval
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.movement import broadcast
@@ -96,11 +96,9 @@ def _on_scalars(body: Body) -> tuple[Body, list[Array]] | None:
 def _write(emitter: Emitter, node: Node) -> None:
     frame, op = emitter.frame, node.op
     assert isinstance(op, Bisection)
-    high, width, *fixed = op.body.inputs
+    high, width, *_ = op.body.inputs
     given = {high: emitter.locate(node), width: frame.scalar()}
-    for inner, arg in zip(fixed, node.args[1:]):
-        given[inner] = Buffer(frame.reserve(0))
-        frame.word(given[inner].word).store(emitter.address(arg))
+    given |= fixed_inputs(emitter, op.body.inputs, node.args[1:])
     following = frame.scratch(node.size)
     Emitter(frame, {}).run([(broadcast(const(REACH), node.shape), given[high])])
     loop = Loop(frame.builder)

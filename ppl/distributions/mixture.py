@@ -91,23 +91,23 @@ class Mixture(Distribution):
                 lows, highs = zip(*(support.bounds() for support in supports))
                 return Integers(min(lows), max(highs))
             return first if all(support == first for support in supports) else real
-        ends = [
-            None
-            if any(end is None for end in side)
-            else functools.reduce(either, map(self._over(reduce, self.event_ndim), side))
-            for side, either, reduce in zip(
-                zip(*(interval.limits() for interval in intervals)),
-                (fn.minimum, fn.maximum),
-                (reductions.min, reductions.max),
-            )
-        ]
+
+        def widest(
+            ends: Sequence[Any], either: Callable[..., Tensor], reduce: Callable[..., Tensor]
+        ) -> Operand:
+            if any(end is None for end in ends):
+                return None
+            return functools.reduce(either, map(self._over(reduce, self.event_ndim), ends))
+
+        lowers, uppers = zip(*(interval.limits() for interval in intervals))
+        lower, upper = widest(lowers, fn.minimum, reductions.min), widest(uppers, fn.maximum, reductions.max)
         if any(isinstance(i, Circle) for i in intervals) and all(
             max(map(abs, i.bounds())) <= np.pi for i in intervals
         ):
             return circle
         kind = type(intervals[0]) if len(set(map(type, intervals))) == 1 else Interval
         closed = np.any([np.broadcast_to(interval.closed, 2) for interval in intervals], axis=0)
-        return kind(ends[0], ends[1], (bool(closed[0]), bool(closed[1])))
+        return kind(lower, upper, (bool(closed[0]), bool(closed[1])))
 
     def _over(self, reduce: Callable[..., Tensor], later: int = 0) -> Callable[[Tensor], Tensor]:
         """A reduction over the components' axis, for a value that has one before so many `later` axes."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ppl.distributions.base import Distribution
+from ppl.distributions.base import Distribution, throughout
 from ppl.distributions.bounded import LogNormal
 from ppl.distributions.continuous import Normal
 from ppl.distributions.normal_order import log_normal_order
@@ -47,7 +47,7 @@ class Ordered(Wrapper):
         return self.dist.shape
 
     def conditions(self) -> Iterator[Tensor]:
-        return (valid.all(-1) if valid.ndim else valid for valid in self.dist.conditions())
+        return (throughout(valid, 1) for valid in self.dist.conditions())
 
     def _identical(self) -> bool:
         values = [p.value for member in self.dist.family() for p in member.parameters.values()]

@@ -231,7 +231,5 @@ def _where_needed(condition: Tensor, tail: Tensor, otherwise: Tensor) -> Tensor:
         rows = const(np.flatnonzero(value_of(condition.node)))
         if rows.size and any(node.op is ops.TABLE["beta_fraction"] for node in walk([tail.node])):
             picked = ops.pushed(tail.node, lambda node: movement.take(node, rows))
-            tail = Tensor(
-                movement.accumulate(tail.shape, [movement.Deposit(movement.Indexed(), picked, (rows,))])
-            )
+            tail = Tensor(movement.add_at(picked, rows, tail.shape))
     return fn.where(condition, tail, otherwise)

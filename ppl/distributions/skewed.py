@@ -66,9 +66,8 @@ class ExGaussian(LocationScale):
         return fn.log(self.rate) + _log_tilted_tail(z, self.rate)
 
     def standard_tails(self, z: Tensor) -> Tails:
-        carried = _log_tilted_tail(
-            z, self.rate
-        )  # The mass that the exponential takes from below z to above it.
+        # The mass that the exponential takes from below z to above it.
+        carried = _log_tilted_tail(z, self.rate)
         return from_smaller(special.logdiffexp(log_ndtr(z), carried), fn.logaddexp(log_ndtr(-z), carried))
 
     def standard_draw(self, rng: Random, shape: Shape) -> Tensor:

@@ -242,6 +242,12 @@ def wrapped(angle: Tensor) -> Tensor:
     return fn.clip(angle - math.tau * fn.stop_gradient(fn.rint(angle / math.tau)), -math.pi, math.pi)
 
 
+def radial_log_density(square: Tensor, n: int, a: float) -> Tensor:
+    """Per unit of volume in n dimensions and of the direction's density, if the squared radius is Gamma(a, a)."""
+    radial = (a - n / 2) * fn.log(square) - a * square + (a * math.log(a) - math.lgamma(a))
+    return radial + math.log(2)  # d(r^2) d(area) is 2 r^(2 - n) d(volume).
+
+
 class Circle(Interval):
     """Angles from -pi to pi, each held as the direction of a point in the plane, along a new last axis.
 
@@ -250,18 +256,15 @@ class Circle(Interval):
     independent of its angle, so the angle keeps its law.
     """
 
-    SHAPE = (
-        6.0  # A larger one gives a thin ring, which needs more steps; a smaller one a funnel, which diverges.
-    )
+    SHAPE = 6.0
+    """A larger one gives a thin ring, which needs more steps; a smaller one a funnel, which diverges."""
 
     def free_shape(self, shape: Shape) -> Shape:
         return (*shape, 2)
 
     def constrain(self, free: Tensor) -> tuple[Tensor, Tensor]:
         x, y = reductions.unstack(free)
-        square, a = fn.square(x) + fn.square(y), self.SHAPE
-        radial = (a - 1) * fn.log(square) - a * square + (a * math.log(a) - math.lgamma(a))
-        return fn.arctan2(y, x), radial + math.log(2)  # d(r^2) d(angle) is 2 dx dy.
+        return fn.arctan2(y, x), radial_log_density(fn.square(x) + fn.square(y), 2, self.SHAPE)
 
     def unconstrain(self, x: Tensor) -> Tensor:
         return stack([fn.cos(x), fn.sin(x)], -1)

@@ -157,10 +157,8 @@ class Call(Routine):
         count, arg = math.prod(self.owner.shape), node.args[index]
         flat = node if self.gives == "both" else self._gradient.on(node.args)
         start = count * ((self.gives == "both") + sum(earlier.size for earlier in node.args[:index]))
-        weights, jacobian = (
-            Tensor(part_of(adjoint, 0, (count, 1))),
-            Tensor(part_of(flat, start, (count, arg.size))),
-        )
+        weights = Tensor(part_of(adjoint, 0, (count, 1)))
+        jacobian = Tensor(part_of(flat, start, (count, arg.size)))
         return fn.strong_multiply(weights, jacobian).sum(0).reshape(arg.shape).node
 
     def _new_callback(self) -> Callback:

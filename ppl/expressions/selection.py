@@ -47,9 +47,8 @@ class _Selection:
             return node if whole else movement.take(node, const(index))
         if isinstance(op, Read) and not isinstance(op.placement, Matrix):
             return self._of_read(node, op.placement, index, depth)
-        if (
-            depth > 0 and index.size <= node.size
-        ):  # Where elements repeat, it is cheaper to compute each once.
+        # Where elements repeat, it is cheaper to compute each once, and then take them.
+        if depth > 0 and index.size <= node.size:
             if isinstance(op, ops.Elementwise):
                 parts = (self.of(arg, index, depth) if arg.shape else arg for arg in node.args)
                 return movement.broadcast(op(*parts), index.shape)
@@ -65,9 +64,8 @@ class _Selection:
 
     def _of_read(self, node: Node, placement: movement.Placement, index: Array, depth: int) -> Node:
         source, *key = node.args
-        below = (
-            depth if 2 * source.size > node.size else min(depth, 0)
-        )  # What is spread out is computed whole.
+        # A small source that the read spreads out is computed whole.
+        below = depth if 2 * source.size > node.size else min(depth, 0)
         if isinstance(placement, Strided):
             steps = map(np.multiply, np.unravel_index(index, node.shape), placement.strides)
             return self.of(source, np.asarray(placement.offset + sum(steps)), below)
@@ -81,10 +79,8 @@ class _Selection:
         for placement, values, key in movement.deposits_of(node):
             if (targets := movement.positions(placement, values.shape, key)) is None:
                 return None
-            order, sizes = (
-                np.argsort(targets, None, kind="stable"),
-                np.bincount(targets.ravel(), None, node.size),
-            )
+            order = np.argsort(targets, None, kind="stable")
+            sizes = np.bincount(targets.ravel(), None, node.size)
             starts, counts = (np.cumsum(sizes) - sizes)[index], sizes[index]
             if not counts.any():
                 continue

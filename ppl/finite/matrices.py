@@ -52,12 +52,9 @@ def metropolis_matrix(weights: ArrayLike, proposal: Matrix, *, log: bool = False
         ratio = logs[columns] - logs[rows] + np.log(reverse_entries(proposal) / forward)
     ratio[np.isneginf(logs[rows])] = 0.0
     ratio = np.minimum(ratio, 0.0)
-    probabilities = np.concatenate(
-        [forward * np.exp(ratio), -forward * np.expm1(ratio)]
-    )  # Accepted, rejected.
-    result = sparse.csr_array(
-        (probabilities, (np.tile(rows, 2), np.concatenate([columns, rows]))), proposal.shape
-    )
+    accepted, rejected = forward * np.exp(ratio), -forward * np.expm1(ratio)
+    places = np.tile(rows, 2), np.concatenate([columns, rows])
+    result = sparse.csr_array((np.concatenate([accepted, rejected]), places), proposal.shape)
     result.eliminate_zeros()
     return result
 

@@ -287,9 +287,8 @@ class _Matern(Stationary):
             sines = fn.sin((x[:, k, None] - low + reach * longest / 2) * frequencies)
             factors.append(Features(sines, fn.square(ls * frequencies)))
             log_volume = log_volume + fn.log(ls) + math.log(2 / width)
-        basis, squared = functools.reduce(
-            Features.times, factors
-        )  # Squared frequencies add, as log-variances do.
+        # Squared frequencies add, as log-variances do.
+        basis, squared = functools.reduce(Features.times, factors)
         return Features(basis, self._log_spectrum(squared, len(factors)) + log_volume)
 
     def valid_ranges(self, x: Tensor, region: Region) -> Iterator[ValidRange]:

@@ -13,8 +13,6 @@ from ppl.expressions.numpy_api.labels import canonical_labels, find_labels, pres
 from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.native.memory import Array
 
-__all__ = ["Dimensions", "Dims", "Named", "as_shape", "canonical_labels", "category_names", "check_name"]
-
 Dims: TypeAlias = str | Sequence[str | Mapping[str, Any]] | Mapping[str, Any] | None
 _UNNAMED = re.compile(r"._dim_\d+$")
 RESERVED = ("chain", "draw", "sample", "__sample__")

@@ -12,14 +12,8 @@ import numpy as np
 from ppl.distributions.base import Distribution
 from ppl.expressions.graph.data import first
 from ppl.expressions.graph.finite import checked_nodes
-from ppl.expressions.graph.node import (
-    Const,
-    Input,
-    Node,
-    Shape,
-    input_names,
-    placeholder,
-)
+from ppl.expressions.graph.movement import broadcasts_to
+from ppl.expressions.graph.node import Const, Input, Node, Shape, input_names, placeholder
 from ppl.expressions.numpy_api.axes import Axes, axes_of, joined
 from ppl.expressions.numpy_api.columns import deferring_to_tensors
 from ppl.expressions.numpy_api.tensor import FILLING, Operand, as_node
@@ -99,8 +93,7 @@ class Draft:
         self.check(dist.parameter_nodes())
         own, event = dist.shape, dist.event_shape
         batch, rank = dist.batch_shape, len(shape) - dist.event_ndim
-        fits = len(batch) <= rank and all(m in (1, n) for m, n in zip(batch[::-1], shape[:rank][::-1]))
-        if not fits or shape[len(shape) - len(event) :] != event:
+        if rank < 0 or not broadcasts_to(batch, shape[:rank]) or shape[len(shape) - len(event) :] != event:
             column = not dist.event_ndim and (
                 (len(own) == 2 and own[1] == 1) or (len(shape) == 2 and shape[1] == 1) or own == shape * 2
             )

@@ -1,12 +1,13 @@
 """`field` and `energy`: values on the sites of a graph, and their Boltzmann weight."""
 
+import functools
 import itertools
 import math
 import operator
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -39,6 +40,8 @@ from ppl.modeling.variables import Field as FieldVariable
 from ppl.native.memory import Array
 
 MAX_FIELD_VALUES = 256
+_Declared: TypeAlias = tuple[Callable[..., FieldVariable], Node, list[str], Levels | Support]
+"""What a field's `values` decide: how its variable is made, its Input, the names of its axes, and its support."""
 
 
 class Field(Named):
@@ -71,11 +74,7 @@ class Field(Named):
         ):
             u, v = _by_slices(self.node, graph, self.copies)
         else:
-            whole = (
-                self._variable.whole_graph
-                if offsets is None
-                else replace(self._variable, graph=graph).whole_graph
-            )
+            whole = (self._variable if offsets is None else replace(self._variable, graph=graph)).whole_graph
             shape = (*self.copies, graph.n_edges)
             u, v = (self._at(Node(EdgeEnds(whole, side), (), shape, "int")) for side in (0, 1))
         return self._labelled(u), self._labelled(v)
@@ -103,9 +102,8 @@ class Field(Named):
 def _by_slices(node: Node, lattice: Lattice, copies: Shape) -> tuple[Node, Node]:
     """The two ends of the edges as blocks of sites, which compiled code makes faster than gathers."""
     event, start = node.shape[len(copies) + len(lattice.shape) :], 0
-    width = math.prod(
-        event
-    )  # A site's components join the last axis, so that the blocks run along whole rows.
+    # A site's components join the last axis, so that the blocks run along whole rows.
+    width = math.prod(event)
     rows = movement.reshape(node, (*copies, *lattice.shape[:-1], lattice.shape[-1] * width))
     by_copy = movement.contiguous((*copies, lattice.n_edges * width)).strides[:-1]
     ends: tuple[list[Deposit], list[Deposit]] = [], []
@@ -164,8 +162,13 @@ def field(
             raise TypeError(f"Expected a ppl.Lattice, a ppl.Graph or a number of sites, not {graph!r}.")
         if isinstance(values, type) and issubclass(values, Distribution):
             raise TypeError(f"values is the class {values.__name__}. Call it: ppl.{values.__name__}(...).")
+        lengths = _copy_dims(draft, copies, graph)
         declare = _continuous if isinstance(values, Distribution) else _discrete
-        variable = declare(draft, name, graph, values, observed, dims, _copy_dims(draft, copies, graph))
+        kind, node, names, support = declare(draft, name, graph, values, dims, lengths)
+        data = None
+        if observed is not None:
+            data = const(_observations(observed, support, node.shape, bool(lengths)), node.dtype)
+        variable = draft.add(name, kind, node, names, graph=graph, data=data, copies=tuple(lengths.values()))
         sites, axes = len(variable.copies) + len(graph.shape), axes_of(observed)
         labels = draft.aligned(list(variable.dims[:sites]), graph, "The graph")
         joined(labels, axes[:sites] if len(axes) == len(variable.shape) else axes, "The observed field")
@@ -204,14 +207,8 @@ def _stacked(name: str, copies: dict[str, int], shape: Shape, names: list[str]) 
 
 
 def _discrete(
-    draft: Draft,
-    name: str,
-    graph: Lattice | Graph,
-    values: Any,
-    observed: Any,
-    dims: Dims,
-    copies: dict[str, int],
-) -> FieldVariable:
+    draft: Draft, name: str, graph: Lattice | Graph, values: Any, dims: Dims, copies: dict[str, int]
+) -> _Declared:
     levels = as_array(values, "values").astype(float)
     distinct = levels.ndim == 1 and np.isfinite(levels).all() and len(set(levels)) == len(levels)
     if not distinct or not 2 <= len(levels) <= MAX_FIELD_VALUES:
@@ -223,28 +220,12 @@ def _discrete(
     shape, names = _stacked(name, copies, *draft.shape(dims, graph.shape, ()))
     node = placeholder(name, shape, dtype, (float(levels.min()), float(levels.max())))
     support = Levels(tuple(levels.tolist()))
-    data = None if observed is None else const(_observations(observed, support, shape, bool(copies)), dtype)
-    return draft.add(
-        name,
-        DiscreteField,
-        node,
-        names,
-        graph=graph,
-        support=support,
-        data=data,
-        copies=tuple(copies.values()),
-    )
+    return functools.partial(DiscreteField, support=support), node, names, support
 
 
 def _continuous(
-    draft: Draft,
-    name: str,
-    graph: Lattice | Graph,
-    dist: Distribution,
-    observed: Any,
-    dims: Dims,
-    copies: dict[str, int],
-) -> FieldVariable:
+    draft: Draft, name: str, graph: Lattice | Graph, dist: Distribution, dims: Dims, copies: dict[str, int]
+) -> _Declared:
     if dist.support.discrete:
         raise ValueError(
             f"{type(dist).__name__} is discrete. List the values, as in values=(0, 1), and put their weights in "
@@ -258,23 +239,8 @@ def _continuous(
     shape, names = _stacked(name, copies, *draft.shape(names, shape, ()))
     node = draft.random(name, dist, shape, "The field's")
     dist.require_aligned(draft.dimensions.axes(names))
-    data = (
-        None
-        if observed is None
-        else const(_observations(observed, dist.support, shape, bool(copies)), "float")
-    )
-    term = dist.term(Tensor(node)).node
-    return draft.add(
-        name,
-        ContinuousField,
-        node,
-        names,
-        graph=graph,
-        dist=dist,
-        term=term,
-        data=data,
-        copies=tuple(copies.values()),
-    )
+    kind = functools.partial(ContinuousField, dist=dist, term=dist.term(Tensor(node)).node)
+    return kind, node, names, dist.support
 
 
 def _observations(data: Any, support: Levels | Support, shape: Shape, has_copies: bool) -> Array:

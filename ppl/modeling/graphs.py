@@ -16,8 +16,6 @@ from ppl.expressions.numpy_api.axes import Axes, Axis, axes_of, joined
 from ppl.modeling.cells import CELLS, Bond, checked_bonds, sites_in_cell
 from ppl.native.memory import Array
 
-__all__ = ["Graph", "Lattice"]
-
 MAX_SITES = 2**31 - 1  # Samplers number sites with 32 bits.
 GRIDS = ("square", "triangular", "honeycomb")
 KINDS = (*GRIDS, *CELLS)

@@ -4,7 +4,7 @@ import difflib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from types import MappingProxyType
+from types import MappingProxyType, UnionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -101,6 +101,10 @@ class Model:
 
     def _of_class(self, cls: type[T]) -> dict[str, T]:
         return {name: variable for name, variable in self.variables.items() if isinstance(variable, cls)}
+
+    def names_of(self, kinds: UnionType) -> list[str]:
+        """The names of the variables of these classes."""
+        return [name for name, variable in self.variables.items() if isinstance(variable, kinds)]
 
     def cached(self, key: Hashable, build: Callable[[], T]) -> T:
         """Build something from the model once, whichever thread asks first."""

@@ -9,6 +9,7 @@ from ppl.distributions.base import Distribution
 from ppl.distributions.categorical import Categorical
 from ppl.distributions.discrete import Bernoulli
 from ppl.expressions.graph.data import as_array, first, position
+from ppl.expressions.graph.movement import broadcasts_to
 from ppl.expressions.graph.node import Shape, value_of
 from ppl.expressions.numpy_api.axes import Axes, axes_of, joined
 from ppl.expressions.numpy_api.tensor import Tensor
@@ -137,7 +138,7 @@ def read_weights(weights: Any, events: Shape) -> Array | None:
             raise TypeError("Its weights depend on a variable. Write ppl.factor(name, w * dist.logp(data)).")
         weights = value_of(weights.node)
     array = as_array(weights, "array of weights").astype(float)
-    if array.ndim not in (0, len(events)) or any(m not in (1, n) for m, n in zip(array.shape, events)):
+    if array.ndim not in (0, len(events)) or not broadcasts_to(array.shape, events):
         raise ValueError(f"The weights have shape {array.shape}, but the observations have {events}.")
     if (bad := ~np.isfinite(array) | (array < 0)).any():
         raise ValueError(f"The weights must be finite and at least 0, but have {first(bad, array)}.")

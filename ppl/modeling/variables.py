@@ -80,6 +80,11 @@ class Likelihood(Variable):
     """The name of the prior that stands for the NaN of the data, if there is one."""
 
     @property
+    def row_ndim(self) -> int:
+        """How many first axes run over its rows. A row is an event, or a step of a series."""
+        return len(self.shape) - self.dist.event_ndim + self.dist.is_series
+
+    @property
     def incomplete(self) -> bool:
         """Whether the data have NaN."""
         return self.missing is not None or self.interval is not None

@@ -5,7 +5,8 @@ from ppl.workflow.checking.cross_validation import cross_validate
 from ppl.workflow.enumeration import Enumeration, enumerate_states
 from ppl.workflow.optimization.annealing import anneal
 from ppl.workflow.optimization.modes import Mode, optimize
-from ppl.workflow.predictive.prediction import log_likelihood, predict, simulate
+from ppl.workflow.predictive.prediction import predict, simulate
+from ppl.workflow.predictive.scoring import log_likelihood
 
 __all__ = [
     "Calibration",

@@ -12,6 +12,7 @@ from ppl.lowering.density import density_of
 from ppl.lowering.space import Space, kind_of, space_of
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
+from ppl.runner.job import require_model
 
 MAX_STATES = 2**25
 MAX_OPERATIONS = 2e10
@@ -23,9 +24,7 @@ def enumerate_states(model: Model) -> "Enumeration":
 
     The limits are 2^25 states, and 2e10 for the states times the operations in one log-density.
     """
-    if not isinstance(model, Model):
-        raise TypeError("enumerate_states takes a model: call the @ppl.model function with its data first.")
-    model.require_data("enumerate_states")
+    require_model(model, "enumerate_states").require_data("enumerate_states")
     model.require_constant_normaliser("enumerate_states")
     return Enumeration(space_of(model))
 

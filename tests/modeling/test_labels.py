@@ -9,7 +9,7 @@ import pytest
 import xarray as xr
 
 import ppl
-from ppl.modeling.dimensions import canonical_labels
+from ppl.expressions.numpy_api.labels import canonical_labels
 
 SHOPS, WEEKS = np.array(["a", "b", "c"]), np.arange(1, 4)
 DAYS = pd.date_range("2020-03-28", periods=3)

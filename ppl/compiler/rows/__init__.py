@@ -35,9 +35,8 @@ def reduced(terms: Iterable[WeightedTerm]) -> list[WeightedTerm]:
         else:
             by_row.append(term)
     tables: dict[object, list[WeightedTerm]] = defaultdict(list)
-    for term in respelt(
-        by_row, sparse_product
-    ):  # Only now, as a dense product may have sufficient statistics.
+    # Products are made sparse only now, since a dense one may have sufficient statistics.
+    for term in respelt(by_row, sparse_product):
         tables[term.values.shape, _uses_data(term)].append(term)
     return done + [term for alike in tables.values() for term in rearranged(alike)]
 

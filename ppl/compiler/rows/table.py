@@ -7,7 +7,7 @@ import numpy as np
 
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.movement import Indexed, Matrix, Read
-from ppl.expressions.graph.node import Const, Node, const, dependents, evaluate, value_of, walk
+from ppl.expressions.graph.node import Const, Node, const, dependents, value_of, walk
 from ppl.native.memory import Array
 
 
@@ -43,8 +43,8 @@ class Table:
         if isinstance(leaf.op.placement, Matrix):
             self.products[leaf] = value_of(leaf.args[1])
         elif 2 * source.size <= leaf.size and source.dtype == "float":
-            key = evaluate([leaf], {source: np.arange(source.size).reshape(source.shape)})[0]
-            self.lookups[leaf] = Lookup(source, key.astype(np.intp).ravel())
+            key = movement.positions(leaf.op.placement, leaf.shape, leaf.args[1:])
+            self.lookups[leaf] = Lookup(source, np.asarray(key).ravel())
         else:
             return False
         return True

@@ -7,20 +7,22 @@ import numpy as np
 
 from ppl.distributions.base import Distribution
 from ppl.distributions.continuous import StudentT
-from ppl.distributions.multivariate.gaps import terms_with_gaps
 from ppl.distributions.multivariate.supports import Correlation, CorrelationFactor, LowerFactor, Symmetric
 from ppl.distributions.supports import positive
 from ppl.distributions.whitening import Extensible, Mapped
+from ppl.expressions.graph import movement
 from ppl.expressions.graph.node import Shape, value_of
 from ppl.expressions.linalg import functions as linalg
-from ppl.expressions.linalg.matrix_ops import transposed
+from ppl.expressions.linalg.matrix_ops import InverseFromFactor, transposed
 from ppl.expressions.linalg.structure import diagonal_if_all
 from ppl.expressions.numpy_api import functions as fn
 from ppl.expressions.numpy_api import reductions
 from ppl.expressions.numpy_api.shaping import broadcast_to
 from ppl.expressions.numpy_api.tensor import Operand, Tensor, as_tensor
 from ppl.expressions.random import Random
+from ppl.expressions.selection import selected
 from ppl.expressions.special.functions import LOG_SQRT_2PI
+from ppl.native.memory import Array
 
 
 class Elliptical(Mapped, Extensible):
@@ -79,9 +81,8 @@ class Elliptical(Mapped, Extensible):
             squared_length = (fn.square(x - self.mu) * (1 / variances)).sum(-1)
             return self.radial_log_density(squared_length, x.shape[-1]) - 0.5 * fn.log(variances).sum()
         if self.form == "tau":
-            return self.standard_log_density(self.to_standard(x)) + fn.log(linalg.diagonal(self.factor)).sum(
-                -1
-            )
+            log_jacobian = fn.log(linalg.diagonal(self.factor)).sum(-1)
+            return self.standard_log_density(self.to_standard(x)) + log_jacobian
         terms = linalg.factor_terms if self.form == "chol" else linalg.covariance_terms
         squared_length, log_determinant = terms(self.matrix, x - self.mu)
         return self.radial_log_density(squared_length, x.shape[-1]) - 0.5 * log_determinant
@@ -113,7 +114,7 @@ class Elliptical(Mapped, Extensible):
         present, matrix, residuals = self._present(x)
         if x.node.constant and self.matrix.ndim == 2 and residuals.shape == x.shape and present.any():
             absent = np.isnan(value_of(x.node)).reshape(-1, x.shape[-1])
-            terms = terms_with_gaps(self._covariance(), residuals.reshape(absent.shape), absent)
+            terms = _terms_with_gaps(self._covariance(), residuals.reshape(absent.shape), absent)
             squared_length, log_determinant = (
                 broadcast_to(t, len(absent)).reshape(x.shape[:-1]) for t in terms
             )
@@ -145,6 +146,37 @@ class Elliptical(Mapped, Extensible):
         misfit = linalg.solve_lower(factor, fn.where(present, x - free, 0.0))
         move = linalg.times(self._covariance(), linalg.solve_lower(factor, misfit, transpose=True))
         return fn.where(present, x, free + move)
+
+
+def _terms_with_gaps(covariance: Tensor, residuals: Tensor, absent: Array) -> tuple[Tensor, Tensor]:
+    """As `covariance_terms` for the present elements of each row. The residuals are zero where they are absent.
+
+    The quadratic form of the present elements is that of the whole row, with its gaps M at their conditional means.
+    With the precision P those are -inverse(P[M, M]) (P r)[M], and the log-determinant gains that of P[M, M]. So a
+    row costs what a complete one does, and a solve of the size of its gaps.
+    """
+    if (absent == absent[0]).all():
+        kept = np.flatnonzero(~absent[0])
+        return linalg.covariance_terms(covariance[np.ix_(kept, kept)], residuals[:, kept])
+    precision = InverseFromFactor()(linalg.factor_of(covariance))
+    counts, width = absent.sum(1), absent.shape[1]
+    # Rows with about as many gaps go together, and their blocks are padded with an identity.
+    sizes = np.minimum(2 ** np.ceil(np.log2(np.maximum(counts, 1))).astype(int), width) * (counts > 0)
+    filled, gained = residuals, as_tensor(0.0)
+    for size in np.unique(sizes[sizes > 0]):
+        rows = np.flatnonzero(sizes == size)
+        gaps = np.argsort(~absent[rows], axis=1, kind="stable")[:, :size]
+        real = np.arange(size) < counts[rows, None]
+        pulls = Tensor(selected(residuals.node, rows[:, None] * width + np.arange(width))) @ precision
+        blocks = precision[gaps[:, :, None], gaps[:, None]]
+        factors = linalg.factor_of(fn.where(real[:, :, None] & real[:, None], blocks, np.eye(size)))
+        half = linalg.solve_lower(factors, fn.where(real, pulls[np.arange(len(rows))[:, None], gaps], 0.0))
+        means = -linalg.solve_lower(factors, half, transpose=True)
+        filled = filled + Tensor(movement.scatter(means.node, rows[:, None] * width + gaps, absent.shape))
+        logs = fn.log(linalg.diagonal(factors)).sum(-1)
+        gained = gained + Tensor(movement.scatter(logs.node, rows, counts.shape))
+    form, log_determinant = linalg.covariance_terms(covariance, filled)
+    return form, log_determinant + 2 * gained
 
 
 class MvNormal(Elliptical):

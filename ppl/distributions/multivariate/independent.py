@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ppl.distributions.base import Distribution
+from ppl.distributions.base import Distribution, throughout
 from ppl.distributions.supports import Support
 from ppl.expressions.graph.node import Shape
 from ppl.expressions.numpy_api import functions as fn
@@ -93,9 +93,8 @@ class Independent(Distribution):
             yield from ((name, (*axes, *[None] * self.listed)) for name, axes in part.parameter_axes())
 
     def conditions(self) -> Iterator[Tensor]:
-        for valid in (valid for part in self.parts for valid in part.conditions()):
-            joined = 0 if self.listed else min(self.ndims, valid.ndim)
-            yield valid.all(tuple(range(-joined, 0))) if joined else valid
+        for part in self.parts:
+            yield from (throughout(valid, 0 if self.listed else self.ndims) for valid in part.conditions())
 
     def _summed(self, x: Tensor, gaps: bool) -> Tensor:
         """Each event's log-density. With `gaps`, values that are NaN are left out."""

@@ -132,9 +132,7 @@ def added_at(values: Tensor, places: Array, length: int) -> Tensor:
     """Zeros of this length along the last axis, with each of the values added at its place."""
     stack = values.shape[:-1]
     key = const(np.arange(math.prod(stack)).reshape(*stack, 1) * length + places)
-    return Tensor(
-        movement.accumulate((*stack, length), [movement.Deposit(movement.Indexed(), values.node, (key,))])
-    )
+    return Tensor(movement.add_at(values.node, key, (*stack, length)))
 
 
 @dataclass(frozen=True)

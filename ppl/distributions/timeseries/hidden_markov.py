@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ppl.distributions.base import Distribution, numbers_if_known
+from ppl.distributions.base import Distribution, numbers_if_known, throughout
 from ppl.distributions.categorical import choose, pick
 from ppl.distributions.mixture import Mixture
 from ppl.distributions.multivariate.independent import Independent
@@ -137,7 +137,7 @@ class HiddenMarkov(Series):
 
     def conditions(self) -> Iterator[Tensor]:
         yield from super().conditions()
-        yield from (valid.all(-1) if valid.ndim else valid for valid in self.mixture.conditions())
+        yield from (throughout(valid, 1) for valid in self.mixture.conditions())
 
     def _log_emissions(self, x: Tensor, gaps: bool = False) -> Tensor:
         """Each step's log-density in each state, as (time, ..., state). The first includes `initial`.

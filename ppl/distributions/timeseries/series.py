@@ -23,6 +23,7 @@ from ppl.native.memory import Array
 class Series(Extensible):
     """One event is a whole series, whose length is the variable's. Subclasses write `step_log_densities`."""
 
+    is_series = True
     shortest = 1
 
     @property

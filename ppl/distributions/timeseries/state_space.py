@@ -196,10 +196,8 @@ class StateSpace(Series):
                 count = seen.sum(-1)
             cross = cov @ transposed(design)
             factor = linalg.factor_of(design @ cross + noise)
-            whitened, gain = (
-                linalg.solve_lower(factor, residual),
-                linalg.solve_lower(factor[..., None, :, :], cross),
-            )
+            whitened = linalg.solve_lower(factor, residual)
+            gain = linalg.solve_lower(factor[..., None, :, :], cross)
             density = (
                 -(0.5 * fn.square(whitened) + fn.log(linalg.diagonal(factor))).sum(-1) - count * LOG_SQRT_2PI
             )

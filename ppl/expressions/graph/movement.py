@@ -254,8 +254,13 @@ def take(source: Node, index: Node) -> Node:
     return read(source, Indexed(), index.shape, index)
 
 
-def scatter(values: Node, index: Array, shape: Shape) -> Node:
+def add_at(values: Node, index: Node, shape: Shape, dtype: DType = "float") -> Node:
     """The transpose of `take`: zeros, to which each value is added at its flat position."""
+    return accumulate(shape, [Deposit(Indexed(), values, (index,))], dtype)
+
+
+def scatter(values: Node, index: Array, shape: Shape) -> Node:
+    """`add_at` for positions that are data. Regular ones become strides, and the values keep their type."""
     dtype: DType = "int" if values.dtype == "bool" and np.bincount(index.ravel()).max() > 1 else values.dtype
     regular = _as_strided(index, 0)
     deposit = Deposit(regular, values) if regular else Deposit(Indexed(), values, (const(index),))
@@ -291,6 +296,10 @@ def broadcast(source: Node, shape: Shape) -> Node:
         return source
     strides = (0,) * (len(shape) - len(source.shape)) + contiguous(source.shape).strides
     return read(source, Strided(0, strides), shape)
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    return len(shape) <= len(target) and all(m in (1, n) for m, n in zip(shape[::-1], target[::-1]))
 
 
 def uniform_value(node: Node) -> Node | None:

@@ -29,7 +29,7 @@ def weighted(values: Node, weights: Array) -> Node:
     if not (rows := np.flatnonzero(weights)).size:
         return const(np.zeros(values.shape))
     kept = _distributed(at_rows(values, rows), weights.ravel()[rows])
-    return movement.accumulate(values.shape, [movement.Deposit(movement.Indexed(), kept, (const(rows),))])
+    return movement.add_at(kept, const(rows), values.shape)
 
 
 def _distributed(root: Node, weights: Array) -> Node:

@@ -82,9 +82,8 @@ class Exponential(MatrixOp):
     def adjoint(self, node: Node, adjoint: Node, index: int) -> Node | None:
         # The Fréchet derivative in direction G is a corner of exp([[A, G], [0, A]]): Van Loan (1978).
         matrix, direction, n = transposed(Tensor(node.args[0])), Tensor(adjoint), node.shape[-1]
-        size = (
-            fn.stop_gradient(abs(direction).sum((-2, -1), keepdims=True)) + 1e-300
-        )  # A large G costs squarings.
+        # G is scaled down, since a large one costs squarings.
+        size = fn.stop_gradient(abs(direction).sum((-2, -1), keepdims=True)) + 1e-300
         rows = [matrix, direction / size], [broadcast_to(0.0, node.shape), matrix]
         return (self(concatenate([concatenate(row, -1) for row in rows], -2))[..., :n, n:] * size).node
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.gradient import add_all
-from ppl.expressions.graph.movement import Accumulate, Deposit, Indexed, Matrix, Placement, Read, Strided
+from ppl.expressions.graph.movement import Accumulate, Deposit, Indexed, Read
 from ppl.expressions.graph.node import (
     DType,
     Node,
@@ -23,7 +23,6 @@ from ppl.expressions.graph.node import (
     evaluate,
     placeholder,
     substitute,
-    value_of,
     walk,
 )
 from ppl.expressions.graph.routines import Routine
@@ -171,27 +170,20 @@ class Unrolled:
             return [op(*[self.element(arg, k if arg.shape else 0) for arg in node.args]) for k in positions]
         if isinstance(op, Read):
             source, *key = node.args
-            if _is_fixed(op.placement, key):
-                return [self.element(source, k) for k in _positions(op.placement, source, node, key)]
+            if (places := movement.positions(op.placement, node.shape, key)) is not None:
+                return [self.element(source, k) for k in np.ravel(places).tolist()]
             if isinstance(op.placement, Indexed):
                 table = self.whole(source)
                 return [movement.read(table, op.placement, (), self.element(key[0], k)) for k in positions]
         if isinstance(op, Accumulate):
-            deposits = movement.deposits_of(node)
-            if all(_is_fixed(place, key) and is_short(values) for place, values, key in deposits):
-                terms: list[list[Node]] = [[] for _ in positions]
-                for place, values, keys in deposits:
-                    for k, term in zip(_positions(place, node, values, keys), self.elements(values)):
-                        terms[k].append(term)
-                return [add_all(parts) if parts else const(0) for parts in terms]
+            terms: list[list[Node]] = [[] for _ in positions]
+            for placement, values, keys in movement.deposits_of(node):
+                if (
+                    not is_short(values)
+                    or (places := movement.positions(placement, values.shape, keys)) is None
+                ):
+                    return None
+                for k, term in zip(np.ravel(places), self.elements(values)):
+                    terms[k].append(term)
+            return [add_all(parts) if parts else const(0) for parts in terms]
         return None
-
-
-def _is_fixed(placement: Placement, key: Sequence[Node]) -> bool:
-    return isinstance(placement, Strided) or (not isinstance(placement, Matrix) and key[0].constant)
-
-
-def _positions(placement: Any, array: Node, picked: Node, key: Sequence[Node]) -> list[int]:
-    """Where in the array each of the picked elements is."""
-    found = placement.read(np.arange(array.size)[None], picked.shape, *[value_of(k)[None] for k in key])
-    return [int(position) for position in found.flat]

@@ -135,8 +135,7 @@ def bincount(x: Operand, weights: Operand = None, minlength: int = 0) -> Tensor:
     length = max(minlength, int(value_of(groups).max()) + 1) if groups.constant else minlength
     check_index(value_of(groups) if groups.constant else groups, length, f"bincount(minlength={length})")
     values = broadcast_to(const(1) if weights is None else weights, groups.shape).node
-    deposit = movement.Deposit(movement.Indexed(), values, (groups,))
-    return Tensor(movement.accumulate((length,), [deposit], "int" if weights is None else "float"))
+    return Tensor(movement.add_at(values, groups, (length,), "int" if weights is None else "float"))
 
 
 SPELLINGS.update(

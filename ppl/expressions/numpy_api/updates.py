@@ -52,9 +52,7 @@ class Update:
 
     def _fitted(self, value: Operand, positions: Tensor) -> Tensor:
         values = as_tensor(value, "new value")
-        if values.ndim > positions.ndim or any(
-            m not in (1, n) for m, n in zip(values.shape[::-1], positions.shape[::-1])
-        ):
+        if not movement.broadcasts_to(values.shape, positions.shape):
             raise ValueError(f"The index picks shape {positions.shape}, but the value has {values.shape}.")
         return broadcast_to(values, positions.shape)
 

@@ -25,7 +25,7 @@ from ppl.modeling.likelihoods import observing
 from ppl.native.memory import Array
 from ppl.runner import results
 from ppl.runner.job import checked_count, require_model
-from ppl.workflow.checking.refits import Fitter, Refits, Task, warn_of_unhealthy
+from ppl.workflow.checking.refits import Fitter, Refits, warn_of_unhealthy
 from ppl.workflow.predictive.batches import Batched
 from ppl.workflow.predictive.forward import Forward
 
@@ -73,9 +73,9 @@ class Calibration:
             f"Calibration {'passed' if self.passed else 'FAILED'} in {runs} runs, at the level {self.alpha:g}."
         ]
         lines += [f"  {self.worst[name]:<{width}}  p = {self.p_values[name]:.2g}" for name in shown]
-        return "\n".join(
-            lines + [f"{len(self.unhealthy)} of the fits were unhealthy."] * bool(self.unhealthy)
-        )
+        if self.unhealthy:
+            lines.append(f"{len(self.unhealthy)} of the fits were unhealthy.")
+        return "\n".join(lines)
 
 
 def calibrate(
@@ -114,13 +114,12 @@ def calibrate(
     refits = Refits(model, sampler, draws, warmup, chains, cores, seed, progress, executor)
     random = [*model.priors, *model.fields, *model.likelihoods]
     simulated = Forward(model, "calibrate", random, ()).run({}, runs, np.random.SeedSequence(refits.seed))
-    tasks = [
-        Task(f"run {run} of calibrate", _run, {name: x[run] for name, x in simulated.items()})
-        for run in range(runs)
-    ]
+    tasks = {
+        f"run {run} of calibrate": {name: x[run] for name, x in simulated.items()} for run in range(runs)
+    }
     finished: dict[int, tuple[dict[str, Array], list[str]]] = {}
     try:
-        refits.run("Calibrating", model, tasks, finished)
+        refits.run("Calibrating", _run, model, tasks, finished)
     except KeyboardInterrupt:
         # Only those before the first unfinished one, so that quick fits are not favoured.
         if not (runs := next((run for run in range(runs) if run not in finished), runs)):

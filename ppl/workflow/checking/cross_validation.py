@@ -21,7 +21,7 @@ from ppl.runner import results
 from ppl.runner.containers import version
 from ppl.runner.job import checked_model
 from ppl.workflow.checking.folds import Folds, copies
-from ppl.workflow.checking.refits import Fitter, Refits, Task, warn_of_unhealthy
+from ppl.workflow.checking.refits import Fitter, Refits, warn_of_unhealthy
 from ppl.workflow.predictive.batches import require_room
 from ppl.workflow.predictive.held_out import Scorer, scorers
 from ppl.workflow.predictive.integration import log_mean_exp
@@ -93,8 +93,8 @@ def cross_validate(
     chosen["the fit to all rows"] = None  # For the effective number of parameters.
     results.load_container()
     finished: dict[int, _Scores] = {}
-    tasks = [Task(f"{label} of cross_validate", _refit, fold) for label, fold in chosen.items()]
-    refits.run("Cross-validating", plan, tasks, finished)
+    tasks = {f"{label} of cross_validate": fold for label, fold in chosen.items()}
+    refits.run("Cross-validating", _refit, plan, tasks, finished)
     scores = [finished[index] for index in range(len(tasks))]
     unhealthy = {label: own.faults for label, own in zip(chosen, scores) if own.faults}
     warn_of_unhealthy(unhealthy, len(tasks))

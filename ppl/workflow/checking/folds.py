@@ -19,7 +19,7 @@ from ppl.native.memory import Array
 from ppl.runner.job import checked_count
 from ppl.workflow.checking.times import default_times, sortable
 from ppl.workflow.predictive.held_out import Rows
-from ppl.workflow.predictive.rows import is_series, row_terms, row_weights
+from ppl.workflow.predictive.rows import row_terms, row_weights
 
 FOLDS = 10
 
@@ -53,9 +53,10 @@ class Folds:
         count = None if labelled or folds is None else checked_count(folds, "folds", 2)
         if time is False:
             time = None
-            for own in filter(is_series, self._likelihoods) if groups is None and not labelled else ():
+            series = [own.name for own in self._likelihoods if own.dist.is_series]
+            if series and groups is None and not labelled:
                 raise ValueError(
-                    f"time cannot be False: each step of {own.name!r} depends on the earlier ones."
+                    f"time cannot be False: each step of {series[0]!r} depends on the earlier ones."
                 )
         elif time is None and groups is None and not labelled:
             time = default_times(model, self._weights)
@@ -120,7 +121,7 @@ class Folds:
             codes[own.name][mask], flat = np.split(flat, [mask.sum()])
             for at in np.argwhere(codes[own.name] < 0)[:1]:
                 raise ValueError(f"{argument} has no label{position(tuple(at))} of {own.name!r}.")
-            if is_series(own):
+            if own.dist.is_series:
                 _require_no_leak(own.name, codes[own.name], mask, argument)
         if isinstance(given, str) and argument != "time" and given in self.model.dimensions.labels:
             labels = self.model.dimensions.labels[given][labels]
@@ -186,7 +187,7 @@ class Folds:
         for table in self._tables if fold is not None else ():
             likelihood, weights = self.model.likelihoods[table.name], self._trained(table, fold)
             weights = weights.reshape(self._weights[table.name].shape)
-            if is_series(likelihood):
+            if likelihood.dist.is_series:
                 steps = Tensor(weighted(row_terms(self.model, likelihood), weights))
                 variables[table.name] = replace(likelihood, term=steps.sum(-1).node)
             elif _is_vector(likelihood):

@@ -3,14 +3,13 @@
 Each fit is a `Job`, as in `sample`. Machine code holds no data, so the fits share it.
 """
 
-import contextlib
-import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent import futures
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,13 +22,7 @@ from ppl.native.failure import Control
 from ppl.native.memory import Array
 from ppl.native.pool import Pool, available_cores
 from ppl.runner.executors.workers import Workers
-from ppl.runner.job import (
-    check_executor,
-    checked_count,
-    checked_flag,
-    checked_job,
-    checked_seed,
-)
+from ppl.runner.job import check_executor, checked_count, checked_flag, checked_job, checked_seed
 from ppl.runner.progress import Progress
 from ppl.runner.sampling import run_job
 
@@ -63,19 +56,14 @@ class Fitter:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self.chains,)))
 
 
-class Task(Generic[T]):
-    """A fit and what is made of it. It is a plain object, because Dask looks inside tuples and dataclasses."""
-
-    def __init__(self, label: str, work: Callable[..., T], *arguments: Any) -> None:
-        self.label, self._work, self._arguments = label, work, arguments
-
-    def perform(self, fitter: Fitter, shared: Any) -> T:
-        try:
-            with one_blas_thread():
-                return self._work(fitter, shared, *self._arguments)
-        except Exception as error:
-            error.add_note(f"This happened in {self.label}.")
-            raise
+def _perform(work: Callable[..., T], label: str, argument: Any, fitter: Fitter, shared: Any) -> T:
+    fitter.stop_if_asked()
+    try:
+        with one_blas_thread():
+            return work(fitter, shared, argument)
+    except Exception as error:
+        error.add_note(f"This happened in {label}.")
+        raise
 
 
 class Refits:
@@ -106,64 +94,50 @@ class Refits:
             checked_count(cores, "cores") if cores is not None else 1 if alone else available_cores()
         )
 
-    def run(self, title: str, shared: Any, tasks: Sequence[Task[T]], finished: dict[int, T]) -> None:
-        """Put each task's result in `finished`, under its index. After Ctrl-C, that holds those that were done.
+    def run(
+        self,
+        title: str,
+        work: Callable[..., T],
+        shared: Any,
+        tasks: Mapping[str, Any],
+        finished: dict[int, T],
+    ) -> None:
+        """Call `work(fitter, shared, argument)` for each task's label and argument. `shared` goes to a worker once.
 
-        `shared` is every task's first argument after its fitter. It travels to each worker once.
+        Each result is put in `finished`, under its task's index. After Ctrl-C, that holds those that were done.
         """
         seeds = np.random.default_rng(self.seed).integers(2**63, size=len(tasks)).tolist()
-        fitters = [dataclasses.replace(self.fitter, seed=seed) for seed in seeds]
-        with contextlib.closing(Progress(self._progress, 0, "fits")) as progress:
-
-            def show() -> None:
-                progress.show(title, len(finished), len(tasks))
-
-            if self._executor is None:
-                self._on_threads(shared, tasks, fitters, finished, show)
-            else:
-                self._on_workers(self._executor, shared, tasks, fitters, finished, show)
-            show()
-
-    def _on_threads(
-        self,
-        shared: Any,
-        tasks: Sequence[Task[T]],
-        fitters: list[Fitter],
-        finished: dict[int, T],
-        show: Callable[[], None],
-    ) -> None:
-        control, spare = Control(), max(1, self._cores // len(tasks))
+        labels, control = list(tasks), Control()
+        if self._executor is None:
+            fitter = replace(self.fitter, cores=max(1, self._cores // len(tasks)), control=control)
+        else:
+            fitter = replace(self.fitter, cores=self._cores)
+        calls = {
+            label: functools.partial(_perform, work, label, tasks[label], replace(fitter, seed=seed))
+            for label, seed in zip(labels, seeds)
+        }
 
         def perform(index: int) -> None:
-            fitter = dataclasses.replace(fitters[index], cores=spare, control=control)
-            fitter.stop_if_asked()
-            finished[index] = tasks[index].perform(fitter, shared)
+            finished[index] = calls[labels[index]](shared)
 
-        with contextlib.closing(Pool(self._cores)) as pool:
-            pool.map(perform, len(tasks), [control], show)
+        def show() -> None:
+            progress.show(title, len(finished), len(tasks))
 
-    def _on_workers(
-        self,
-        executor: futures.Executor,
-        shared: Any,
-        tasks: Sequence[Task[T]],
-        fitters: list[Fitter],
-        finished: dict[int, T],
-        show: Callable[[], None],
-    ) -> None:
-        indices = {task.label: index for index, task in enumerate(tasks)}
-        calls = {
-            task.label: functools.partial(task.perform, dataclasses.replace(fitter, cores=self._cores))
-            for task, fitter in zip(tasks, fitters)
-        }
-        with contextlib.closing(Workers(executor, shared).run(calls, show)) as results:
-            for label, result in results:
-                finished[indices[label]] = result
+        with closing(Progress(self._progress, 0, "fits")) as progress:
+            if self._executor is None:
+                with closing(Pool(self._cores)) as pool:
+                    pool.map(perform, len(tasks), [control], show)
+            else:
+                with closing(Workers(self._executor, shared).run(calls, show)) as results:
+                    for label, result in results:
+                        finished[labels.index(label)] = result
+            show()
 
 
 def warn_of_unhealthy(faults: Mapping[str, list[str]], fits: int) -> None:
     """One warning for all the fits that had any, which are given by their labels."""
-    for label, messages in list(faults.items())[:1]:
+    if faults:
+        label, messages = next(iter(faults.items()))
         warnings.warn(
             f"{len(faults)} of {fits} fits were unhealthy, and the result's `unhealthy` lists their warnings. "
             f"In {label}: {messages[0]}",

@@ -10,8 +10,8 @@ from ppl.modeling.joint import Model
 from ppl.modeling.variables import Likelihood, Prior
 from ppl.native.memory import Array
 from ppl.runner.inputs import parents
-from ppl.workflow.predictive.dependence import classes, incidence, uses_of_inputs
-from ppl.workflow.predictive.rows import is_series, row_terms
+from ppl.workflow.predictive.dependence import Uses, classes, incidence, trace_uses
+from ppl.workflow.predictive.rows import row_terms
 
 PROBES = 16
 """So many rows are traced first. If each uses a whole series, tracing them all would take much memory in vain."""
@@ -49,15 +49,15 @@ def default_times(model: Model, weights: Mapping[str, Array]) -> dict[str, Array
     An observed series sets the times if there is one, and otherwise the latent ones on which the rows depend.
     """
     likelihoods = [model.likelihoods[name] for name in weights]
-    if observed := [own for own in likelihoods if is_series(own)]:
+    if observed := [own for own in likelihoods if own.dist.is_series]:
         dim = observed[0].dims[weights[observed[0].name].ndim - 1]
-        for other in (own for own in likelihoods if not is_series(own) and dim not in own.dims):
+        for other in (own for own in likelihoods if not own.dist.is_series and dim not in own.dims):
             raise ValueError(
                 f"{observed[0].name!r} is a series, so its future is left out, but the rows of {other.name!r} have no "
                 f"times. Give them with time=, or score the series alone with var_names={[observed[0].name]}."
             )
         return {
-            own.name: np.indices(weights[own.name].shape)[-1 if is_series(own) else own.dims.index(dim)]
+            own.name: np.indices(weights[own.name].shape)[-1 if own.dist.is_series else own.dims.index(dim)]
             for own in likelihoods
         }
     ancestors, pending = set[str](), list(weights)
@@ -65,7 +65,7 @@ def default_times(model: Model, weights: Mapping[str, Array]) -> dict[str, Array
         found = set(parents(model, pending.pop())) - ancestors - model.observed.keys()
         ancestors |= found
         pending += found
-    latent = [p for name, p in model.priors.items() if name in ancestors and hasattr(p.dist, "term_by_step")]
+    latent = [p for name, p in model.priors.items() if name in ancestors and p.dist.is_series]
     if not latent:
         return None
     times = {}
@@ -103,11 +103,11 @@ def _uses(model: Model, series: Prior, term: Node, rows: Array) -> tuple[Array, 
     priors = list(model.priors.values())
     later = priors[priors.index(series) + 1 :]
     wanted = {prior.node for prior in (series, *later)}
-    found = uses_of_inputs([(term, incidence(rows, np.arange(len(rows)), (term.size, len(rows))))], wanted)
+    found: dict[Node, Uses] = {}
+    trace_uses([(term, incidence(rows, np.arange(len(rows)), (term.size, len(rows))))], wanted, found)
     for prior in reversed(later):
         wanted.discard(prior.node)
-        if prior.node in found and not hasattr(prior.dist, "term_by_step"):
+        if prior.node in found and not prior.dist.is_series:
             events = (classes(prior.shape, range(-prior.dist.event_ndim, 0)).T @ found[prior.node]).tocsr()
-            for node, uses in uses_of_inputs([(model.terms[prior.name], events)], wanted).items():
-                found[node] = found[node] + uses if node in found else uses
+            trace_uses([(model.terms[prior.name], events)], wanted, found)
     return found[series.node].nonzero() if series.node in found else (rows[:0], rows[:0])

@@ -30,15 +30,8 @@ def require_room(count: int, bytes_each: int) -> None:
         )
 
 
-def over_draws(
-    nodes: Sequence[Node], inputs: Mapping[Node, Array], count: int, seed: np.random.SeedSequence
-) -> list[Array]:
-    """Each node's value at `count` draws, on a new first axis. Inputs have that axis too, or one of length 1."""
-    return Batched(nodes)(inputs, count, seed)
-
-
 class Batched:
-    """`over_draws` for expressions that are evaluated many times, on this many threads."""
+    """Compiled expressions, to be evaluated at many draws on this many threads."""
 
     def __init__(self, nodes: Sequence[Node], cores: int | None = None) -> None:
         self.nodes, self._cores = nodes, cores
@@ -51,7 +44,10 @@ class Batched:
         seed: np.random.SeedSequence | None = None,
         points: Mapping[Node, Array] | None = None,
     ) -> list[Array]:
-        """`points` are inputs (draw, point, ...) with several values a draw. The results then have both axes."""
+        """Each node's value at `count` draws, on a new first axis. Inputs have that axis too, or one of length 1.
+
+        `points` are inputs (draw, point, ...) with several values a draw. The results then have both axes.
+        """
         nodes, program = self.nodes, self._program
         inner = next(iter(points.values())).shape[1:2] if points else ()
         each, points = math.prod(inner), points or {}

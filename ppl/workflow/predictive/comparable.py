@@ -21,7 +21,8 @@ from ppl.native.random import child
 from ppl.runner import results
 from ppl.workflow.predictive.batches import require_room
 from ppl.workflow.predictive.forward import Forward
-from ppl.workflow.predictive.groups import COMPLETED, present_rows, without_unused
+from ppl.workflow.predictive.groups import COMPLETED, without_unused
+from ppl.workflow.predictive.rows import present_rows
 
 
 def comparable(
@@ -59,8 +60,8 @@ def comparable(
         if fitted and own.interval is not None and not isinstance(own.dist.support, WithAtoms):
             inside = drawn(own, given_interval(own), own.shape, 1)[0]
             completed[name] = np.where(np.less(*own.interval), inside, value_of(own.data))
-        if own.repeats and not hasattr(own.dist, "term_by_step"):
-            rank, rows, coords = present_rows(model, own)
+        if own.repeats and not own.dist.is_series:
+            rank, (rows, coords) = own.row_ndim, present_rows(model, own)
             require_room(sizes[0] * sizes[1], 8 * len(rows))
             shape = (len(rows), *own.shape[rank:])
             copies = drawn(own, _Copies(own, rows), shape, sizes[0] * sizes[1]).reshape(*sizes, *shape)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ppl.expressions.graph import ops
-from ppl.expressions.graph.movement import Accumulate, Matrix, Placement, Read
+from ppl.expressions.graph.movement import Accumulate, Matrix, Placement, Read, positions
 from ppl.expressions.graph.node import Input, Node, Shape, dependents, inputs_of, value_of, walk
 from ppl.expressions.graph.routines import AlongAxis
 from ppl.expressions.linalg.matrix_ops import Product, Triangular
@@ -43,9 +43,9 @@ def classes(shape: Shape, axes: Iterable[int]) -> Uses:
     return incidence(np.arange(size).reshape(shape), np.arange(count).reshape(kept), (size, count))
 
 
-def uses_of_inputs(seeds: Sequence[tuple[Node, Uses]], wanted: Collection[Node]) -> dict[Node, Uses]:
-    """The uses of some Inputs, given those of some expressions."""
-    order, found = walk(node for node, _ in seeds), dict[Node, Uses]()
+def trace_uses(seeds: Sequence[tuple[Node, Uses]], wanted: Collection[Node], found: dict[Node, Uses]) -> None:
+    """Add to `found` the uses of the `wanted` Inputs, given those of some expressions."""
+    order = walk(node for node, _ in seeds)
     active = dependents(order, wanted)
 
     def add(parts: Iterable[tuple[Node, Uses]]) -> None:
@@ -57,7 +57,6 @@ def uses_of_inputs(seeds: Sequence[tuple[Node, Uses]], wanted: Collection[Node])
     for node in reversed(order):
         if node in found and not isinstance(node.op, Input):
             add(_of_arguments(node, found.pop(node), active))
-    return found
 
 
 def _of_arguments(node: Node, uses: Uses, active: set[Node]) -> Iterator[tuple[Node, Uses]]:
@@ -117,5 +116,4 @@ def _links(placement: Placement, size: int, shape: Shape, key: tuple[Node, ...])
     if isinstance(placement, Matrix):
         rows, columns = np.nonzero(value_of(key[0]))
         return incidence(rows, columns + placement.offset, (count, size))
-    positions = placement.read(np.arange(size)[None], shape, *(value_of(k)[None] for k in key))
-    return incidence(np.arange(count), positions.ravel(), (count, size))
+    return incidence(np.arange(count), np.asarray(positions(placement, shape, key)).ravel(), (count, size))

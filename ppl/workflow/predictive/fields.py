@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -75,11 +76,8 @@ def draw_fields(
                 else:
                     results[name][draw] = chain.replica.evaluate([space.values[name]])[0]
 
-    pool = Pool()
-    try:
+    with closing(Pool()) as pool:
         pool.map(run, min(count, CHAINS), [chain.control for chain in chains])
-    finally:
-        pool.close()
     return results
 
 
@@ -88,10 +86,8 @@ class _Law:
 
     def __init__(self, model: Model, parameters: Mapping[str, Array]) -> None:
         space, self.names, self.parameters = space_of(model, parameters), list(model.fields), parameters
-        self.density, self.assigned = (
-            density_of(space),
-            assign(model, dict.fromkeys(model.continuous_fields, builtin("spins")), self.names),
-        )
+        self.density = density_of(space)
+        self.assigned = assign(model, dict.fromkeys(model.continuous_fields, builtin("spins")), self.names)
         statistics = [sums.total(self.density.weighted_terms)]
         for name, field in model.fields.items():
             raw, count = space.raw[name], field.n_sites
@@ -188,10 +184,8 @@ def _burn_in(chain: _FieldChain, witness: _FieldChain, draw: int, annealed: Sequ
         set_fields(chain, previous)
         if chain.log_density() == -np.inf:
             chain.find_start(draw)
-    highest, best = (
-        set_best_constant(witness.replica, chain.law.names, witness.log_density),
-        get_fields(witness),
-    )
+    highest = set_best_constant(witness.replica, chain.law.names, witness.log_density)
+    best = get_fields(witness)
     for start in annealed:
         set_fields(witness, start)
         if (found := witness.log_density()) > highest:

@@ -15,7 +15,7 @@ from ppl.modeling.joint import Model
 from ppl.modeling.variables import Field, Likelihood, Normaliser, Prior, Variable
 from ppl.native.memory import Array
 from ppl.native.random import child
-from ppl.workflow.predictive.batches import over_draws, typed
+from ppl.workflow.predictive.batches import Batched, typed
 from ppl.workflow.predictive.fields import draw_fields
 
 
@@ -86,10 +86,8 @@ class Forward:
         dist: Any = variable.dist
         rng = Random(variable.name)
         if isinstance(dist, Gaps) and self.model.depends_on([dist.source])[0] not in self.at_data:
-            return [
-                dist.picked(Tensor(dist.source)).node,
-                const(True),
-            ]  # Values that were drawn have no gaps.
+            # The likelihood is drawn whole, so its gaps are just some of those values.
+            return [dist.picked(Tensor(dist.source)).node, const(True)]
         value = dist.draw(rng, variable.shape)
         if (extension := self.extended.get(variable.name)) is not None:
             old = Tensor(_known_part(variable))
@@ -97,12 +95,13 @@ class Forward:
                 past = (..., slice(extension.steps), *[slice(None)] * (-1 - dist.time_axis))
                 old = dist.continued(rng, old[past], variable.shape)
             value = fn.where(extension.new, value, old)
-        gaps = (
-            variable.missing if isinstance(variable, Likelihood) and variable.name in self.at_data else None
-        )
-        if gaps is not None and isinstance(variable, Likelihood):
+        if (
+            isinstance(variable, Likelihood)
+            and variable.missing is not None
+            and variable.name in self.at_data
+        ):
             # A gap inside a series or a vector follows the elements that are present, and they stay as they are.
-            events = gaps.any(tuple(range(-dist.event_ndim, 0)), keepdims=True)
+            events = variable.missing.any(tuple(range(-dist.event_ndim, 0)), keepdims=True)
             data = as_tensor(variable.data)
             if variable.imputed:
                 prior: Any = self.model.priors[variable.imputed]
@@ -153,7 +152,7 @@ class Forward:
             values[name], *valid = substitute(self._expressions[name], drawn)
             if valid:
                 drawn[variables[name].node], checks[name] = values[name], valid[0]
-        arrays = over_draws([*values.values(), *checks.values()], inputs, count, seed)
+        arrays = Batched([*values.values(), *checks.values()])(inputs, count, seed)
         for name, passed in zip(checks, arrays[len(values) :]):
             if not passed.all():
                 dist = self.model.distributed[name].dist

@@ -15,7 +15,7 @@ from ppl.native.memory import Array
 from ppl.runner import results
 from ppl.runner.inputs import data_groups, input_groups
 from ppl.workflow.optimization.modes import Mode
-from ppl.workflow.predictive.batches import require_room
+from ppl.workflow.predictive.rows import present_rows
 
 Datasets: TypeAlias = dict[str, Any]
 DATA = ("observed_data", "constant_data")
@@ -61,8 +61,8 @@ def _of_mode(mode: Mode, model: Model) -> Datasets:
     return {"posterior": posterior} | (input_groups(own, values) if mode.model else {})
 
 
-def joined(groups: Datasets, model: Model, added: Datasets) -> Datasets:
-    """The groups with some `added`, and with the model's data in place of any others.
+def extended_result(idata: Any, groups: Datasets, model: Model, added: Datasets) -> Any:
+    """A result with the `groups` of `idata` and some `added`, and with the model's data in place of any others.
 
     The fit's own data then move to `fit_observed_data` and `fit_constant_data`, and groups that were paired with
     other data are dropped. Beside a `log_likelihood`, all groups leave out the rows that it does.
@@ -73,11 +73,11 @@ def joined(groups: Datasets, model: Model, added: Datasets) -> Datasets:
         groups = {name: group for name, group in groups.items() if name not in PAIRED}
     if "posterior_predictive" in added:
         groups = {name: group for name, group in groups.items() if name != "predictions"}
-    result = in_agreement(groups | data_groups(model) | added, model)
+    result = in_agreement(groups | whole | added, model)
     changed = any(name in groups and not _equal(groups[name], result[name]) for name in DATA)
     if changed and not any(f"fit_{name}" in groups for name in DATA):
         result |= {f"fit_{name}": groups[name] for name in DATA if name in groups}
-    return result
+    return results.inference_data(result, getattr(idata, "attrs", {}))
 
 
 def in_agreement(groups: Datasets, model: Model) -> Datasets:
@@ -99,37 +99,19 @@ def _equal(first: Any, second: Any) -> bool:
     return bool(first is second or first.equals(second))
 
 
-def present_rows(model: Model, likelihood: Likelihood) -> tuple[int, Array, dict[str, Array]]:
-    """For data with gaps: how many axes index the scores, the flat positions of those present, and their dimension.
-
-    That dimension is the likelihood's own, since other variables may use the whole one. A row whose weight is a whole
-    number appears that many times.
-    """
-    dist: Any = likelihood.dist
-    rank = len(likelihood.shape) - dist.event_ndim + hasattr(dist, "term_by_step")
-    absent = np.zeros(likelihood.shape, bool) if likelihood.missing is None else likelihood.missing
-    rows = np.flatnonzero(~absent.all(tuple(range(rank, len(likelihood.shape)))))
-    if likelihood.repeats and (weights := likelihood.weights) is not None:
-        counts = weights.flat[rows // math.prod(likelihood.shape[weights.ndim : rank])].astype(int)
-        require_room(1, 32 * int(counts.sum()))
-        return rank, np.repeat(rows, counts), {f"{likelihood.name}_observed": np.arange(counts.sum())}
-    labels = model.dimensions.labels.get(likelihood.dims[0]) if rank == 1 else None
-    return rank, rows, {f"{likelihood.name}_observed": rows if labels is None else labels[rows]}
-
-
 def _without_missing(groups: Datasets, model: Model) -> Datasets:
     """The groups with only the rows that were observed. Whole replicates, with imputations, move to `predictions`."""
     groups = dict(groups)
     for name, likelihood in model.likelihoods.items():
         if likelihood.missing is None and not likelihood.repeats:
             continue
-        rank, rows, coords = present_rows(model, likelihood)
-        if not (dims := likelihood.dims[:rank]):  # A single event has a single score.
+        if not (dims := likelihood.dims[: likelihood.row_ndim]):  # A single event has a single score.
             continue
+        rows, coords = present_rows(model, likelihood)
         if _along(replicates := groups.get("posterior_predictive", {}), [name], dims):
             groups["predictions"] = groups.get("predictions", replicates[[]]).assign(replicates[[name]])
             # A series that was only filled in has no replicates: it would seem to predict its data perfectly.
-            if hasattr(likelihood.dist, "term_by_step") and _holds_data(replicates[name], likelihood):
+            if likelihood.dist.is_series and _holds_data(replicates[name], likelihood):
                 groups["posterior_predictive"] = replicates.drop_vars(name)
         chosen = {g: [name] for g in ("observed_data", COMPLETED, "posterior_predictive", "prior_predictive")}
         # Predictors that another likelihood shares stay whole.
@@ -173,3 +155,22 @@ def without_unused(group: Any, dims: tuple[str, ...]) -> Any:
     return group.drop_dims(
         [own for own in dims if all(own not in x.dims for x in group.values())], errors="ignore"
     )
+
+
+def draw_count(leading: Mapping[str, Array]) -> int:
+    """How many draws there are, given the labels of the chains and of the draws."""
+    return math.prod(map(len, leading.values()))
+
+
+def as_group(
+    model: Model,
+    arrays: Mapping[str, Array],
+    leading: Mapping[str, Array],
+    attrs: Mapping[str, Any],
+    dims: Mapping[str, tuple[str, ...]] | None = None,
+) -> Any:
+    """A Dataset of arrays whose first axis runs over all chains and draws."""
+    shaped = {
+        name: array.reshape(*map(len, leading.values()), *array.shape[1:]) for name, array in arrays.items()
+    }
+    return results.dataset(model, shaped, leading, attrs, dims)

@@ -12,21 +12,22 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.distributions.mixture import Mixture, ZeroInflated
-from ppl.expressions.graph import movement, ops
+from ppl.expressions.graph import movement, ops, sums
 from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.node import Node, const, inputs_of, is_number, placeholder, substitute
 from ppl.expressions.numpy_api.tensor import Tensor
+from ppl.expressions.selection import selected
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import Prior
 from ppl.native.memory import Array
 from ppl.workflow.predictive.batches import Batched
-from ppl.workflow.predictive.dependence import Uses, classes, incidence, only, uses_of_inputs
+from ppl.workflow.predictive.dependence import Uses, classes, incidence, only, trace_uses
 from ppl.workflow.predictive.integration import log_integrals, numbers_held
-from ppl.workflow.predictive.rows import or_impossible, picked
+from ppl.workflow.predictive.rows import or_impossible
 
 MOST_EFFECTS, SPARE_EFFECTS = 64, 10
-"""A unit's effects are integrated if they are at most the first of these, and at most the second more than twice its
-rows. Beyond that, integration costs much, and so few rows say little of so many effects."""
+"""A unit's effects are integrated if there are at most MOST_EFFECTS, and at most 2 * rows + SPARE_EFFECTS. Beyond
+that, integration costs much, and so few rows say little of so many effects."""
 CHUNK_NUMBERS = 2**21
 FITTED, AS_DRAWN, UNITS = 0, 1, 2
 """Columns of `Uses`: by the fitted data, by new effects that cannot be integrated, and then by each unit."""
@@ -67,9 +68,8 @@ def scorers(
         for prior, uses in own.items() if dimensions[units[0]] else ():
             places, events = uses[:, units].T.tocsr().nonzero()
             within = np.arange(len(places)) - np.searchsorted(places, places)
-            effects += [_Effects(prior, events, places, used[places] + within * _width(prior))] * bool(
-                len(events)
-            )
+            if len(events):
+                effects.append(_Effects(prior, events, places, used[places] + within * _width(prior)))
             used += np.bincount(places, minlength=len(units)) * _width(prior)
         found.append(Scorer(model, scored, units, effects, int(used[0]), bool(as_drawn[units[0]]), cores))
     return found
@@ -87,7 +87,8 @@ def _own_effects(
     marked += [(term, np.ones(term.size)) for term in whole if not wanted.isdisjoint(inputs_of([term]))]
     seeds = [(node, incidence(np.flatnonzero(mask), FITTED, (node.size, width))) for node, mask in marked]
     seeds += [(r.term, incidence(r.positions, UNITS + r.units, (r.term.size, width))) for r in scored]
-    found, own, as_drawn = uses_of_inputs(seeds, wanted), {}, np.zeros(count, bool)
+    found, own, as_drawn = dict[Node, Uses](), {}, np.zeros(count, bool)
+    trace_uses(seeds, wanted, found)
     for name, prior in reversed(model.priors.items()):
         wanted.discard(prior.node)
         if (elements := found.get(prior.node)) is None:
@@ -109,8 +110,7 @@ def _own_effects(
             own[prior] = passed[:, UNITS:].tocsc()
         held = np.flatnonzero(is_fitted | (new & ~free))
         passed = passed + incidence(held, np.where(is_fitted[held], FITTED, AS_DRAWN), passed.shape)
-        for node, uses in uses_of_inputs([(model.terms[name], passed)], wanted).items():
-            found[node] = found[node] + uses if node in found else uses
+        trace_uses([(model.terms[name], passed)], wanted, found)
     return dict(reversed(own.items())), as_drawn
 
 
@@ -176,20 +176,15 @@ class Scorer:
         self._plain: Batched | None = None
         if dimension:
             shape = (len(units), dimension)
-            self._centre, self._scale = (
-                placeholder("/centre", shape),
-                placeholder("/scale", (*shape, dimension)),
-            )
+            self._centre = placeholder("/centre", shape)
+            self._scale = placeholder("/scale", (*shape, dimension))
             self._point = placeholder("/point", (dimension,))
             self._integrand = Batched([self._joint(effects)], cores)
 
     def _by_unit(self, term: Node, positions: Array, places: Array) -> Node:
-        values = picked(term, positions)
-        if np.array_equal(places, np.arange(len(self.units))):
-            return values
-        return movement.accumulate(
-            self.units.shape, [movement.Deposit(movement.Indexed(), values, (const(places),))]
-        )
+        values = selected(term, positions)
+        one_each = np.array_equal(places, np.arange(len(self.units)))
+        return values if one_each else movement.add_at(values, const(places), self.units.shape)
 
     def _joint(self, effects: Sequence[_Effects]) -> Node:
         """Each unit's log-likelihood and its effects' log-prior, at centre + scale @ point."""
@@ -208,15 +203,13 @@ class Scorer:
                 each = jacobian.size // len(own)
                 positions = (events[:, None] * each + np.arange(each)).ravel()
                 parts.append(self._by_unit(jacobian, positions, places.repeat(each)))
-        total = substitute([add_all(parts)], moved)[0]
-        return ops.where(ops.less(total, np.inf), total, -np.inf)
+        return sums.defined(substitute([add_all(parts)], moved)[0])
 
     @property
     def chunk(self) -> int:
         """How many draws to score at a time."""
-        return max(
-            1, CHUNK_NUMBERS // (len(self.units) * (numbers_held(self.dimension) if self.dimension else 1))
-        )
+        each = numbers_held(self.dimension) if self.dimension else 1
+        return max(1, CHUNK_NUMBERS // (len(self.units) * each))
 
     def __call__(
         self, values: Mapping[str, Array], draws: Array, tolerance: float, rng: np.random.Generator

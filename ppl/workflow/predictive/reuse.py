@@ -1,7 +1,7 @@
 """Which fitted variables still mean the same in another model. Where that is unclear, the user must choose."""
 
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,23 @@ from ppl.workflow.predictive.same_data import are_row_numbers, has_numbered_rows
 
 RELATIVE, ABSOLUTE = 1e-6, 1e-4
 """How far a log-density may move by rounding, as when data pass through single precision."""
+
+
+def named_in(model: Model, **arguments: Iterable[str]) -> list[list[str]]:
+    """The random variables that each argument names. No two may name the same one."""
+    random, taken = model.names_of(RandomVariable), dict[str, str]()
+    for argument, names in arguments.items():
+        if not isinstance(names, Iterable):
+            raise TypeError(f"{argument} must be a list of names, not {names!r}.")
+        for name in [names] if isinstance(names, str) else names:
+            if taken.setdefault(model.lookup(name, random, argument).name, argument) != argument:
+                raise ValueError(f"{name!r} is in both {taken[name]} and {argument}. Choose one.")
+    return [[name for name in taken if taken[name] == argument] for argument in arguments]
+
+
+def require_reusable(fit: Fit, reuse: Iterable[str]) -> None:
+    for name in (name for name in reuse if name not in fit.fitted and name not in fit.model.observed):
+        raise ValueError(f"reuse names {name!r}, which was not fitted and has no data.")
 
 
 def downstream(model: Model, sources: Collection[str], reuse: Collection[str]) -> set[str]:
@@ -145,7 +162,7 @@ class _Comparison:
         positions, fitted = self._positions(name), self.record.sizes
         for axis in range(-event_ndim, 0):
             found = positions[axis][positions[axis] >= 0]
-            prefix = hasattr(dist, "term_by_step") and _in_order(found)
+            prefix = dist is not None and dist.is_series and _in_order(found)
             if len(found) < fitted[prior.dims[axis]] and not prefix:
                 return  # A part of an event, chosen by label, has no density to compare.
         old = matched(positions)
