@@ -39,8 +39,9 @@ def _by_blocks(node: Node) -> Node:
     parts = []
     for block, held, _ in max(leaves.values(), key=len):
         known = {leaf: _block_of(leaf, own, block, held.shape) for leaf, own in leaves.items()}
-        for own in (own for own in order if own not in leaves):
-            known[own] = own.op.rebuild(own, [known.get(arg, arg) for arg in own.args])
+        for own in order:
+            if own not in leaves:
+                known[own] = own.op.rebuild(own, [known.get(arg, arg) for arg in own.args])
         parts.append(movement.sum_over(known[values]))
     return add_all(parts) if parts else node
 

@@ -85,8 +85,9 @@ class PassWriter:
             self._deposit(target, deposit)
         for depth, (loop, count) in enumerate(zip(self.loops[::-1], counts[::-1])):
             loop.close(count, 1 if depth else self.lanes)
-            for ending in () if depth else self.endings:
-                ending()
+            if depth == 0:
+                for ending in self.endings:
+                    ending()
 
     def _hoisted(self, make: Callable[[], Value]) -> Value:
         """Something that is the same throughout, computed ahead of the loops."""

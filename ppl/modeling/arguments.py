@@ -56,12 +56,13 @@ def _columns(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     taken = set(arguments)
     for argument, value in arguments.items():
         keys = value if isinstance(value, Mapping) else getattr(value, "columns", None)
-        columns = {argument: value} if keys is None else {}
-        for key in () if keys is None else keys:
+        if keys is None:
+            yield argument, value
+            continue
+        for key in keys:
             name = key if isinstance(key, str) and key not in taken else f"{argument}_{key}"
-            columns[name] = value[key]
             taken.add(name)
-        yield from columns.items()
+            yield name, value[key]
 
 
 def _numbers(value: Any) -> Array | None:

@@ -286,10 +286,10 @@ def energy(name: str, expr: Operand, *, beta: Operand = 1.0) -> Tensor:
 def _energy_dims(node: Node, fields: Sequence[FieldVariable]) -> list[str]:
     """The dimensions of the fields' copies, once an energy is seen to have one number of its own for each."""
     (dims, shape), name = shared_copies(fields), fields[0].name
-    for other in (own for own in fields if own.copies != shape):
+    if others := [own for own in fields if own.copies != shape]:
         raise ValueError(
             f"Its fields {[own.name for own in fields]} have different copies. Give them all the same copies= as "
-            f"{other.name!r}."
+            f"{others[0].name!r}."
         )
     if node.shape != shape:
         raise ValueError(

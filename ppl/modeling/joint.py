@@ -91,13 +91,14 @@ class Model:
         self._cache: dict[Hashable, Any] = {}
         self._lock, self._owner = threading.RLock(), True
         gaps = {v.node: v.name for v in self.likelihoods.values() if v.incomplete and not v.imputed}
-        for variable in variables.values() if gaps else ():
-            uses = [variable.term] if isinstance(variable, Term) else [variable.node]
-            if used := next((gaps[node] for node in walk(uses) if node in gaps), None):
-                raise ValueError(
-                    f"{variable.noun} {variable.name!r} uses {used!r}, which has missing values or censored ones. "
-                    f"Declare {used!r} with missing='impute', which makes them latent."
-                )
+        if gaps:
+            for variable in variables.values():
+                uses = [variable.term] if isinstance(variable, Term) else [variable.node]
+                if used := next((gaps[node] for node in walk(uses) if node in gaps), None):
+                    raise ValueError(
+                        f"{variable.noun} {variable.name!r} uses {used!r}, which has missing values or censored ones. "
+                        f"Declare {used!r} with missing='impute', which makes them latent."
+                    )
 
     def _of_class(self, cls: type[T]) -> dict[str, T]:
         return {name: variable for name, variable in self.variables.items() if isinstance(variable, cls)}
@@ -156,22 +157,24 @@ class Model:
         return tuple(Normaliser(*(tuple(n for n in names if n in g) for names in classes)) for g in groups)
 
     def require_data(self, verb: str) -> None:
-        for name in (name for name in self.likelihoods if name not in self.observed):
-            raise ValueError(
-                f"{verb} needs data, but likelihood {name!r} has None. "
-                "A model without data is for ppl.simulate and ppl.predict."
-            )
+        for name in self.likelihoods:
+            if name not in self.observed:
+                raise ValueError(
+                    f"{verb} needs data, but likelihood {name!r} has None. "
+                    "A model without data is for ppl.simulate and ppl.predict."
+                )
 
     def require_constant_normaliser(self, who: str, names: Iterable[str] | None = None) -> None:
         """Refuse to treat a field's Z as constant in these latent variables (by default, all) if it is not."""
         moved = set(self.latents if names is None else names)
         for group in self.normalisers:
-            for name in (name for name in group.latents if name in moved):
-                raise ValueError(
-                    f"{name!r} is inside an energy of field {group.fields[0]!r}, so that field's normalising "
-                    f"constant Z depends on it. {who} cannot account for Z; ppl.sample with the "
-                    f"'exchange' sampler, the default for {name!r}, can."
-                )
+            for name in group.latents:
+                if name in moved:
+                    raise ValueError(
+                        f"{name!r} is inside an energy of field {group.fields[0]!r}, so that field's normalising "
+                        f"constant Z depends on it. {who} cannot account for Z; ppl.sample with the "
+                        f"'exchange' sampler, the default for {name!r}, can."
+                    )
 
     def lookup(self, name: str, among: Iterable[str], where: str) -> Variable:
         """The variable that a user named, or an error that suggests the nearest."""

@@ -39,15 +39,18 @@ def only_what_is_read(terms: Sequence[WeightedTerm]) -> list[WeightedTerm]:
     roots = [node for term in terms for node in term]
     order, used = walk(roots), Counter({root: root.size for root in roots})
     parts = {node: None for node in order if _is_part(node)}
-    for node in order if parts else ():
+    if not parts:
+        return list(terms)
+    for node in order:
         for arg in node.args:
             used[arg] += node.size if node in parts else arg.size
     replacements = {}
-    for node in (node for node in parts if 2 * used[node.args[0]] <= node.args[0].size):
-        assert isinstance(node.op, Read)
-        index = movement.positions(node.op.placement, node.shape, node.args[1:])
-        assert index is not None
-        replacements[node] = selected(node.args[0], index)
+    for node in parts:
+        if 2 * used[node.args[0]] <= node.args[0].size:
+            assert isinstance(node.op, Read)
+            index = movement.positions(node.op.placement, node.shape, node.args[1:])
+            assert index is not None
+            replacements[node] = selected(node.args[0], index)
     roots = _cheaper(roots, substitute(roots, replacements)) if replacements else roots
     return list(map(WeightedTerm, roots[::2], roots[1::2]))
 

@@ -193,8 +193,9 @@ def _squares(table: Table, linear: Linear) -> list[Node] | None:
         parts.append(ops.multiply(const(norms), ops.square(residual)))
 
     triangle = np.zeros((0, width))
-    for rows in chunks if width else ():
-        triangle = np.linalg.qr(np.vstack([triangle, remainder(rows)]), mode="r")
+    if width:
+        for rows in chunks:
+            triangle = np.linalg.qr(np.vstack([triangle, remainder(rows)]), mode="r")
     if width > SHORT_AXIS:
         return [*parts, ops.square(functools.reduce(ops.add, _times(triangle, factors)))]
     singles = [movement.read(f, movement.Strided(k, ()), ()) for f in factors for k in range(f.size)]

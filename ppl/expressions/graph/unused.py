@@ -16,12 +16,13 @@ def idle_where_unused(roots: Sequence[Node]) -> list[Node]:
         return list(roots)
     downstream = dependents(order, fallible)
     used = dict.fromkeys(roots, const(True))
-    for node in (node for node in reversed(order) if node in downstream):
-        uses = [used[node]] * len(node.args)
-        if _is_choice(node) and (condition := node.args[0]) not in downstream:
-            uses[1:] = (ops.logical_and(used[node], c) for c in (condition, ops.logical_not(condition)))
-        for arg, use in zip(node.args, uses):
-            used[arg] = use if used.get(arg, use) is use else ops.logical_or(used[arg], use)
+    for node in reversed(order):
+        if node in downstream:
+            uses = [used[node]] * len(node.args)
+            if _is_choice(node) and (condition := node.args[0]) not in downstream:
+                uses[1:] = (ops.logical_and(used[node], c) for c in (condition, ops.logical_not(condition)))
+            for arg, use in zip(node.args, uses):
+                used[arg] = use if used.get(arg, use) is use else ops.logical_or(used[arg], use)
     guarded: dict[Node, Node] = {}
     for node, op in fallible.items():
         if not is_number(used[node], 1):

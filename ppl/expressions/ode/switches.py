@@ -78,7 +78,8 @@ def hidden_pulse_times(slope: Body, start: float, end: float) -> Array:
     """
     time, order = slope.inputs[0], walk(slope.results)
     timed, found = dependents(order, [time]), [np.zeros(0)]
-    for node in (node for node in order if node in timed and isinstance(node.op, Call | Scan)):
+    opaque = [node for node in order if node in timed and isinstance(node.op, Call | Scan)]
+    for node in opaque:
         if inputs_of([node]) == [time]:
             grid = np.linspace(start, end, TABULATED)
             trend = np.sign(np.diff(np.nan_to_num(evaluate([node], {time: grid}, batched=True)[0]), axis=0))

@@ -169,12 +169,10 @@ class Folds:
             table.weights / (table.ends - table.starts) * (after - before) * (table.starts >= 0)
         )
 
-    def _trained(self, table: _Table, fold: int | None) -> Array:
-        if fold is None:
-            return table.weights
-        return (
-            table.weights * (table.starts < fold) if self.ordered else table.weights - self._held(table, fold)
-        )
+    def _trained(self, table: _Table, fold: int) -> Array:
+        if self.ordered:
+            return table.weights * (table.starts < fold)
+        return table.weights - self._held(table, fold)
 
     def weights(self, fold: int | None) -> Array:
         """How many times a fold counts each point's score: a row by its weight, and a group once."""
@@ -183,8 +181,10 @@ class Folds:
 
     def training(self, fold: int | None) -> Model:
         """The model without the rows that a fold leaves out. Their terms are never computed."""
+        if fold is None:
+            return self.model
         variables = dict(self.model.variables)
-        for table in self._tables if fold is not None else ():
+        for table in self._tables:
             likelihood, weights = self.model.likelihoods[table.name], self._trained(table, fold)
             weights = weights.reshape(self._weights[table.name].shape)
             if likelihood.dist.is_series:

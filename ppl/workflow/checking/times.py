@@ -51,7 +51,8 @@ def default_times(model: Model, weights: Mapping[str, Array]) -> dict[str, Array
     likelihoods = [model.likelihoods[name] for name in weights]
     if observed := [own for own in likelihoods if own.dist.is_series]:
         dim = observed[0].dims[weights[observed[0].name].ndim - 1]
-        for other in (own for own in likelihoods if not own.dist.is_series and dim not in own.dims):
+        if untimed := [own for own in likelihoods if not own.dist.is_series and dim not in own.dims]:
+            other = untimed[0]
             raise ValueError(
                 f"{observed[0].name!r} is a series, so its future is left out, but the rows of {other.name!r} have no "
                 f"times. Give them with time=, or score the series alone with var_names={[observed[0].name]}."

@@ -77,8 +77,11 @@ def optimize(
     `init` is a dict of values by name. `seed` decides the starts that it leaves open.
     """
     checked_model(model, "optimize").require_constant_normaliser("optimize")
-    for name in (name for name in model.latents if kind_of(model.variables[name]) != "continuous"):
-        raise ValueError(f"optimize moves continuous variables, but {name!r} is discrete. Use ppl.anneal.")
+    for name in model.latents:
+        if kind_of(model.variables[name]) != "continuous":
+            raise ValueError(
+                f"optimize moves continuous variables, but {name!r} is discrete. Use ppl.anneal."
+            )
     inits = checked_inits(model, init, max(1, len(init)) if isinstance(init, list | tuple) else 1)
     inits = [{}] * STARTS if init is None else inits
     modes = []
@@ -273,7 +276,9 @@ def _quasi_newton(target: Target, start: Array, free: Array) -> tuple[Array, flo
 def _scales(function: Callable[[Array], tuple[float, Array]], start: Array, first_gradient: Array) -> Array:
     """Each coordinate's conditional standard deviation; 1 where it is flat, since a log scale must not leap."""
     scales = np.ones(len(start))
-    for i in range(len(start)) if len(start) <= MOST_SCALED else ():
+    if len(start) > MOST_SCALED:
+        return scales
+    for i in range(len(start)):
         moved, step = start.copy(), np.copysign(1e-6 * max(abs(start[i]), 1e-2), first_gradient[i])
         moved[i] += step
         value, gradient = function(moved)

@@ -97,7 +97,9 @@ class _Copies(Distribution):
             return events[copy, self.rows]
         # Each element is drawn by itself, so only those that are wanted need be.
         places, moved = copy * own.node.size + self.rows, dict[Node, Node]()
-        for node in (node for node in order if node in random):
+        for node in order:
+            if node not in random:
+                continue
             args = [
                 moved.get(a) or (a if a is STREAM or not a.shape else at_rows(a, places)) for a in node.args
             ]

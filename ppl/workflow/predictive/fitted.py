@@ -192,10 +192,9 @@ class Fit:
         """
         stored = {name: self.stored(name) for name in names}
         leading = {dim: np.atleast_1d(self.posterior[dim].values) for dim in ("chain", "draw")}
-        for name in (
-            name for name, array in stored.items() if "draw" in array.dims and name not in self.posterior
-        ):
-            leading["draw"] = np.intersect1d(leading["draw"], stored[name]["draw"].values)
+        for name, array in stored.items():
+            if "draw" in array.dims and name not in self.posterior:
+                leading["draw"] = np.intersect1d(leading["draw"], array["draw"].values)
         if not leading["chain"].size * leading["draw"].size:
             raise ValueError(
                 f"{self.verb} needs draws at which all of {list(stored)} were kept, but has none."
@@ -219,15 +218,14 @@ class Fit:
         """The model's expressions rely on each variable's range, as when it is an index."""
         assert isinstance(variable.node.op, Input)
         low, high = variable.node.op.bounds
-        for extreme in (
-            (value.min(), value.max()) if value.size and variable.name in self.model.recordable else ()
-        ):
-            slack = 1e-6 * abs(extreme) * (value.dtype.kind == "f")  # Draws may have been rounded.
-            if not low - slack <= extreme <= high + slack:
-                raise ValueError(
-                    f"The result has {extreme:g} as a draw of {variable.name!r}, which in this model lies from "
-                    f"{low:g} to {high:g}. {self.verb} needs a model that allows the fitted values."
-                )
+        if value.size and variable.name in self.model.recordable:
+            for extreme in (value.min(), value.max()):
+                slack = 1e-6 * abs(extreme) * (value.dtype.kind == "f")  # Draws may have been rounded.
+                if not low - slack <= extreme <= high + slack:
+                    raise ValueError(
+                        f"The result has {extreme:g} as a draw of {variable.name!r}, which in this model lies from "
+                        f"{low:g} to {high:g}. {self.verb} needs a model that allows the fitted values."
+                    )
 
 
 def _time(variable: Variable) -> str | None:

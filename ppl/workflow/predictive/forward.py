@@ -113,14 +113,17 @@ class Forward:
 
     def _refuse_factors(self) -> None:
         for factor in self.model.factors.values():
-            for name in (name for name in self.model.depends_on([factor.node]) if name in self._parents):
-                fix = (
-                    "fix it with given=" if self.verb == "simulate" else "leave the factor out of this model"
-                )
-                raise ValueError(
-                    f"{self.verb} cannot draw {name!r}: factor {factor.name!r} changes its law, and a forward "
-                    f"draw would ignore that. Say the same with a distribution, draw it with ppl.sample, or {fix}."
-                )
+            for name in self.model.depends_on([factor.node]):
+                if name in self._parents:
+                    fix = (
+                        "fix it with given="
+                        if self.verb == "simulate"
+                        else "leave the factor out of this model"
+                    )
+                    raise ValueError(
+                        f"{self.verb} cannot draw {name!r}: factor {factor.name!r} changes its law, and a forward "
+                        f"draw would ignore that. Say the same with a distribution, draw it with ppl.sample, or {fix}."
+                    )
 
     def run(self, values: Mapping[str, Array], count: int, seed: np.random.SeedSequence) -> dict[str, Array]:
         """All that is `drawn`, from the values of all that is `needed`, whose first axis is `count` or 1."""

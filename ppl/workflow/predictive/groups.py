@@ -88,10 +88,11 @@ def in_agreement(groups: Datasets, model: Model) -> Datasets:
 
 def _same_data(groups: Datasets, data: Datasets, model: Model) -> bool:
     """Whether the result's groups are of these data, as far as it says."""
-    for name in ("posterior_predictive", "prior_predictive") if "observed_data" not in groups else ():
-        for own, array in groups.get(name, {}).items():
-            if own in model.likelihoods and array.shape[2:] != model.likelihoods[own].shape:
-                return False
+    if "observed_data" not in groups:
+        for name in ("posterior_predictive", "prior_predictive"):
+            for own, array in groups.get(name, {}).items():
+                if own in model.likelihoods and array.shape[2:] != model.likelihoods[own].shape:
+                    return False
     return all(name not in groups or _equal(groups[name], data[name]) for name in DATA)
 
 

@@ -65,12 +65,13 @@ def scorers(
     found = []
     for units in np.split(order, 1 + np.flatnonzero(np.diff(kinds[:, order]).any(0))):
         effects, used = [], np.zeros(len(units), int)
-        for prior, uses in own.items() if dimensions[units[0]] else ():
-            places, events = uses[:, units].T.tocsr().nonzero()
-            within = np.arange(len(places)) - np.searchsorted(places, places)
-            if len(events):
-                effects.append(_Effects(prior, events, places, used[places] + within * _width(prior)))
-            used += np.bincount(places, minlength=len(units)) * _width(prior)
+        if dimensions[units[0]]:
+            for prior, uses in own.items():
+                places, events = uses[:, units].T.tocsr().nonzero()
+                within = np.arange(len(places)) - np.searchsorted(places, places)
+                if len(events):
+                    effects.append(_Effects(prior, events, places, used[places] + within * _width(prior)))
+                used += np.bincount(places, minlength=len(units)) * _width(prior)
         found.append(Scorer(model, scored, units, effects, int(used[0]), bool(as_drawn[units[0]]), cores))
     return found
 
@@ -117,8 +118,9 @@ def _own_effects(
 def _fitted_scalars(model: Model, fitted: Iterable[Node]) -> list[str]:
     """The scalar priors among the ancestors of what was fitted. Taking them as fitted spares tracing their uses."""
     ancestors = set(model.depends_on(fitted))
-    for name in (name for name in reversed(model.priors) if name in ancestors):
-        ancestors.update(model.depends_on([model.terms[name]]))
+    for name in reversed(model.priors):
+        if name in ancestors:
+            ancestors.update(model.depends_on([model.terms[name]]))
     return [name for name, prior in model.priors.items() if name in ancestors and not prior.shape]
 
 

@@ -35,8 +35,9 @@ def named_in(model: Model, **arguments: Iterable[str]) -> list[list[str]]:
 
 
 def require_reusable(fit: Fit, reuse: Iterable[str]) -> None:
-    for name in (name for name in reuse if name not in fit.fitted and name not in fit.model.observed):
-        raise ValueError(f"reuse names {name!r}, which was not fitted and has no data.")
+    for name in reuse:
+        if name not in fit.fitted and name not in fit.model.observed:
+            raise ValueError(f"reuse names {name!r}, which was not fitted and has no data.")
 
 
 def downstream(model: Model, sources: Collection[str], reuse: Collection[str]) -> set[str]:
@@ -88,9 +89,10 @@ def require_unchanged(fit: Fit, names: Collection[str], replaced: Collection[str
     for likelihood in model.likelihoods.values():
         if likelihood.imputed and likelihood.name not in fit.data and has_numbered_rows(model, likelihood):
             comparison.unchecked.add(likelihood.imputed)
-        for name in (name for name in row_effects(model, likelihood) if name in kept):
-            for reason in comparison.of_rows(model.variables[name], likelihood):
-                reasons.setdefault(name, reason)
+        for name in row_effects(model, likelihood):
+            if name in kept:
+                for reason in comparison.of_rows(model.variables[name], likelihood):
+                    reasons.setdefault(name, reason)
     reasons |= {name: reason for name in kept for reason in _out_of_order(fit, name)}
     if reasons:
         raise ValueError(f"{' '.join(reasons.values())} {_choice(fit, list(reasons))}")

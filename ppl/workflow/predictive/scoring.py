@@ -81,10 +81,11 @@ def log_likelihood(model: Model, idata: Any, *, reuse: Iterable[str] = ()) -> An
     used = model.depends_on(nodes[name] for name in priors)
     leading, values = fit.values(dict.fromkeys([*used, *new.needed]))
     arrays, errors = {}, {}
-    for name in (name for name in scores if set(new.new) & set(model.depends_on([nodes[name]]))):
-        shape, (term, rows, *_) = nodes.pop(name).shape, scores[name]
-        logs, errors[name] = new.score(name, term, rows, values, draw_count(leading))
-        arrays[name] = logs.reshape(-1, *shape)
+    for name in scores:
+        if set(new.new) & set(model.depends_on([nodes[name]])):
+            shape, (term, rows, *_) = nodes.pop(name).shape, scores[name]
+            logs, errors[name] = new.score(name, term, rows, values, draw_count(leading))
+            arrays[name] = logs.reshape(-1, *shape)
     inputs = {model.variables[name].node: value for name, value in values.items()}
     arrays |= zip(nodes, Batched([*nodes.values()])(inputs, draw_count(leading), np.random.SeedSequence(0)))
     groups = {}
@@ -181,11 +182,12 @@ class _NewGroups:
             errors[scorer.units] = np.sqrt(np.square(own).mean(0))
             if np.isinf(own).any():
                 averaged[scorer] = np.full((2, *own.shape), -np.inf)
-        for repeat in range(PRIOR_DRAWS) if averaged else ():
-            drawn = with_prior_draws(repeat)
-            # The logs of the sums of the likelihoods and of their squares.
-            for scorer, sums in averaged.items():
-                np.logaddexp(sums, np.multiply.outer([1, 2], scored(scorer, drawn)[0]), out=sums)
+        if averaged:
+            for repeat in range(PRIOR_DRAWS):
+                drawn = with_prior_draws(repeat)
+                # The logs of the sums of the likelihoods and of their squares.
+                for scorer, sums in averaged.items():
+                    np.logaddexp(sums, np.multiply.outer([1, 2], scored(scorer, drawn)[0]), out=sums)
         for scorer, (total, squares) in averaged.items():
             logs[:, scorer.units] = total - np.log(PRIOR_DRAWS)
             with np.errstate(invalid="ignore"):
