@@ -65,7 +65,7 @@ class OrderGrid:
         expected = gradient_at(lambda tilt: _log_order(tails, tilt).sum(), as_tensor(np.zeros(starts.shape)))
         weights = fn.exp(fn.log(expected) / 5)[..., None, :]
         totals = reductions.cumsum(weights, -1)
-        targets = (np.arange(added) + 0.5) / added * totals[..., -1]
+        targets = totals[..., -1] * ((np.arange(added) + 0.5) / added)
         cell = first_above(totals, targets)
         start, end = pick(starts[..., None, :], cell), pick(ends[..., None, :], cell)
         new = end - (end - start) * (pick(totals, cell) - targets) / pick(weights, cell)

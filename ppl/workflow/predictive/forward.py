@@ -112,14 +112,10 @@ class Forward:
         return [value.node, functools.reduce(Tensor.__and__, conditions).node]
 
     def _refuse_factors(self) -> None:
+        fix = "fix it with given=" if self.verb == "simulate" else "leave the factor out of this model"
         for factor in self.model.factors.values():
             for name in self.model.depends_on([factor.node]):
                 if name in self._parents:
-                    fix = (
-                        "fix it with given="
-                        if self.verb == "simulate"
-                        else "leave the factor out of this model"
-                    )
                     raise ValueError(
                         f"{self.verb} cannot draw {name!r}: factor {factor.name!r} changes its law, and a forward "
                         f"draw would ignore that. Say the same with a distribution, draw it with ppl.sample, or {fix}."
