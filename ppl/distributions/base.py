@@ -326,6 +326,10 @@ class Distribution:
         batched = len(shape) > max(len(self.shape), self.event_ndim)
         node = self.draw(Random(), shape[batched:]).node
         values = evaluate_draws([node], {}, np.random.default_rng(rng), shape[0] if batched else 1)[0]
+        if np.isnan(values).any():
+            raise ValueError(
+                f"Draws of {self!r} could not be computed, since its parameters are too extreme."
+            )
         whole = self.support.discrete and (abs(values) < 2.0**63).all()
         return values.reshape(shape).astype(np.int64 if whole else float)[()]
 

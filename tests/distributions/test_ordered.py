@@ -53,6 +53,8 @@ def test_components_far_out_of_order_are_normalised(dist, log_order):
 def test_components_that_cannot_be_in_order_are_refused():
     with pytest.raises(ValueError, match="never in increasing order"):
         ppl.Ordered(ppl.Uniform([2, 0], [3, 1])).logp([2.5, 2.6])
+    with pytest.raises(ValueError, match="could not be computed"):
+        ppl.Ordered(ppl.Normal([2000, 0], [1, 2])).sample(0)
 
 
 @pytest.mark.slow
