@@ -1,5 +1,6 @@
 """The expression graph: one interned node type, its leaves, and iterative walks over it."""
 
+import functools
 import math
 import threading
 import weakref
@@ -119,9 +120,17 @@ class Const(Op):
 
 def const(value: Any, dtype: DType | None = None) -> Node:
     """A node for numbers that are known to be clean; `tensor.as_node` takes the user's."""
+    if type(value) in (float, int):
+        return _number(value, math.copysign(1.0, value), dtype)
     array = np.asarray(value)
     kinds: dict[str, DType] = {"b": "bool", "i": "int", "u": "int"}
     return Node(Const(array), (), array.shape, dtype or kinds.get(array.dtype.kind, "float"))
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _number(value: float, _sign: float, dtype: DType | None) -> Node:
+    """A few numbers make up most constants of any graph. The sign keeps -0.0 apart from 0.0."""
+    return const(np.asarray(value), dtype)
 
 
 def placeholder(
@@ -155,22 +164,31 @@ def folded(node: Node) -> Node:
     """
     if not node.size:
         return const(np.zeros(node.shape), node.dtype)
-    return const(value_of(node), node.dtype) if node.constant and node.args else node
+    if not (node.constant and node.args):
+        return node
+    with np.errstate(all="ignore"):
+        return const(node.op.evaluate(node, *[value_of(arg)[None] for arg in node.args])[0, ...], node.dtype)
 
 
 def walk(roots: Iterable[Node], stop: Container[Node] = ()) -> list[Node]:
     """Every node that the roots depend on, arguments first. Nodes in `stop` are neither listed nor entered."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            order.append(node)
-        elif node not in seen and node not in stop:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend([(arg, False) for arg in reversed(node.args)])
+    parents: list[Node] = []
+    pending = [iter(list(roots))]  # The roots that are left, and then each parent's arguments.
+    while pending:
+        for node in pending[-1]:
+            if node not in seen and node not in stop:
+                seen.add(node)
+                if node.args:
+                    parents.append(node)
+                    pending.append(iter(node.args))
+                    break
+                order.append(node)
+        else:
+            pending.pop()
+            if parents:
+                order.append(parents.pop())
     return order
 
 
