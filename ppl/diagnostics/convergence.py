@@ -4,6 +4,7 @@ The definitions are those of Vehtari, Gelman, Simpson, Carpenter and Bürkner (2
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -56,15 +57,32 @@ def _each_column(function: Callable[[Array], Array], draws: ArrayLike) -> Any:
     return np.concatenate(values).reshape(array.shape[2:])[()]
 
 
+def rhat_and_least_ess(draws: Array) -> tuple[float, float]:
+    """`rhat`, and the lesser of the bulk and tail `ess`, of one element's draws (chain, draw). They share the ranks."""
+    series = np.array(draws[None], np.float64, order="C")
+    if np.isnan(series).any():
+        return math.nan, math.nan
+    with np.errstate(invalid="ignore", over="ignore"):
+        bulk = measure(_normal_scores(halves := split(series)))
+        return np.fmax(bulk.rhat, _tail_rhat(halves))[0], np.fmin(bulk.ess, _tail_ess(series))[0]
+
+
 def _rhat(series: Array) -> Array:
     halves = split(series)
-    folded = np.abs(halves - np.median(halves, axis=(1, 2), keepdims=True))
-    bulk, tail = (measure(_normal_scores(x), every_lag=False).rhat for x in (halves, folded))
-    return np.asarray(np.fmax(bulk, tail))
+    return np.asarray(np.fmax(measure(_normal_scores(halves), every_lag=False).rhat, _tail_rhat(halves)))
+
+
+def _tail_rhat(halves: Array) -> Array:
+    ordered = np.sort(halves.reshape(len(halves), -1))  # Several times faster than `np.median`.
+    middle = ordered.shape[1] // 2
+    median = (ordered[:, middle - 1] + ordered[:, middle]) / 2
+    return measure(_normal_scores(np.abs(halves - median[:, None, None])), every_lag=False).rhat
 
 
 def _tail_ess(series: Array) -> Array:
-    quantiles = np.quantile(series, (0.05, 0.95), axis=(1, 2), keepdims=True)
+    # A quantile that is interpolated between two draws has the same draws below it as the lower of the two.
+    ordered = np.sort(series.reshape(len(series), -1))
+    quantiles = (ordered[:, int(share * (ordered.shape[1] - 1)), None, None] for share in (0.05, 0.95))
     low, high = (measure(split(series <= quantile).astype(float)).ess for quantile in quantiles)
     return np.asarray(np.fmin(low, high))
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ppl.diagnostics.convergence import ess, rhat
+from ppl.diagnostics.convergence import rhat_and_least_ess
 from ppl.diagnostics.mixing import chi_squared_limit, chunks, columns, screen, spaced
 from ppl.native.memory import Array
 
@@ -230,11 +230,11 @@ def _poor_mixing(draws: Mapping[str, Array], label: Namer, quench: bool) -> list
     for _, _, name, column, limit, floor in sorted(suspects)[:_CONFIRMED]:
         if name in high:
             continue
-        series, element = spaced(draws[name])[:, :, column], label(name, column)
-        if (value := rhat(series)) > limit:
+        (value, size), element = rhat_and_least_ess(spaced(draws[name])[:, :, column]), label(name, column)
+        if value > limit:
             high[name] = (-value, f"{element} ({value:.3f})")
-        if (value := np.fmin(ess(series), ess(series, "tail"))) < floor:
-            low.setdefault(name, (value, f"{element} ({value:.0f})"))
+        if size < floor:
+            low.setdefault(name, (size, f"{element} ({size:.0f})"))
     if quench and high:
         return [
             f"With warmup=0 the draws follow the chains from their starts, and R-hat is high for "

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from ppl.diagnostics import ess, mcse, rhat
+from ppl.diagnostics.convergence import rhat_and_least_ess
 
 CHANGES = {
     "plain": lambda x: x,
@@ -28,6 +29,12 @@ def test_matches_arviz(autoregression, result, change, correlation, chains, draw
         np.testing.assert_allclose(ess(x, "tail"), expected, rtol=1e-6)
     if chains > 1:
         np.testing.assert_allclose(rhat(x), az.rhat(idata)["x"], rtol=1e-6)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_the_shared_ranks_give_the_same_figures(autoregression, change):
+    x = CHANGES[change](autoregression(0.9, (4, 501, 1)))[..., 0]
+    assert rhat_and_least_ess(x) == (rhat(x), np.fmin(ess(x), ess(x, "tail")))
 
 
 def test_ess_of_an_autoregression_is_known(autoregression):
