@@ -80,6 +80,9 @@ class Target(Record):
 
     @functools.cached_property
     def parts(self) -> tuple[Part, ...]:
+        return self.replica.density.cached(("parts", self.names), self._parts)
+
+    def _parts(self) -> tuple[Part, ...]:
         space, parts = self.replica.space, []
         ends = {True: 0, False: 0}
         for name in self.names:
