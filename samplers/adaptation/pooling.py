@@ -178,8 +178,8 @@ def _close_together(groups: Sequence[Array]) -> bool:
     count, dim = groups[0].shape
     if dim > min(MOST_DENSE, count // 3) or any(len(positions) != count for positions in groups):
         return False
-    means = (positions := np.stack(groups)).mean(1, keepdims=True)
-    centred, offsets = positions - means, means - means.mean(0)
+    means = (positions := np.array(groups)).sum(1, keepdims=True) / count
+    centred, offsets = positions - means, means - means.sum(0) / len(groups)
     try:
         distances = offsets @ np.linalg.solve(
             centred.swapaxes(1, 2) @ centred / count, offsets.swapaxes(1, 2)
@@ -246,7 +246,11 @@ def _pool(chains: Sequence[Regions[Any]], cluster: Sequence[Group]) -> Pool:
     if len({part.shape for part in parts}) > 1:
         parts = [np.concatenate(parts, axis=1)]
     members = sorted({chain for group in cluster for chain in group.chains})
-    return Pool(np.stack(parts, axis=2), chains[first.chains[0]].all[first.label], members)
+    return Pool(
+        np.concatenate([part[:, :, None] for part in parts], axis=2),
+        chains[first.chains[0]].all[first.label],
+        members,
+    )
 
 
 @np.errstate(all="ignore")
