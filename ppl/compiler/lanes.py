@@ -5,7 +5,10 @@ processor's own. Every other processor gets plain loads, with the same results.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from ppl.compiler import machine
 from ppl.compiler.builder import Builder, Value, vector_type
@@ -16,6 +19,10 @@ _BYTE_SHUFFLES = (
     ("+avx2", 32, "llvm.x86.avx2.pshuf.b"),
     ("+ssse3", 16, "llvm.x86.ssse3.pshuf.b.128"),
 )
+PAIRS = np.arange(0, 64, 2).reshape(2, 2, 8).swapaxes(0, 1).ravel()
+"""The first bytes of the 32 pairs in 64 bytes, in the order in which x86 and Arm narrow two vectors to one."""
+WIDENED = np.arange(32).reshape(8, 4).T.ravel()
+"""The order in which 32 bytes are `widened`: the first byte of each 32-bit word, then the second, and so on."""
 
 
 def _has(feature: str) -> bool:
@@ -33,6 +40,23 @@ def resized(vector: Value, kind: str) -> Value:
     if vector.kind == kind:
         return vector
     return vector.cast("zext" if _BITS[kind] > _BITS[vector.kind] else "trunc", kind)
+
+
+def widened(vector: Value, clean: bool = True) -> Value:
+    """32 bytes as int32, by shifts, which are cheaper than shuffles. Unless `clean`, higher bits are left in."""
+    words = reinterpret(vector, "i32").shuffle((WIDENED // 4).tolist()) >> _byte_shifts(vector.builder)
+    return words & 255 if clean else words
+
+
+def narrowed(vector: Value) -> Value:
+    """The inverse of `widened`."""
+    return reinterpret(
+        functools.reduce(operator.or_, (vector << _byte_shifts(vector.builder)).parts(8)), "i8"
+    )
+
+
+def _byte_shifts(builder: Builder) -> Value:
+    return Value(builder, "i32", 32, f"<{', '.join(f'i32 {8 * (byte % 4)}' for byte in WIDENED)}>")
 
 
 def joined(parts: Sequence[Value]) -> Value:
@@ -75,6 +99,17 @@ def _shuffled(row: Value, index: Value) -> Value:
     return builder.pack(picked, index.lanes)
 
 
+def one_of_each_pair(vector: Value, chosen: Value) -> Value:
+    """From each of the `PAIRS`, the byte at which `chosen` is 1 rather than 0. If there is none, 0."""
+    builder = vector.builder
+    if _has("+avx2"):
+        halves = zip(vector.parts(32), chosen.parts(32))
+        wide = (builder.call("llvm.x86.avx2.pmadd.ub.sw", "i16", 16, *half) for half in halves)
+        return builder.call("llvm.x86.avx2.packuswb", "i8", 32, *wide)
+    products = vector * chosen
+    return products.shuffle(PAIRS.tolist()) + products.shuffle((PAIRS + 1).tolist())
+
+
 def byte_sums(vector: Value) -> Value:
     """Four int64 that add up to the sum of a multiple of 32 unsigned bytes."""
     builder = vector.builder
@@ -89,11 +124,12 @@ def byte_sums(vector: Value) -> Value:
 
 
 def look_up_floats(table: Value, size: int, index: Value) -> Value | None:
-    """`table[index]` for `size` float32 at a pointer, with 16 there to read. None if a `gather` is better."""
+    """`table[widened(index)]` for `size` float32 at a pointer, with 16 there to read. None if a `gather` is better."""
     builder = table.builder
 
     def permuted(name: str, row: Value) -> Value:
-        return joined([builder.call(name, "float", row.lanes, row, part) for part in index.parts(row.lanes)])
+        parts = widened(index, clean=False).parts(row.lanes)  # These instructions read only the lowest bits.
+        return joined([builder.call(name, "float", row.lanes, row, part) for part in parts])
 
     if 2 <= size <= 16 and _has("+avx512f"):
         return permuted("llvm.x86.avx512.permvar.sf.512", table.load("float", 16))
@@ -102,9 +138,9 @@ def look_up_floats(table: Value, size: int, index: Value) -> Value | None:
     if 2 <= size <= 16 and _has("+avx2"):
         rows = (table.at(k, "float").load("float", 8) for k in range(0, size, 8))
         low, *high = (permuted("llvm.x86.avx2.permps", row) for row in rows)
-        return (index > 7).choose(high[0], low) if high else low
+        return (widened(index) > 7).choose(high[0], low) if high else low
     if size <= 4:
-        return selected([table.at(k, "float").load("float").splat(index.lanes) for k in range(size)], index)
+        return selected([table.at(k, "float").load("float").splat(32) for k in range(size)], widened(index))
     return None
 
 
@@ -115,13 +151,41 @@ def selected(options: Sequence[Value], index: Value) -> Value:
     )
 
 
-def gather(table: Value, kind: str, places: Value, place_kind: str, lanes: int) -> Value:
-    """`table[places[k]]` in lane k. To read each index from memory is faster than to take it out of a vector."""
-    builder, picked = table.builder, []
-    for lane in range(lanes):
-        place = builder.emit(place_kind, 1, f"load volatile {place_kind}, {places.at(lane, place_kind)}")
-        picked.append(table.at(resized(place, "i64"), kind).load(kind))
-    return builder.pack(picked, lanes)
+def gather(table: Value, kind: str, places: Value, place_kind: str, lanes: Sequence[int]) -> Value:
+    """`table[places[k]]` for each k in `lanes`."""
+    picked = [
+        table.at(resized(_load_alone(places, lane, place_kind), "i64"), kind).load(kind) for lane in lanes
+    ]
+    return table.builder.pack(picked, len(lanes))
+
+
+def gather_bytes(table: Value, step: int, places: Value, count: int) -> list[Value]:
+    """For each k below `count`, `table[step * places[lane] + k]` in 32 lanes. The places are uint16.
+
+    Each lane loads 16 bytes, and four rounds of interleaving transpose them.
+    """
+    starts = (resized(_load_alone(places, lane, "i16"), "i64") * step for lane in range(32))
+    rows = [table.at(start, "i8").load("i8", 16) for start in starts]
+    groups = [[joined([rows[lane], rows[lane + 16]]) for lane in range(16)]]
+    for kind in ("i8", "i16", "i32", "i64"):
+        groups = [
+            [_interleaved(a, b, kind, half) for a, b in zip(group[::2], group[1::2])]
+            for group in groups
+            for half in (0, 1)
+        ]
+    return [vector for (vector,) in groups[:count]]
+
+
+def _interleaved(a: Value, b: Value, kind: str, half: int) -> Value:
+    """In each 16 bytes, numbers of some kind in turn from the first or second halves of those of two vectors."""
+    both = joined([reinterpret(a, kind), reinterpret(b, kind)])
+    order = np.arange(both.lanes).reshape(2, 2, 2, -1)[:, :, half].transpose(1, 2, 0)
+    return reinterpret(both.shuffle(order.ravel().tolist()), "i8")
+
+
+def _load_alone(array: Value, index: int, kind: str) -> Value:
+    """To read an index from memory is faster than to take it out of the vector that was stored there."""
+    return array.builder.emit(kind, 1, f"load volatile {kind}, {array.at(index, kind)}")
 
 
 def first_of(

@@ -1,5 +1,6 @@
 """Sweeps of stencils against the model's own density, as NumPy evaluates it."""
 
+import itertools
 from unittest import mock
 
 import llvmlite.binding as llvm
@@ -7,12 +8,13 @@ import numpy as np
 import pytest
 from scipy import special, stats
 from spellings import enumerated, noise, target_of
-from stencils import STENCILS, declared
+from stencils import STENCILS, bonds, declared
 
 import ppl
 from ppl.compiler import lanes, machine
+from ppl.compiler.builder import Builder, Value
 from ppl.expressions.graph.node import evaluate
-from ppl.lowering.discrete.stencil import blocks, weights
+from ppl.lowering.discrete.stencil import batches, blocks, deciding, weights
 from ppl.native.jit import entry
 from ppl.native.random import new_stream
 from ppl.plugin.discrete import pairwise, stencil, sweep_stencil
@@ -62,7 +64,8 @@ def check_one_site_laws(name, lattice, metropolis, sweeps=60):
     """Replay the sweeps a colour at a time. Each new code must follow the law that the whole density gives it."""
     target, sweep, rows = swept(name, lattice, metropolis, sweeps + 1)
     assert sweep.path == f"stencil {STENCILS[name][2]}" or not STENCILS[name][2] or metropolis
-    q, order = len(STENCILS[name][0]), order_of(sweep)
+    q, sites = len(STENCILS[name][0]), sites_of(sweep)
+    order = sites[sites >= 0]
     assert sorted(order) == list(range(lattice.n))
     rank, rng = np.argsort(order), np.random.default_rng(0)
     sweep_of, site = rng.integers(sweeps, size=1500), rng.integers(lattice.n, size=1500)
@@ -81,11 +84,11 @@ def check_one_site_laws(name, lattice, metropolis, sweeps=60):
     assert abs((scores[new] - mean).sum()) < 5 * np.sqrt((law * (scores - mean[:, None]) ** 2).sum())
 
 
-def order_of(sweep):
-    """The sites in the order of their updates: by visit, and then by lane."""
-    schedule, within = sweep.schedule, np.arange(64).reshape(2, 16, 2).transpose(1, 0, 2).ravel()
-    active = schedule.patterns[schedule.visits[:, 1] // schedule.patterns.shape[1]][:, within] > 0
-    return (schedule.visits[:, :1] + within)[active]
+def sites_of(sweep):
+    """The sites in the order of their updates, as (visit, lane). An idle lane has -1."""
+    (starts, places), patterns = sweep.schedule.visits.T, sweep.schedule.patterns
+    within = patterns[places // patterns.shape[1], blocks.SITES : blocks.OFFSETS]
+    return np.where(within == blocks.IDLE, -1, starts[:, None] + within)
 
 
 @pytest.mark.parametrize("name", [*STENCILS][::2])
@@ -136,6 +139,68 @@ def test_threads_share_the_sums_over_a_large_field_and_change_nothing():
     x = one["x"].values[0]
     exact = -(x[:, 1:] * x[:, :-1]).sum((1, 2)) - (x[:, :, 1:] * x[:, :, :-1]).sum((1, 2))
     assert one.equals(three) and np.array_equal(one["H"].values[0], exact)
+
+
+@pytest.mark.parametrize(
+    "lattice", [ppl.Lattice((101, 301), periodic=True), ppl.Lattice((40, 20, 24), periodic=False)]
+)
+def test_parts_that_run_at_once_share_no_bond_and_no_block(lattice, monkeypatch):
+    monkeypatch.setattr(batches, "LARGE", 1)
+    monkeypatch.setattr(batches, "PARTS", 3)
+    sweep = stencil(target_of(declared("ising", lattice)), False, 7 / 8)
+    schedule, sites = sweep.schedule, sites_of(sweep)
+    assert np.array_equal(np.sort(sites[sites >= 0]), np.arange(lattice.n))
+    assert len(schedule.stages) > 2 and np.diff(schedule.bounds).max() <= blocks.STRETCH
+
+    def labels(bounds):
+        found = np.full(lattice.n + 1, -1)
+        for label, (first, end) in enumerate(itertools.pairwise(bounds)):
+            found[sites[first:end]] = label
+        return found[:-1]
+
+    ends = np.asarray(lattice.edges).T
+    assert np.diff(labels(schedule.bounds)[ends], axis=0).all()
+    for stage in schedule.stages:
+        parts = labels(schedule.bounds[stage])
+        u, v = parts[ends]
+        assert ((u == v) | (u < 0) | (v < 0)).all()
+        by_block = np.ma.masked_less(blocks.in_blocks(parts, -1), 0)
+        assert (by_block.min(1) == by_block.max(1)).all()
+
+
+@pytest.mark.parametrize(
+    ("q", "disorder", "path"),
+    [(2, 0, "thresholds"), (3, 0, "thresholds"), (9, 0, "thresholds"), (3, 1, "weights")],
+)
+def test_values_so_rare_that_only_ties_give_them(q, disorder, path):
+    side, rare = 500, 3e-6 if disorder else 5e-4
+    law = np.append(np.full(q - 1, rare), 1 - (q - 1) * rare)[np.roll(range(q), q // 2 * (q > 2))]
+
+    @ppl.model
+    def model():
+        x = ppl.field("x", ppl.Lattice((side, side), periodic=True), values=range(q))
+        # The bonds are too weak to matter, but they choose the code.
+        weak = bonds(x, np.equal, noise) if disorder else bonds(x, np.equal)
+        ppl.factor("H", ppl.constant(np.log(law))[x].sum() + 1e-6 * weak)
+
+    target = target_of(model())
+    sweep, rows = stencil(target, False, 7 / 8), np.empty((200 if disorder else 20, side**2), np.uint8)
+    record(sweep, target.position, rows, new_stream(np.random.SeedSequence(1)))
+    assert sweep.path == f"stencil {path}"
+    counts = np.array([np.count_nonzero(rows == value) for value in range(q)])
+    assert (abs(counts - rows.size * law) < 4.5 * np.sqrt(rows.size * law * (1 - law))).all()
+
+
+def test_the_generator_is_numpys_sfc64():
+    builder, generator = Builder(), np.random.SFC64(1)
+    places = [Value(builder, "ptr", 1, "%words").at(k, "i64") for k in range(4)]
+    bits, *state = deciding.sfc64(*(place.load("i64") for place in places))
+    for place, word in zip(places, state):
+        place.store(word)
+    builder.finish("i64 @entry(ptr %words)", f"ret {bits}")
+    code, words = machine.machine_code(builder.text()), generator.state["state"]["state"].copy()
+    found = [code.call(words.ctypes.data, None, None, None, None) for _ in range(100)]
+    np.testing.assert_array_equal(np.array(found).view(np.uint64), generator.random_raw(100))
 
 
 EACH_LOOK_UP = ["potts 4", "clock", "potts glass", "potts 6 glass", "tabulated energy"]

@@ -12,21 +12,24 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import numpy as np
 
 from ppl.compiler.builder import Builder, Loop, Value
-from ppl.compiler.lanes import byte_constants, first_of, look_up_bytes
+from ppl.compiler.lanes import PAIRS, byte_constants, first_of, look_up_bytes
 from ppl.compiler.machine import MachineCode, machine_code
 from ppl.lowering.discrete.stencil.layers import Layer, Stencil
 from ppl.lowering.discrete.stencil.pieces import Irregular
 from ppl.native.memory import Array, address_of, aligned, aligned_copy
 
-BLOCK = 64
+BLOCK, LANES = 64, 32
 LARGE, PARTS = 2**22, 24
 """From this many sites, threads repay the cost of waking them. A pass is then cut into so many parts."""
-STREAMS, STRETCH = 8, 8 * 37
+STRETCH = 128
+"""Blocks that stay in the first-level cache while all their colours are updated. Their ties fill 64 words."""
 UNCACHED = 2**17
 MOST_LOADS = 12
 """For one neighbour of one block. A graph that needs more is not a lattice."""
-ACTIVE, MULTIPLIERS, OFFSETS = 0, BLOCK, 2 * BLOCK
-"""Where a pattern has its mask of the sites to update, the factors that `compact` them, and its int32 offsets."""
+ACTIVE, MULTIPLIERS, SITES, OFFSETS = 0, BLOCK, 2 * BLOCK, 2 * BLOCK + LANES
+"""Where a pattern has its mask of the sites to update, the same as 0 and 1, each lane's site, and int32 offsets."""
+IDLE = 255
+"""The site of a lane that has none to update."""
 
 
 def in_blocks(array: Array, fill: int = 0) -> Array:
@@ -54,7 +57,8 @@ def _distinct(arrays: Sequence[Array]) -> tuple[Array, Array]:
 class Blocks:
     """`visits` has a row for each block of each colour: its first site, and its pattern's place plus its variant.
 
-    Those of colour c are `bounds[c]` to `bounds[c + 1]`. The classes of block b lie at `class_places[b]`.
+    The visits have the `colours`. Block b's first and last neighbours lie in the two blocks `reach[b]`, and its
+    classes lie at `class_places[b]`.
     Variant 0 loads each neighbour once, at the offset in `usual`. Variant k + 1 blends `variants[k]` loads of each.
     """
 
@@ -65,9 +69,8 @@ class Blocks:
         starts = np.arange(len(kinds), dtype=np.int32) * BLOCK
         # The blocks whose loads may pass an end of the field have patterns of their own.
         spans = np.hstack([np.zeros((len(examples), 1), int), *(reach[own[examples]] for own in links)])
-        outer = np.flatnonzero(
-            (starts + spans.min(1)[kinds] < 0) | (starts + spans.max(1)[kinds] + BLOCK > stencil.n)
-        )
+        low, high = starts + spans.min(1)[kinds], starts + spans.max(1)[kinds] + BLOCK - 1
+        self.reach, outer = np.stack([low, high], 1) // BLOCK, np.flatnonzero((low < 0) | (high >= stencil.n))
         kinds[outer], inner = len(examples) + np.arange(len(outer)), len(examples)
         examples = np.append(examples, outer)
         members = shades[examples] == np.arange(int(colours.max()) + 1)[:, None, None]
@@ -81,12 +84,9 @@ class Blocks:
         self.patterns = self._patterns(active, loads)
         if self.patterns.size >= 2**31:
             raise Irregular
-        places, visits = (np.arange(len(kind)) * self.patterns.shape[1] + variant).astype(np.int32), []
-        for patterns in numbers.take(kinds, 1):
-            blocks = np.flatnonzero(patterns >= 0)
-            blocks = blocks[_spread(variant[patterns[blocks]])]
-            visits.append(np.stack([starts[blocks], places[patterns[blocks]]], 1))
-        self.visits, self.bounds = np.concatenate(visits), np.cumsum([0, *map(len, visits)])
+        places = (np.arange(len(kind)) * self.patterns.shape[1] + variant).astype(np.int32)
+        self.colours, visited = np.nonzero((numbers >= 0).take(kinds, 1))
+        self.visits = np.stack([starts[visited], places[numbers[self.colours, kinds[visited]]]], 1)
         self.class_blocks = self.class_places = np.zeros(0, np.int64)
         if classes := [in_blocks(own) for own in stencil.classes]:
             examples, kinds = _distinct(classes)
@@ -118,31 +118,18 @@ class Blocks:
 
     def _patterns(self, active: Array, loads: Sequence[tuple[Array, Array]]) -> Array:
         count = sum(self.variants[-1])
-        self.masks_at = OFFSETS + -(-4 * count // BLOCK) * BLOCK
+        self.masks_at = -(-(OFFSETS + 4 * count) // BLOCK) * BLOCK
         patterns = aligned((len(active), self.masks_at + BLOCK * count), np.uint8)
         patterns[:, ACTIVE:MULTIPLIERS] = active * 255
-        patterns[:, MULTIPLIERS:OFFSETS] = (
-            (256 * active[:, ::2] + active[:, 1::2]).astype(np.uint16).view(np.uint8)
+        patterns[:, MULTIPLIERS:SITES] = active
+        patterns[:, SITES:OFFSETS] = np.where(
+            active[:, PAIRS + 1], PAIRS + 1, np.where(active[:, PAIRS], PAIRS, IDLE)
         )
         if loads:
             offsets, masks = (np.concatenate(part, 1) for part in zip(*loads))
             patterns[:, OFFSETS : OFFSETS + 4 * count] = offsets.view(np.uint8)
             patterns[:, self.masks_at :] = masks.reshape(len(active), -1) * np.uint8(255)
         return patterns
-
-
-def _spread(variants: Array) -> Array:
-    """An order for some consecutive visits. In each stretch they go by variant, so that the branch is predicted, and
-    take turns among STREAMS parts of it, since a load that straddles the last block's fresh store would stall.
-    """
-    stretch = min(STRETCH, -(-max(len(variants), 1) // STREAMS) * STREAMS)
-    order: Array = np.arange(len(variants) + -len(variants) % stretch).reshape(
-        -1, STREAMS, stretch // STREAMS
-    )
-    order = order.swapaxes(1, 2).reshape(-1, stretch)
-    keys = variants.astype(np.uint8).take(order, mode="clip")
-    order = np.take_along_axis(order, keys.argsort(1, kind="stable"), 1).ravel()
-    return order[order < len(variants)]
 
 
 def _loads(links: Array, reach: Array) -> tuple[Array, Array]:
@@ -200,10 +187,8 @@ class BlockCode:
         if (
             self.stencil.n > UNCACHED
         ):  # The processor's own prefetcher does not follow the order of the visits.
-            usual = self.blocks.usual
-            self.arrays["ahead"] = np.array(
-                [STRETCH * BLOCK + (0 if usual is None else usual.max(initial=0))]
-            )
+            farthest = 0 if self.blocks.usual is None else self.blocks.usual.max(initial=0)
+            self.arrays["ahead"] = np.array([STRETCH * BLOCK + farthest])
             with self.builder.inside(self.entry):
                 ahead = self.field(self.stencil.field).at(self.address("ahead").load("i64"), "i8")
             settings = (
@@ -220,9 +205,9 @@ class BlockCode:
     def field(self, field: Hashable) -> Value:
         return self.address(field)
 
-    def window(self, field: Hashable, start: Value) -> Value:
-        """64 bytes of a field. If the block `is_outer`, some may lie beyond its ends."""
-        return self.field(field).at(start, "i8").load("i8", BLOCK)
+    def window(self, field: Hashable, offset: Value) -> Value:
+        """64 bytes of a field, at an offset from the block. If the block `is_outer`, some may lie beyond its ends."""
+        return self.field(field).at(self.start, "i8").at(offset, "i8").load("i8", BLOCK)
 
     def with_neighbours(self, reduce: Callable[[list[Value]], list[Value]]) -> list[Value]:
         """`reduce` of each neighbour's codes. A site that has no such neighbour gets some valid code."""
@@ -253,7 +238,7 @@ class BlockCode:
         found = self.builder.constant(0, "i8", BLOCK)
         for load in range(first, first + variants[variant][k]):
             offset = self.pattern.at(OFFSETS + 4 * load, "i8").load("i32").cast("sext", "i64")
-            codes = self.window(field, self.start + offset)
+            codes = self.window(field, offset)
             if load > first or self.is_outer:
                 mask = self.pattern.at(self.blocks.masks_at + BLOCK * load, "i8").load("i8", BLOCK)
                 codes = (mask < 0).choose(codes, found)
@@ -276,11 +261,19 @@ class BlockCode:
         return found
 
     def entry_at(self, table: Array, digits: Sequence[tuple[Value, int]]) -> Value:
-        """The `mapped` entry at the `number` of some digits. A product of signs, as in a ±J glass, needs no table."""
+        """The `mapped` entry at the `number` of some digits.
+
+        A product of signs, as in a ±J glass, needs no table. A function of a difference needs a short one.
+        """
         if len(digits) > 1 and all(radix == 2 for _, radix in digits):
             parities = np.bitwise_count(np.arange(len(table))) & 1
             if table[0] in (0, 1) and np.array_equal(table, parities ^ int(table[0])):
                 return functools.reduce(operator.xor, (digit for digit, _ in digits)) ^ int(table[0])
+        if len(digits) == 2 and len(table) > 16:
+            (first, _), (second, radix) = digits
+            square = table.reshape(-1, radix)
+            if np.array_equal(square[1:, 1:], square[:-1, :-1]):
+                return self.mapped(np.append(square[0, :0:-1], square[:, 0]), first - second + (radix - 1))
         return self.mapped(table, self.number(digits))
 
     def mapped(self, table: Array, index: Value) -> Value:

@@ -11,23 +11,29 @@ from collections.abc import Hashable
 import numpy as np
 
 from ppl.compiler.builder import Value
-from ppl.compiler.lanes import joined, reinterpret
+from ppl.compiler.lanes import PAIRS, one_of_each_pair, reinterpret
 from ppl.compiler.machine import MachineCode
 from ppl.expressions.graph.node import Node
-from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, MULTIPLIERS, BlockCode, Blocks
+from ppl.lowering.discrete.stencil.batches import Batches
+from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, LANES, MULTIPLIERS, SITES, STRETCH, BlockCode
 from ppl.lowering.discrete.stencil.layers import Layer
 from ppl.lowering.discrete.terms import levels_of
 from ppl.native.memory import Array
-from ppl.native.random import xoshiro
 
-LANES, BATCH = 32, 128
 # Where these lie in the scratch memory, in bytes. From NOISE on there is an entry for each visit of a batch.
 STREAMS, TIE_STREAM, NOISE = 0, 128, 192
-CASES = NOISE + 2 * LANES * BATCH
-TIES = CASES + 2 * LANES * BATCH  # A bit for each lane.
-WORK = TIES + 4 * BATCH
+CASES = NOISE + 2 * LANES * STRETCH
+TIES = CASES + 2 * LANES * STRETCH  # A bit for each lane.
+WORK = TIES + 4 * STRETCH
 
-step_stream = xoshiro.py_func  # type: ignore[attr-defined]
+
+def sfc64(a: Value, b: Value, c: Value, counter: Value) -> list[Value]:
+    """64 random bits and the next state of Doty-Humphrey's generator, which is NumPy's `SFC64`, in each lane.
+
+    It takes 9 vector instructions, where xoshiro256++ takes 15.
+    """
+    bits = a + b + counter
+    return [bits, b ^ b >> 11, c + (c << 3), (c << 24 | c >> 40) + bits, counter + 1]
 
 
 class Decider(BlockCode):
@@ -38,16 +44,19 @@ class Decider(BlockCode):
     name: str
     code: MachineCode
 
-    def __init__(self, blocks: Blocks, laziness: float) -> None:
+    def __init__(self, blocks: Batches, laziness: float) -> None:
         super().__init__(blocks)
         self.laziness, self.q = laziness, len(levels_of(blocks.stencil.field))
         self.scratch, self.scratch_size = self.argument("scratch"), WORK
         self.nodes: dict[Node, None] = {}
         """Whose values it reads, by `value`."""
 
-    def decide(self) -> tuple[Value, Value | None]:
-        """Each lane's new code, and whether it is a tie."""
+    def decide(self) -> Value:
+        """Each lane's new code. Ties are passed to `mark`."""
         raise NotImplementedError
+
+    def mark(self, ties: Value) -> None:
+        self.entry_of(TIES, 4).store(reinterpret(ties, "i32"))
 
     def compile(self) -> None:
         places = [self.scratch.at(STREAMS + 32 * k, "i8") for k in range(4)]
@@ -55,10 +64,7 @@ class Decider(BlockCode):
         loop = self.begin()
         self.visit, carried = loop.index, [loop.carry(words) for words in first]
         self._streams = carried
-        codes, ties = self.decide()
-        self._store(codes)
-        if ties is not None:
-            self.entry_of(TIES, 4).store(reinterpret(ties, "i32"))
+        self._store(self.decide())
         for old, new in zip(carried, self._streams):
             loop.update(old, new)
         loop.close(self.argument("count", "i64"))
@@ -71,7 +77,7 @@ class Decider(BlockCode):
 
     def _store(self, codes: Value) -> None:
         """The other bytes of the block are written too, as they were."""
-        both = joined([codes.shuffle([lane & -2 | half for lane in range(LANES)]) for half in (0, 1)])
+        both = codes.shuffle(np.argsort(PAIRS).repeat(2).tolist())
         active = self.pattern.at(ACTIVE, "i8").load("i8", BLOCK) < 0
         self.address(self.stencil.field).at(self.start, "i8").store(active.choose(both, self.own()))
 
@@ -95,14 +101,12 @@ class Decider(BlockCode):
 
     def random_bytes(self) -> Value:
         """One for each lane, from four streams."""
-        bits, *self._streams = step_stream(*self._streams)
+        bits, *self._streams = sfc64(*self._streams)
         return reinterpret(bits, "i8")
 
     def compact(self, block: Value) -> Value:
-        """A byte for each lane, or 0 if it is idle. Even lanes come from the first half of the block."""
-        multipliers = self.pattern.at(MULTIPLIERS, "i8").load("i16", LANES)
-        first, second = (reinterpret(block, "i16") * multipliers).parts(LANES // 2)
-        return reinterpret(first >> 8 | second & 0xFF00, "i8")
+        """A byte for each lane, or 0 if it is idle."""
+        return one_of_each_pair(block, self.pattern.at(MULTIPLIERS, "i8").load("i8", BLOCK))
 
     def own(self) -> Value:
         """The block's own codes."""
@@ -121,7 +125,5 @@ class Decider(BlockCode):
     @functools.cached_property
     def _lane_sites(self) -> Array:
         (starts, places), patterns = self.blocks.visits.T, self.blocks.patterns
-        pairs = np.arange(LANES).reshape(2, -1).T.ravel()
-        within = (2 * pairs + (patterns[:, ACTIVE + 2 * pairs + 1] > 0)).astype(np.int32)
-        sites: Array = starts[:, None] + within[places // patterns.shape[1]]
+        sites: Array = starts[:, None] + patterns[:, SITES : SITES + LANES][places // patterns.shape[1]]
         return sites

@@ -17,9 +17,10 @@ from ppl.compiler.lanes import first_of, gather, joined, reinterpret, resized
 from ppl.expressions.graph import ops
 from ppl.expressions.graph.movement import Indexed, Read
 from ppl.expressions.graph.node import Node, dependents, value_of, walk
-from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, Blocks
+from ppl.lowering.discrete.stencil.batches import Batches
+from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, LANES
 from ppl.lowering.discrete.stencil.cases import coordinates_of
-from ppl.lowering.discrete.stencil.deciding import LANES, TIE_STREAM, Decider, step_stream
+from ppl.lowering.discrete.stencil.deciding import TIE_STREAM, Decider, sfc64
 from ppl.lowering.discrete.stencil.layers import Layer
 from ppl.lowering.discrete.stencil.pieces import Irregular
 from ppl.lowering.discrete.stencil.weights import exp2
@@ -33,7 +34,7 @@ class InSequence(Decider):
 
     name = "stencil in sequence"
 
-    def __init__(self, blocks: Blocks, laziness: float, function: Node, totals: Sequence[Node]) -> None:
+    def __init__(self, blocks: Batches, laziness: float, function: Node, totals: Sequence[Node]) -> None:
         super().__init__(blocks, laziness)
         self.function, self.totals = function, totals
         with np.errstate(divide="ignore"):  # The changes at which the probability reaches 0, 1/256, ..., 1.
@@ -43,14 +44,14 @@ class InSequence(Decider):
             )
         self.compile()
 
-    def decide(self) -> tuple[Value, None]:
+    def decide(self) -> Value:
         neighbours = self.with_neighbours(lambda blocks: [*map(self.compact, blocks)])
         old = self.compact(self.own())
         new = self._proposal(old)
         local, *amounts = self._changes(neighbours, old, new)
         active = self.compact(self.pattern.at(ACTIVE, "i8").load("i8", BLOCK)) < 0
         accepted = self._accept([active.choose(local, -math.inf), *amounts], self.random_bytes())
-        return accepted.choose(new, old), None
+        return accepted.choose(new, old)
 
     def _accept(self, changes: list[Value], noise: Value) -> Value:
         """Each decision is guessed first, and the loop over the lanes branches only where a guess proves wrong.
@@ -148,7 +149,7 @@ class InSequence(Decider):
                         "double",
                         self.by_visit(("elements", k), LANES, "i32"),
                         "i32",
-                        LANES,
+                        range(LANES),
                     )
                 parts[total].append(
                     change if scale.constant else change * self.value(scale).load().splat(LANES)
@@ -185,7 +186,7 @@ class InSequence(Decider):
         entries = []
         for code in (new, old):
             (places := self.work(4 * LANES)).store(self.number([*digits, (resized(code, "i32"), self.q)]))
-            entries.append(gather(self.value(layer.table), "double", places, "i32", LANES))
+            entries.append(gather(self.value(layer.table), "double", places, "i32", range(LANES)))
         return entries[0] - entries[1]
 
     def _accepts(self, change: Value, byte: Value) -> Value:
@@ -197,7 +198,7 @@ class InSequence(Decider):
     def _breaks_tie(self, change: Value, byte: Value) -> Value:
         """Whether to accept, by the further bits of a uniform whose first byte does not decide it."""
         places = [self.scratch.at(TIE_STREAM + 8 * k, "i8") for k in range(4)]
-        bits, *words = step_stream(*(place.load("i64") for place in places))
+        bits, *words = sfc64(*(place.load("i64") for place in places))
         for place, word in zip(places, words):
             place.store(word)
         uniform: Value = (

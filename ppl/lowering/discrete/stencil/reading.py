@@ -14,8 +14,9 @@ from ppl.expressions.graph.sums import WeightedTerm
 from ppl.lowering.colouring import colour_by_rows, colour_sites
 from ppl.lowering.discrete.count_statistics import with_counts
 from ppl.lowering.discrete.pairs import pairwise_terms
-from ppl.lowering.discrete.stencil.blocks import BLOCK, Blocks, in_blocks
-from ppl.lowering.discrete.stencil.deciding import LANES, Decider
+from ppl.lowering.discrete.stencil.batches import Batches
+from ppl.lowering.discrete.stencil.blocks import BLOCK, LANES, in_blocks
+from ppl.lowering.discrete.stencil.deciding import Decider
 from ppl.lowering.discrete.stencil.in_sequence import InSequence
 from ppl.lowering.discrete.stencil.layers import MOST_LAYERS, Stencil
 from ppl.lowering.discrete.stencil.pieces import Irregular, Piece, has_infinity, pieces_of
@@ -72,7 +73,7 @@ class LocalEnergy:
         self.current_totals = (
             Program(vector=movement.concatenate(with_counts(space, self._sums))) if self.totals else None
         )
-        self.blocks = Blocks(self.stencil, _colours(self.stencil))
+        self.blocks = Batches(self.stencil, _colours(self.stencil))
         if len(self.blocks.visits) * FEWEST_LANES > field.size + 2 * LANES:
             raise Irregular
         del self._own, self._all

@@ -19,7 +19,7 @@ from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.movement import Read
 from ppl.expressions.graph.node import Node, const, evaluate, is_coded, value_of
 from ppl.expressions.graph.routines import Routine
-from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, BlockCode, Blocks, in_blocks
+from ppl.lowering.discrete.stencil.blocks import ACTIVE, BLOCK, STRETCH, BlockCode, Blocks, in_blocks
 from ppl.lowering.discrete.stencil.cases import coordinates_of
 from ppl.lowering.discrete.stencil.layers import MOST_LAYERS, Layer, Stencil
 from ppl.lowering.discrete.stencil.pieces import Irregular, Piece, pieces_of
@@ -107,8 +107,12 @@ class _SumCode(BlockCode):
         self._inside: Value | None = (
             None  # Which bytes of a block are in the current row, if some may not be.
         )
-        if rows > 1:
-            blocks.visits = blocks.visits[np.argsort(blocks.visits[:, 0])]
+        if rows == 1:  # In each stretch the visits go by variant, so that the branch is predicted.
+            starts, places = blocks.visits.T
+            blocks.visits = blocks.visits[
+                np.argsort(starts // (2 * STRETCH * BLOCK) * 4 + places % 4, kind="stable")
+            ]
+        else:
             self.arrays |= {
                 "rows": np.array([rows, self.stencil.n // rows]),
                 "lanes": np.arange(BLOCK, dtype=np.uint8),
@@ -222,12 +226,15 @@ class _SumCode(BlockCode):
     def _ends(self, field: Hashable) -> Value:
         return self.argument("scratch").at(SCRATCH * self.fields.index(field), "i8")
 
-    def window(self, field: Hashable, start: Value) -> Value:
+    def window(self, field: Hashable, offset: Value) -> Value:
         """The argument can be any array, so a load that would pass one of its ends reads a copy of that end."""
-        place, last = self.field(field).at(start, "i8"), self._last()
-        if self.is_outer:
-            place = (start < 0).choose(self._ends(field).at(start + BLOCK, "i8"), place)
-            place = (start > last).choose(self._ends(field).at(start - last + 2 * BLOCK, "i8"), place)
+        if not self.is_outer:
+            return super().window(field, offset)
+        start, last = self.start + offset, self._last()
+        place = (start < 0).choose(
+            self._ends(field).at(start + BLOCK, "i8"), self.field(field).at(start, "i8")
+        )
+        place = (start > last).choose(self._ends(field).at(start - last + 2 * BLOCK, "i8"), place)
         return place.load("i8", BLOCK)
 
     def plainly(self, fields: Sequence[Node]) -> Node:

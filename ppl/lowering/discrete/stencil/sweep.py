@@ -5,24 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ppl.compiler.lanes import WIDENED
 from ppl.compiler.program import Program, invoke
 from ppl.expressions.graph import movement
 from ppl.expressions.graph.node import value_of
-from ppl.lowering.discrete.stencil.blocks import ACTIVE, LARGE, PARTS
-from ppl.lowering.discrete.stencil.deciding import (
-    BATCH,
-    CASES,
-    LANES,
-    NOISE,
-    TIE_STREAM,
-    TIES,
-    Decider,
-)
+from ppl.lowering.discrete.stencil.blocks import IDLE, LANES, SITES
+from ppl.lowering.discrete.stencil.deciding import CASES, NOISE, TIE_STREAM, TIES, Decider
 from ppl.lowering.discrete.stencil.in_sequence import InSequence
 from ppl.lowering.discrete.stencil.layers import Layer
 from ppl.lowering.discrete.stencil.pieces import Irregular
 from ppl.lowering.discrete.stencil.reading import LocalEnergy, local_energy
 from ppl.lowering.discrete.stencil.tables import (
+    FURTHER_BITS,
     LayerState,
     Tables,
     fill_thresholds,
@@ -36,7 +30,7 @@ from ppl.native import simd
 from ppl.native.bits import trailing_zeros
 from ppl.native.jit import inline, jit
 from ppl.native.memory import Array, address, address_of, aligned, aligned_copy, call, pointer
-from ppl.native.random import Stream, random_bits, uniform
+from ppl.native.random import Stream, U, random_bits, uniform, xoshiro
 from ppl.native.record import Handle, Workspace, compile_for
 from ppl.native.team import Team, in_parallel
 
@@ -58,9 +52,8 @@ class _Schedule(Workspace):
     codes: Array
     visits: Array
     patterns: Array
-    stages: (
-        Array  # The visit at which each part of each colour begins. The parts of a colour may run at once.
-    )
+    bounds: Array  # These two are those of the `Batches`.
+    stages: Array
     stage: int = 0
     parts: list[_Part]
     threads: int
@@ -139,7 +132,7 @@ class _Compiled:
     def _room_to_round(self, layer: Layer) -> dict[str, Any]:
         used = isinstance(self.decider, Weights)
         lanes = (
-            self.decider.lane_elements(layer).ravel()
+            self.decider.lane_elements(layer)[:, WIDENED].ravel()
             if used and layer.elements is not None
             else np.zeros(0, np.int32)
         )
@@ -163,10 +156,9 @@ class _Compiled:
             places=own.places if own else np.zeros(0, np.int64),
             step=own.step if own else 0,
             thresholds=aligned(own.table_size if own else 0, np.int8),
-            cumulative=aligned((own.cases if own else 0, decider.q - 1)),
+            cumulative=aligned((own.cases if own else 0, decider.q), np.int64),
             numbers=aligned((1 + len(layers)) * isinstance(decider, Weights), np.float32),
         )
-        tables.thresholds[:] = 127  # No noise is above the bytes that fill up a case's last word.
         arrays |= {"thresholds": tables.thresholds, "numbers": tables.numbers}
         for k, layer in enumerate(layers):
             arrays |= {("odds", k): layer.odds, ("weights", k): layer.lane_weights}
@@ -197,15 +189,15 @@ def stencil_sweep_of(
         raw: replica.arrays[raw] for raw in replica.space.raw.values() if raw not in arrays
     }
     tables = compiled.tables(arrays)
-    # The parts depend on the size alone, and so do the draws.
-    count = PARTS if energy.stencil.n >= LARGE and not isinstance(decider, InSequence) else 1
+    count = blocks.stages.shape[1] - 1
     schedule = _Schedule(
         code=decider.code,
         addresses=decider.bind(arrays),
         codes=replica[name].reshape(-1),
         visits=blocks.visits,
         patterns=blocks.patterns,
-        stages=np.linspace(blocks.bounds[:-1], blocks.bounds[1:], count + 1, axis=1).astype(np.int64, "C"),
+        bounds=blocks.bounds,
+        stages=blocks.stages,
         parts=[
             _Part(
                 scratch=aligned(decider.scratch_size, np.uint8),
@@ -214,7 +206,7 @@ def stencil_sweep_of(
             )
             for _ in range(count)
         ],
-        threads=min(threads, count),
+        threads=1 if isinstance(decider, InSequence) else min(threads, count),
         tables=tables,
     )
     jobs = [_Job(schedule=schedule, thread=k) for k in range(schedule.threads)]
@@ -233,51 +225,61 @@ def stencil_sweep_of(
 
 
 @inline
-def _break_ties(schedule: _Schedule, part: _Part, visits: Array, first: int) -> None:
-    """Decide the lanes that the vector code left open in 64 visits, from their random bits and further ones."""
+def _next_tie(schedule: _Schedule, scratch: int, visits: int, pending: int) -> tuple[int, Any, int]:
+    """Clear a tie. Returns its lane in the batch, its site or else -1, and a bit for each word that still has ties."""
+    ties, word = pointer(scratch + TIES, np.int64), trailing_zeros(pending)
+    lane = 64 * word + trailing_zeros(ties[word])
+    ties[word] = rest = ties[word] & (ties[word] - 1)
+    visit = pointer(visits + 8 * (lane // LANES), np.uint32)
+    within = pointer(address(schedule.patterns) + SITES + (np.int64(visit[1]) & -4), np.uint8)[lane % LANES]
+    site = -1 if within == IDLE else np.int64(visit[0]) + np.int64(within)
+    return lane, site, pending & (pending - (rest == 0))
+
+
+@inline
+def _break_ties(schedule: _Schedule, part: _Part, visits: int) -> None:
+    """Decide the lanes that the vector code left open, from their random bits and further ones."""
     scratch, tables, q = address(part.scratch), schedule.tables, part.logs.size
-    codes, patterns = pointer(address(schedule.codes), np.uint8), address(schedule.patterns) + ACTIVE
-    rng, step, cumulative = pointer(scratch + TIE_STREAM, np.uint64), tables.step, address(tables.cumulative)
-    ties = pointer(scratch + TIES, np.uint32)
-    pending = ~simd.bits(simd.load(scratch + TIES + 4 * first, np.uint32, 64) == 0)
+    codes, cumulative, step = (
+        pointer(address(schedule.codes), np.uint8),
+        address(tables.cumulative),
+        tables.step,
+    )
+    rng, cases = pointer(scratch + TIE_STREAM, np.uint64), pointer(scratch + CASES, np.uint8)
+    pending = ~simd.bits(simd.load(scratch + TIES, np.uint64, 64) == 0)
+    while pending and step:
+        lane, site, pending = _next_tie(schedule, scratch, visits, pending)
+        if site >= 0:
+            case = cases[lane] if step == 1 else pointer(scratch + CASES, np.uint16)[lane]
+            law, code = pointer(cumulative + 8 * q * np.int64(case), np.int64), np.int64(codes[site])
+            # The random byte equalled the first threshold that it did not pass.
+            point = law[code] & -(2**FURTHER_BITS) | np.int64(random_bits(rng) >> U(64 - FURTHER_BITS)) | 1
+            code = np.int64(law[0] < point)
+            for value in range(1, q - 1):
+                code += law[value] < point
+            codes[site] = code
     while pending:
-        visit = first + np.int64(trailing_zeros(pending))
-        lanes = np.int64(ties[visit])
-        lane, lanes = np.int64(trailing_zeros(lanes)), lanes & (lanes - 1)
-        ties[visit], pending = lanes, pending & (pending - (lanes == 0))
-        noise, cases = scratch + NOISE + 2 * LANES * visit, scratch + CASES + 2 * LANES * visit
-        pair = (lane & -2) + (lane & 1) * LANES
-        active = pointer(patterns + (visits[2 * visit + 1] & -4) + pair, np.uint8)
-        if not active[0] | active[1]:
-            continue
-        site, case = (
-            visits[2 * visit] + pair + np.int64(active[1] & 1),
-            np.int64(pointer(cases, np.uint8)[lane]),
-        )
-        if step:
-            law = cumulative + 8 * (q - 1) * (
-                case if step == 1 else np.int64(pointer(cases, np.uint16)[lane])
-            )
-            point = pointer(noise, np.int8)[lane] + 128 + uniform(rng)
-        else:
-            site_law(tables, site, case, part.logs, part.law)
-            law, point = address(part.law), (pointer(noise, np.uint16)[lane] + uniform(rng)) * 2.0**-16
-        code, value = 0, 0
-        while value < q - 1:
-            code, value = code + (pointer(law, np.float64)[value] < point), value + 1
-        codes[site] = code
+        lane, site, pending = _next_tie(schedule, scratch, visits, pending)
+        if site >= 0:
+            site_law(tables, site, np.int64(cases[lane]), part.logs, part.law)
+            number = (pointer(scratch + NOISE, np.uint16)[lane] + uniform(rng)) * 2.0**-16
+            codes[site] = 0
+            for value in range(q - 1):
+                codes[site] += part.law[value] < number
 
 
 def _sweep_parts(job: _Job) -> int:
-    """One thread's share of a colour. What it reads of another's bytes either stays the same or is not used."""
+    """One thread's share of a stage. What it reads of another's bytes either stays the same or is not used."""
     schedule, parts = job.schedule, len(job.schedule.parts)
     for index in range(parts * job.thread // schedule.threads, parts * (job.thread + 1) // schedule.threads):
-        part, end = schedule.parts[index], schedule.stages[schedule.stage, index + 1]
-        for first in range(schedule.stages[schedule.stage, index], end, BATCH):
-            visits, count = address(schedule.visits) + 8 * first, min(end - first, BATCH)
-            call(schedule.code, (schedule.addresses, visits, count, part.scratch, first))
-            for start in range(0, count, 64):
-                _break_ties(schedule, part, pointer(visits, np.int32), start)
+        part = schedule.parts[index]
+        for batch in range(
+            schedule.stages[schedule.stage, index], schedule.stages[schedule.stage, index + 1]
+        ):
+            first, end = schedule.bounds[batch], schedule.bounds[batch + 1]
+            visits = address(schedule.visits) + 8 * first
+            call(schedule.code, (schedule.addresses, visits, end - first, part.scratch, first))
+            _break_ties(schedule, part, visits)
     return 0
 
 
@@ -305,10 +307,12 @@ def sweep_stencil(sweep: StencilSweep, changed: bool, rng: Stream) -> None:
         _refresh(sweep)
     if address(sweep.count_totals):
         invoke(sweep.count_totals, 0, sweep.totals)
+    a, b, c, d = rng[0], rng[1], rng[2], rng[3]
     for index in range(len(schedule.parts)):
         streams = pointer(address(schedule.parts[index].scratch), np.uint64)
         for word in range(TIE_STREAM // 8 + 4):
-            streams[word] = random_bits(rng)
+            streams[word], a, b, c, d = xoshiro(a, b, c, d)
+    rng[0], rng[1], rng[2], rng[3] = a, b, c, d
     for stage in range(len(schedule.stages)):
         schedule.stage = stage
         in_parallel(sweep.team, sweep.worker, sweep.jobs, schedule.threads)

@@ -5,11 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from ppl.lowering.discrete.stencil.deciding import LANES
+from ppl.lowering.discrete.stencil.blocks import LANES
 from ppl.lowering.discrete.stencil.weights import EXP2_ERROR
 from ppl.native.jit import entry, inline, jit
 from ppl.native.memory import Array, pointer
 from ppl.native.record import Workspace
+
+FURTHER_BITS = 53
+"""Those of a cumulative probability that follow the 8 of its threshold."""
+CERTAIN = 2 ** (8 + FURTHER_BITS) - 1
 
 
 class LayerState(Workspace):
@@ -39,7 +43,7 @@ class Tables(Workspace):
     places: Array
     step: int
     thresholds: Array
-    cumulative: Array  # (case, value): the exact probabilities, times 256.
+    cumulative: Array  # (case, value): the probabilities, as whole numbers up to CERTAIN.
     numbers: Array  # For `Weights`.
 
 
@@ -102,11 +106,10 @@ def fill_thresholds(tables: Tables, logs: Array, out: Array) -> None:
         for own in range(owns):
             case = tables.examples[example, 0] + own * (len(tables.cumulative) // owns)
             _cumulate(logs, own, tables.laziness, out)
+            tables.cumulative[case, logs.size - 1] = CERTAIN
             for value in range(logs.size - 1):
-                tables.cumulative[case, value] = 256 * out[value]
-                tables.thresholds[tables.places[value] + tables.step * case] = (
-                    min(int(256 * out[value]), 255) - 128
-                )
+                tables.cumulative[case, value] = whole = min(int(out[value] * (CERTAIN + 1)), CERTAIN)
+                tables.thresholds[tables.places[value] + tables.step * case] = (whole >> FURTHER_BITS) - 128
 
 
 @inline

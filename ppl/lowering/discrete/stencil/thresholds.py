@@ -4,18 +4,21 @@ The case is a sum of small numbers, one from each layer. For each case the table
 code's cumulative probabilities. A lane compares a random byte with them, and needs more bits only on a tie.
 """
 
+import functools
 import math
+import operator
 from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
 from ppl.compiler.builder import Value
-from ppl.compiler.lanes import gather, look_up_bytes, reinterpret, resized
+from ppl.compiler.lanes import gather_bytes, look_up_bytes, resized
 from ppl.expressions.graph.node import Node, value_of
-from ppl.lowering.discrete.stencil.blocks import BLOCK, Blocks
+from ppl.lowering.discrete.stencil.batches import Batches
+from ppl.lowering.discrete.stencil.blocks import BLOCK, LANES
 from ppl.lowering.discrete.stencil.cases import LONGEST_TABLE, coordinates_of
-from ppl.lowering.discrete.stencil.deciding import CASES, LANES, NOISE, Decider
+from ppl.lowering.discrete.stencil.deciding import CASES, Decider
 from ppl.lowering.discrete.stencil.layers import Layer, Stencil
 from ppl.native.memory import Array
 
@@ -76,7 +79,7 @@ class Thresholds(Decider):
 
     name = "stencil thresholds"
 
-    def __init__(self, blocks: Blocks, laziness: float, digits: list[Digit]) -> None:
+    def __init__(self, blocks: Batches, laziness: float, digits: list[Digit]) -> None:
         super().__init__(blocks, laziness)
         layers, q = self.stencil.layers, self.q
         self.count = math.prod(digit.radix for digit in digits)
@@ -91,31 +94,31 @@ class Thresholds(Decider):
             self._bytes.append(Digit(below.radix * radix, below.tables | added))
         self.examples = _examples(digits, layers)
         self.shuffles = self.cases <= 256 and (q - 1) * -(-self.cases // 16) <= MOST_SHUFFLES
-        k = np.arange(q - 1)
-        self.places: Array = 256 * k if self.shuffles else k // 4 * 4 * self.cases + k % 4
-        self.step = 1 if self.shuffles else 4
-        self.table_size = 256 * (q - 1) if self.shuffles else -(-(q - 1) // 4) * 4 * self.cases
+        self.step = 1 if self.shuffles else max(2, 2 ** (q - 2).bit_length())
+        self.places: Array = np.arange(q - 1) * (256 if self.shuffles else 1)
+        self.table_size = 256 * (q - 1) if self.shuffles else self.step * self.cases + 16
         self.compile()
 
-    def decide(self) -> tuple[Value, Value]:
+    def decide(self) -> Value:
         kind = "i8" if self.shuffles else "i16"
         parts = [resized(self.compact(part), kind) for part in self.with_neighbours(self._case_bytes)]
         case = self.number(
             [(part, digit.radix) for part, digit in zip(parts, self._bytes)][::-1], kind, LANES
         )
-        noise, table, cases = self.random_bytes(), self.address("thresholds"), self.entry_of(CASES, 2 * LANES)
+        noise, table = self.random_bytes(), self.address("thresholds")
+        cases = self.entry_of(CASES, LANES if self.shuffles else 2 * LANES)
         cases.store(case)
-        self.entry_of(NOISE, 2 * LANES).store(noise)
         if self.shuffles:
             starts = range(0, self.cases, 16)
-            rows = ([table.at(int(place) + k, "i8").load("i8", 16) for k in starts] for place in self.places)
-            return _compared(noise, [look_up_bytes(row, case) for row in rows])
-        # Four thresholds at a time, as the bytes of a 32-bit number.
-        words = [gather(table.at(int(place), "i8"), "i32", cases, "i16", LANES) for place in self.places[::4]]
-        repeated = noise.shuffle(np.repeat(range(LANES), 4).tolist())
-        passed, ties = _compared(repeated, [reinterpret(word, "i8") for word in words])
-        codes = resized(reinterpret(passed, "i32") * 0x01010101 >> 24, "i8")
-        return codes, reinterpret(ties.cast("sext", "i8"), "i32").differs(0)
+            with self.builder.inside(self.entry):
+                rows = [
+                    [table.at(int(place) + k, "i8").load("i8", 16) for k in starts] for place in self.places
+                ]
+            thresholds = [look_up_bytes(row, case) for row in rows]
+        else:
+            thresholds = gather_bytes(table, self.step, cases, self.q - 1)
+        self.mark(functools.reduce(operator.or_, map(noise.equals, thresholds)))
+        return functools.reduce(operator.add, ((noise > own).cast("zext", "i8") for own in thresholds))
 
     def _case_bytes(self, neighbours: list[Value]) -> list[Value]:
         rows = {k: self.digits(layer, neighbours) for k, layer in enumerate(self.stencil.layers)}
@@ -125,14 +128,6 @@ class Thresholds(Decider):
             sum((self.entry_at(table, rows[k]) for k, table in digit.tables.items() if table.any()), zero)
             for digit in self._bytes
         ]
-
-
-def _compared(noise: Value, thresholds: list[Value]) -> tuple[Value, Value]:
-    """How many thresholds the noise is above, and whether it equals any."""
-    passed, ties = noise.like(0), noise.builder.constant(0, "i1", noise.lanes)
-    for threshold in thresholds:
-        passed, ties = passed + (noise > threshold).cast("zext", "i8"), ties | noise.equals(threshold)
-    return passed, ties
 
 
 def _examples(digits: list[Digit], layers: list[Layer]) -> Array:

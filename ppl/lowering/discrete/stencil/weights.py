@@ -5,21 +5,39 @@ own: a lane is decided here only if its random number is further from every thre
 one. The rest, some in 100,000, are ties, which `sweep` decides in float64 from the same bits and further ones.
 """
 
-import math
+import functools
+import operator
 from collections import defaultdict
 from collections.abc import Callable
 
+import numpy as np
+
 from ppl.compiler.builder import Loop, Value
-from ppl.compiler.lanes import gather, joined, look_up_floats, reinterpret, resized, selected
+from ppl.compiler.lanes import (
+    WIDENED,
+    gather,
+    joined,
+    look_up_floats,
+    narrowed,
+    reinterpret,
+    resized,
+    selected,
+    widened,
+)
 from ppl.expressions.graph.node import Node
-from ppl.lowering.discrete.stencil.blocks import Blocks
-from ppl.lowering.discrete.stencil.deciding import CASES, LANES, NOISE, Decider
+from ppl.lowering.discrete.stencil.batches import Batches
+from ppl.lowering.discrete.stencil.blocks import LANES
+from ppl.lowering.discrete.stencil.deciding import CASES, NOISE, Decider
 from ppl.lowering.discrete.stencil.layers import Layer
 
 EXP2_ERROR = 1e-5
 """A bound on the relative error of `exp2`."""
 _EXP2 = (0.99999926, 0.69312181, 0.24024745, 0.05591786, 0.0095701)  # The minimax polynomial on [-1/2, 1/2].
-_ROUNDER = 1.5 * 2.0**23
+_ROUNDER = 1.5 * 2.0**23 + 127  # Added to x, it leaves the exponent field of 2**round(x) in the lowest bits.
+MOST_UNROLLED = 3
+"""Passes of a loop over the values."""
+DOMINANT = 60.0
+"""Log-odds, in bits, beside which value 0 has no probability that a float32 could hold."""
 MOST_SELECTED = 16
 """Cases of a table by element. Each is one more vector to read."""
 
@@ -31,7 +49,7 @@ def exp2(x: Value) -> Value:
     fraction, power = x - (shifted - _ROUNDER), x.like(_EXP2[-1])
     for coefficient in _EXP2[-2::-1]:
         power = power * fraction + coefficient
-    return power * reinterpret((reinterpret(shifted, "i32") + 127) << 23, "float")
+    return power * reinterpret(reinterpret(shifted, "i32") << 23, "float")
 
 
 class Weights(Decider):
@@ -43,22 +61,56 @@ class Weights(Decider):
 
     name = "stencil weights"
 
-    def __init__(self, blocks: Blocks, laziness: float) -> None:
+    def __init__(self, blocks: Batches, laziness: float) -> None:
         super().__init__(blocks, laziness)
         self.compile()
 
-    def decide(self) -> tuple[Value, Value]:
-        odds = self._log_odds()
-        noise = reinterpret(joined([self.random_bytes(), self.random_bytes()]), "i16")
-        self.entry_of(NOISE, 2 * LANES).store(noise)
-        point = resized(noise, "i32").cast("sitofp", "float") * 2.0**-16 + 2.0**-17
+    def decide(self) -> Value:
+        rows, own = self.work(4 * LANES * self.q), self.compact(self.own())
+        level = self._write_log_odds(rows, widened(own))
+        total = (self._cumulate_moves if self.laziness else self._cumulate)(rows, level, widened(own))
+        halves = [reinterpret(self.random_bytes(), "i32") for _ in range(2)]
+        noise = joined([part for half in halves for part in (half & 0xFFFF, half >> 16)])
+        point = noise.cast("sitofp", "float") * 2.0**-16 + 2.0**-17
         margin = self.address("numbers").load("float").splat(LANES)
-        if self.q == 2 and not self.laziness:
-            odds_of_one = odds(self.builder.constant(0, "i64"))
-            total = exp2((odds_of_one > 100.0).choose(100.0, odds_of_one)) + 1.0
-            gap = point * total - 1.0
-            return (gap > 0.0).cast("zext", "i8"), (abs(gap) > margin * total) ^ 1
-        return self._draw(odds, point, margin)
+        point, margin = (point, margin) if self.laziness else (point * total, margin * total)
+
+        def compare(value: Value, found: list[Value]) -> list[Value]:
+            gap = rows.at(value * LANES, "float").load("float", LANES) - point
+            if self.laziness:  # The probability that is left over belongs to the current code.
+                gap = (widened(own) <= resized(value, "i32").splat(LANES)).choose(gap + (1.0 - total), gap)
+            passed, distance = reinterpret(gap, "i32") >> 31, abs(gap)
+            return (
+                [passed + found[0], (found[1] < distance).choose(found[1], distance)]
+                if found
+                else [passed, distance]
+            )
+
+        # NaN in any weight reaches the last gap, and makes a tie.
+        codes, nearest = self._over_values(self.q - 1, compare)
+        ties = (nearest > margin) ^ 1
+
+        def keep_for_ties() -> None:
+            order = np.argsort(WIDENED).tolist()
+            self.entry_of(NOISE, 2 * LANES).store(resized(noise, "i16").shuffle(order))
+            self.entry_of(CASES, LANES).store(own)
+            self.mark(narrowed(((nearest > margin) ^ 1).cast("zext", "i32")).differs(0))
+
+        some = functools.reduce(operator.or_, ties.parts(8))
+        self.builder.branch(reinterpret(some, "i8").differs(0), keep_for_ties, lambda: None)
+        return narrowed(codes)
+
+    def _over_values(self, count: int, step: Callable[[Value, list[Value]], list[Value]]) -> list[Value]:
+        """A loop. Each `step` gets its index and the last one's results, of which the first has none."""
+        builder, found = self.builder, list[Value]()
+        for index in range(count if count <= MOST_UNROLLED else 1):
+            found = step(builder.constant(index, "i64"), found)
+        if count > MOST_UNROLLED:
+            loop = Loop(builder)
+            carried = [loop.carry(value) for value in found]
+            found = [*map(loop.update, carried, step(loop.index + 1, carried))]
+            loop.close(builder.constant(count - 1, "i64"))
+        return found
 
     def _log_odds(self) -> Callable[[Value], Value]:
         """A function that writes the code for value v + 1. What all values share is written at once."""
@@ -82,7 +134,7 @@ class Weights(Decider):
         size, kind = layer.size, "i8" if layer.size <= 256 else "i32"
         digits = [(resized(digit, kind), radix) for digit, radix in self.lane_digits(layer, neighbours)]
         case = self.number(digits, kind, LANES)
-        wide, places = resized(case, "i32"), self.work(4 * LANES)
+        places = self.work(4 * LANES)
         if size > 4 and not layer.by_element:
             places.store(case)
 
@@ -92,11 +144,14 @@ class Weights(Decider):
                     value * (size * LANES), "float"
                 )
                 found = selected(
-                    [table.at(LANES * row, "float").load("float", LANES) for row in range(size)], wide
+                    [table.at(LANES * row, "float").load("float", LANES) for row in range(size)],
+                    widened(case),
                 )
             else:
                 table = self.address(("odds", k)).at(value * size, "float")
-                found = look_up_floats(table, size, wide) or gather(table, "float", places, kind, LANES)
+                found = look_up_floats(table, size, case) or gather(
+                    table, "float", places, kind, WIDENED.tolist()
+                )
             return (
                 found * self.by_visit(("weights", k), LANES, "float").load("float", LANES)
                 if layer.weights
@@ -105,45 +160,43 @@ class Weights(Decider):
 
         return looked_up
 
-    def _draw(self, odds: Callable[[Value], Value], point: Value, margin: Value) -> tuple[Value, Value]:
-        """By the cumulative weights: of the heat bath, or of Metropolis's moves with the rest at the current code."""
-        builder, q, zero = self.builder, self.q, point.like(0.0)
-        rows, own = self.work(4 * LANES * q), resized(self.compact(self.own()), "i32")
+    def _write_log_odds(self, rows: Value, own: Value) -> Value:
+        """Write a row for each value but 0. Returns the largest, or under Metropolis's rule the current code's."""
+        odds = self._log_odds()
 
-        self.entry_of(CASES, 2 * LANES).store(resized(own, "i8"))  # Metropolis's rule needs it on a tie.
+        def write(index: Value, found: list[Value]) -> list[Value]:
+            rows.at((index + 1) * LANES, "float").store(row := odds(index))
+            if self.laziness:
+                return [_is(own, index + 1).choose(row, found[0] if found else 0.0)]
+            return [(row > found[0]).choose(row, found[0]) if found else row]
 
-        def is_own(value: Value) -> Value:
-            return own.equals(resized(value, "i32").splat(LANES))
+        return self._over_values(self.q - 1, write)[0]
 
-        rows.store(zero)
-        loop = Loop(builder)
-        level = loop.carry(
-            zero
-        )  # Weights are relative to the largest, or under Metropolis's rule to the current one.
-        rows.at((loop.index + 1) * LANES, "float").store(row := odds(loop.index))
-        level = loop.update(
-            level, (is_own(loop.index + 1) if self.laziness else row > level).choose(row, level)
-        )
-        loop.close(builder.constant(q - 1, "i64"))
+    def _cumulate(self, rows: Value, largest: Value, own: Value) -> Value:
+        """Replace the rows by the heat bath's cumulative weights, and return the total. Value 0 always weighs 1."""
+        excess = (largest < DOMINANT).choose(DOMINANT, largest) - DOMINANT
+        rows.store(one := largest.like(1.0))
 
-        loop = Loop(builder)
-        total, place = loop.carry(zero), rows.at(loop.index * LANES, "float")
-        row = place.load("float", LANES) - level
-        if self.laziness:
-            row = is_own(loop.index).choose(
-                0.0, exp2((row > 0.0).choose(0.0, row)) * (self.laziness / (q - 1))
-            )
-        total = loop.update(total, total + (row if self.laziness else exp2(row)))
-        place.store(total)
-        loop.close(builder.constant(q, "i64"))
+        def add(index: Value, found: list[Value]) -> list[Value]:
+            row = (place := rows.at((index + 1) * LANES, "float")).load("float", LANES)
+            row = row - excess if self.q > 2 else (row > DOMINANT).choose(DOMINANT, row)
+            place.store(total := exp2(row) + (found[0] if found else one))
+            return [total]
 
-        point, margin = (point, margin) if self.laziness else (point * total, margin * total)
-        loop = Loop(builder)
-        codes, nearest = loop.carry(own.like(0)), loop.carry(point.like(math.inf))
-        gap = point - rows.at(loop.index * LANES, "float").load("float", LANES)
-        if self.laziness:
-            gap = (own <= resized(loop.index, "i32").splat(LANES)).choose(gap - (1.0 - total), gap)
-        codes = loop.update(codes, codes + (gap > 0.0).cast("zext", "i32"))
-        nearest = loop.update(nearest, (abs(gap) < nearest).choose(abs(gap), nearest))
-        loop.close(builder.constant(q - 1, "i64"))
-        return resized(codes, "i8"), ((nearest > margin) & total.equals(total)) ^ 1
+        return self._over_values(self.q - 1, add)[0]
+
+    def _cumulate_moves(self, rows: Value, current: Value, own: Value) -> Value:
+        """Replace the rows by the cumulative probabilities of Metropolis's moves, and return the total."""
+        rows.store(current.like(0.0))
+
+        def add(value: Value, found: list[Value]) -> list[Value]:
+            change = (place := rows.at(value * LANES, "float")).load("float", LANES) - current
+            move = exp2((change > 0.0).choose(0.0, change)) * (self.laziness / (self.q - 1))
+            place.store(total := sum(found, _is(own, value).choose(0.0, move)))
+            return [total]
+
+        return self._over_values(self.q, add)[0]
+
+
+def _is(codes: Value, value: Value) -> Value:
+    return codes.equals(resized(value, "i32").splat(LANES))
