@@ -259,7 +259,9 @@ def _suspects(
         chi_squared_limit(mixing.halves - 1, _FALSE_ALARMS / (count * variables)) for count in counts
     ]
     floor, quantile = np.array([floors, quantiles]).repeat(counts, axis=1)
-    time = np.minimum(np.maximum(mixing.time_within, 1), max(1, mixing.halves * mixing.length / wanted))
+    # So does the least of many autocorrelation times, which would make R-hat's limit too strict.
+    time = np.maximum(mixing.time_within, 1) * wanted / floor
+    time = np.minimum(time, max(1, mixing.halves * mixing.length / wanted))
     limits = np.maximum(quantile * time / mixing.length, 1.01**2 - 1)
     # Above 1 is a fault, were the screen exact. An infinite time was only too long to sum.
     with np.errstate(divide="ignore"):

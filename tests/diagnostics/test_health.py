@@ -33,6 +33,15 @@ def test_one_bad_element_among_many_is_named(autoregression, fault):
     assert "R-hat is high for x[7, 11]" in check_health({"fine": x[..., 0, 0], "x": x}, {})[0]
 
 
+def test_many_converged_elements_with_a_slow_part_are_seldom_said_to_disagree(autoregression):
+    """As for tempered copies, where swaps are fast and valleys slow. The ESS is twice what is wanted."""
+    shape, alarms = (2, 1000, 400), 0
+    for seed in range(10):
+        x = 0.92**0.5 * autoregression(0, shape, seed) + 0.08**0.5 * autoregression(0.96, shape, seed + 10)
+        alarms += any("R-hat" in message for message in check_health({"x": x}, {}))
+    assert alarms <= 2
+
+
 def test_slow_mixing_asks_for_more_draws(autoregression):
     messages = check_health({"slow": autoregression(0.95, (4, 1000))}, {})
     assert "(ESS) is low for slow" in messages[-1]
