@@ -24,11 +24,13 @@ def summed_by_blocks(roots: Sequence[Node]) -> list[Node]:
 
 
 def _by_blocks(node: Node) -> Node:
-    if node.shape or node.dtype != "float" or not isinstance(node.op, Accumulate) or len(node.args) != 1:
+    if node.dtype != "float" or not isinstance(node.op, Accumulate) or len(node.args) != 1:
         return node
     (values,) = node.args
     if values.size < SMALLEST:
         return node
+    if node.shape:
+        return _by_columns(node, values)
     inside = {values}
     order = walk([values])
     for own in reversed(order):
@@ -44,6 +46,18 @@ def _by_blocks(node: Node) -> Node:
                 known[own] = own.op.rebuild(own, [known.get(arg, arg) for arg in own.args])
         parts.append(movement.sum_over(known[values]))
     return add_all(parts) if parts else node
+
+
+def _by_columns(node: Node, values: Node) -> Node:
+    """The sums of arrays that are stacked along a last axis, such as cosines and sines, without stacking them."""
+    if not isinstance(values.op, Accumulate) or not node.size == values.shape[-1] <= MOST_BLOCKS:
+        return node
+    if deposits_of(node)[0].placement != Strided(0, (0,) * (len(values.shape) - 1) + (1,)):
+        return node
+    rows = movement.contiguous(values.shape).strides[:-1]
+    columns = (movement.read(values, Strided(k, rows), values.shape[:-1]) for k in range(node.size))
+    totals = [movement.ravel(movement.sum_over(column)) for column in columns]
+    return movement.reshape(movement.concatenate(totals), node.shape)
 
 
 def _blocks(node: Node) -> list[Deposit]:
