@@ -16,11 +16,9 @@ from ppl.samplers.spins.wolff import Wolff, flip_clusters, wolff_of
 
 OVERRELAXATIONS, FEW_OVERRELAXATIONS = 6, 2
 """Fewer are made where a remainder makes each a costly Metropolis proposal."""
-PERCOLATING, RARELY = 0.7, 8
+PERCOLATING, RARELY = 0.7, 32
 """Wolff's clusters lead if they turn unit spins, meet no field and hold less than this share of the sites. They then
 decorrelate the spins faster than local moves do, and those are made in only one iteration out of so many."""
-COVER, LEADING_COVER = 0.5, 2.5
-"""How many times an iteration's Wolff clusters cover the field."""
 FIRST_STEP = 2.4
 SLOWEST_LEARNING = 0.1
 """The steps go on adapting at this rate, so that they can follow the temperature of an annealing run."""
@@ -77,7 +75,7 @@ class Spins(Sampler):
             position=position,
             system=system_of(density),
             clusters=clusters_of(density),
-            wolff=wolff_of(form),
+            wolff=wolff_of(form, rng),
             single_clusters=single,
             all_clusters=bool(self.cluster) and not form.is_plain,
             overrelaxations=count,
@@ -135,16 +133,12 @@ def _kernel(width: int) -> Kernel:
         lead = state.may_lead and wolff.mean_size < PERCOLATING * system.density.copy_size
         count = min(state.overrelaxations, FEW_OVERRELAXATIONS) if lead else state.overrelaxations
         is_local = not lead or below(rng, RARELY) == 0
-        # Sweep 0 is Metropolis's. The clusters come in two sets, after that sweep and after the next.
-        for sweep in range(1 + max(count, 1)):
-            if is_local and sweep <= count:
-                _sweep(state, n, sweep == 0, learning_rate, rng)
-            if state.single_clusters and sweep < 2:
-                flip_clusters(
-                    system, wolff, state.axes, n, (LEADING_COVER if lead else COVER) / 2, target.tune, rng
-                )
+        for sweep in range(1 + count if is_local else 0):
+            _sweep(state, n, sweep == 0, learning_rate, rng)
             if stopped(target):
                 return OK
+        if state.single_clusters:
+            flip_clusters(system, wolff, state.axes, n, lead, target.tune, rng)
         store(system, state.position, n)
         return OK
 

@@ -1,57 +1,79 @@
-"""Wolff's single clusters (Phys. Rev. Lett. 62, 361, 1989), for an isotropic quadratic form.
+"""Wolff's clusters (Phys. Rev. Lett. 62, 361, 1989), for an isotropic quadratic form.
 
-A cluster grows from a random site, so large ones are chosen more often, and each has a mirror of its own. Near a
-critical point that is worth several sweeps over all clusters. An external field decides whether the cluster moves.
+Clusters grow from random sites, so the large ones, which matter near a critical point, are chosen most often.
+An external field decides whether each one moves. Three things are our own:
+
+- A mirror has several seeds, and each cluster that they meet is mirrored once. That is Swendsen and Wang's move on
+  some of the clusters. It is exact because the choice among them depends on the bonds, but not on the spins.
+- A site has an exponential `resistance`, and joins when the costs of its edges to the members add up to more. The
+  exponential law has no memory, so each edge bonds with probability 1 - exp(-cost), as if it had its own random
+  number. For the same reason, what is left at a site that did not join is as good as a new draw.
+- Successive mirrors that are alike partly undo each other. So where the energy allows it, the normals are the axes
+  in turn, and the whole field is then turned by about 45 degrees. None of this depends on the spins.
 """
 
 import math
 
 import numpy as np
 
-from ppl.plugin import Array, Record, Stream, Workspace, below, inline, metropolis, normal, random_bits
-from ppl.plugin.lowlevel import address, pointer, trailing_zeros
+from ppl.plugin import Array, Record, Stream, Workspace, below, inline, jit, metropolis, normal, uniform
+from ppl.plugin.lowlevel import address, pointer
 from ppl.plugin.spins import SpinForm
-from ppl.samplers.discrete.acceptance import BOND, accepts
+from ppl.samplers.spins.exponentials import exponential_buffer, write_exponentials
 from ppl.samplers.spins.system import System, dot, floats, neighbourhood
 
-MEMORY = 200  # Sets of clusters. It is bounded so that the mean size can follow an annealing run.
-SEED_COST = 3
-"""Starting a cluster takes about as long as adding this many sites to one."""
-_LEAST_COSTS = -np.log1p(-np.arange(256) / 256)
-"""For each first byte of a uniform, the cost of breaking an edge up to which no bond can form."""
+SEEDS_PER_COPY, SEEDS_PER_CLUSTER, MOST_SEEDS_PER_SITE = 2.5, 0.3, 1 / 3
+"""Enough to meet the largest clusters, and about half of the others. To mirror all would change nothing."""
+SEED_COST, PASS_COST = 3, 0.05
+"""The time that it takes to start a cluster, and to find a site's height, over that of adding a site to a cluster."""
+MEMORY = 50  # Mirrors. It is bounded so that the tuning can follow an annealing run.
+COVER, LEADING_COVER = 0.5, 2.0
+"""The work of an iteration's clusters, in sweeps: beside local moves, and where they lead."""
+OVERHEAD = 100
+"""Where they lead, they do this many sites' work more, so that the fixed cost of an iteration stays a small part."""
+JITTER = 0.3  # Of the turns, in radians.
 
 
 class _Growth(Workspace):
     members: Array
-    heights: Array  # Of the members, along the mirror's normal.
+    heights: Array  # Of all sites, along the mirror's normal.
+    fresh: Array  # The members' next resistances.
     normal: Array
-    ends: Array  # The far end of each edge that leaves the newest members.
-    costs: Array  # Of breaking those edges.
-    noise: Array  # A byte for each of 64 edges.
+    turns: Array  # A cosine and a sine for each axis and the next.
+    degree: int  # If all sites have the same, and all edges one coupling. Otherwise zero.
     stride: int  # Of the couplings. It is zero if all are equal, so that a large lattice stays in the cache.
 
 
 class Wolff(Record):
-    """Warm-up fixes the number of clusters. To stop when they have covered the field would favour large ones."""
+    """Warm-up fixes the number of mirrors. To stop when they have covered the field would favour large clusters."""
 
     growth: _Growth
+    resistances: Array  # Negative for a member.
     has_field: bool
-    mean_size: float
+    mean_size: float  # Of the cluster that a random site lies in.
+    mean_work: float = 1.0  # Of a mirror, in sweeps.
     tuned: int = 0
+    axis: int = 0  # The next normal.
 
 
-def wolff_of(form: SpinForm) -> Wolff:
-    couplings = form.layers[:, : len(form.others)]
+def wolff_of(form: SpinForm, rng: np.random.Generator) -> Wolff:
+    couplings, degrees = form.layers[:, : len(form.others)], np.diff(form.first)
+    is_uniform = (couplings == couplings[:, :1]).all()
     growth = _Growth(
-        members=np.zeros(form.count, np.uint32),
+        members=np.zeros(form.count + 1, np.uint32),
         heights=np.zeros(form.count),
+        fresh=exponential_buffer(form.count),
         normal=np.zeros(form.width),
-        ends=np.zeros(len(form.others), np.uint32),
-        costs=np.zeros(len(form.others) + 8),
-        noise=np.zeros(8, np.uint64),
-        stride=int((couplings != couplings[:, :1]).any()),
+        turns=np.zeros(2 * form.width),
+        degree=degrees[0] if is_uniform and (degrees == degrees[0]).all() else 0,
+        stride=not is_uniform,
     )
-    return Wolff(growth=growth, has_field=form.has_field, mean_size=float(form.count))
+    return Wolff(
+        growth=growth,
+        resistances=rng.exponential(size=form.count),
+        has_field=form.has_field,
+        mean_size=float(form.count),
+    )
 
 
 @inline
@@ -66,86 +88,104 @@ def choose_mirror(mirror: Array, axes: Array, n: int, rng: Stream) -> None:
 
 
 @inline
-def flip_clusters(
-    system: System, wolff: Wolff, axes: Array, n: int, cover: float, tune: bool, rng: Stream
-) -> None:
-    """Flip as many as hold this share of the sites, on average."""
-    budget, visited, count = cover * system.changes.size, 0, 0
-    wanted = int(budget / (wolff.mean_size + SEED_COST) + 0.5)
-    while count == 0 or (visited + SEED_COST * count < budget if tune else count < wanted):
-        choose_mirror(floats(wolff.growth.normal), axes, n, rng)
-        visited += _flip_cluster(system, wolff, n, rng)
-        count += 1
-    if tune:  # An average over the latest clusters, which soon forgets the start.
-        wolff.tuned += count
-        wolff.mean_size += (visited / count - wolff.mean_size) * min(
-            1.0, 4 * count / min(wolff.tuned + 3, MEMORY * count)
-        )
+def _next_axis(system: System, wolff: Wolff, n: int, rng: Stream) -> None:
+    """Write it as the normal. Before the first, turn all spins in the plane of each axis and the next."""
+    spins, turns = floats(system.density.spins), floats(wolff.growth.turns)
+    for a in range(n - 1 if wolff.axis == 0 else 0):
+        angle = math.pi / 2 * (below(rng, 4) + 0.5) + JITTER * (2 * uniform(rng) - 1)
+        turns[2 * a], turns[2 * a + 1] = math.cos(angle), math.sin(angle)
+    for i in range(wolff.resistances.size if wolff.axis == 0 else 0):
+        x = spins[i * n]
+        for a in range(n - 1):
+            cosine, sine, y = turns[2 * a], turns[2 * a + 1], spins[i * n + a + 1]
+            spins[i * n + a], x = cosine * x + sine * y, cosine * y - sine * x
+        spins[i * n + n - 1] = x
+    for a in range(n):
+        wolff.growth.normal[a] = a == wolff.axis
+    wolff.axis = (wolff.axis + 1) % n
 
 
 @inline
-def _flip_cluster(system: System, wolff: Wolff, n: int, rng: Stream) -> int:
-    """Grow one breadth first, and return its size.
+def flip_clusters(
+    system: System, wolff: Wolff, axes: Array, n: int, lead: bool, tune: bool, rng: Stream
+) -> None:
+    """Use one mirror or more. If the clusters `lead`, every rotation must be a symmetry of the energy."""
+    growth, sites, count = wolff.growth, wolff.resistances.size, 0
+    spins, mirror, heights = floats(system.density.spins), floats(growth.normal), floats(growth.heights)
+    members, resistances = pointer(address(growth.members), np.uint32), floats(wolff.resistances)
+    cover = LEADING_COVER + OVERHEAD / sites if lead else COVER
+    while count == 0 or (count + 0.5) * wolff.mean_work < cover:
+        if lead:
+            _next_axis(system, wolff, n, rng)
+        else:
+            choose_mirror(mirror, axes, n, rng)
+        for i in range(sites):
+            heights[i] = dot(spins, i * n, mirror, 0, n)
+        size = _choose_members(system, wolff, tune, rng)
+        fresh = write_exponentials(growth.fresh, size, rng)
+        for k in range(size):
+            i = members[k]
+            resistances[i], shift = fresh[k], 2 * heights[i]
+            for a in range(n):
+                spins[i * n + a] -= shift * mirror[a]
+        count += 1
 
-    A member's spin is set aside and replaced by zero, which no bond can reach. The costs of all
-    edges that leave a layer are written before any is decided, so that none waits for another.
-    """
-    first, others, couplings, linear, spins = neighbourhood(system)
-    growth = wolff.growth
-    members, ends = pointer(address(growth.members), np.uint32), pointer(address(growth.ends), np.uint32)
-    heights, costs, saved = floats(growth.heights), floats(growth.costs), floats(system.saved)
-    mirror, noise = floats(growth.normal), pointer(address(growth.noise), np.uint8)
-    seed = below(rng, growth.members.size)
-    members[0], heights[0] = seed, dot(spins, seed * n, mirror, 0, n)
-    _set_aside(spins, seed, saved, 0, n)
-    done, size, stride = 0, 1, growth.stride
-    while done < size:
-        count = 0
-        for k in range(done, size):
-            entry, stop, own = first[members[k]], first[members[k] + 1], 2 * heights[k]
-            while entry < stop:
-                other = others[entry]
-                cost = couplings[entry * stride] * own * dot(spins, other * n, mirror, 0, n)
-                ends[count], costs[count] = other, cost
-                entry, count = entry + 1, count + 1
-        done = size
-        for start in range(0, count, 64):
-            likely = _likely_bonds(costs, start, min(64, count - start), growth.noise, rng)
-            while likely:
-                bit = np.int64(trailing_zeros(likely))
-                likely &= likely - 1
-                other = ends[start + bit]
-                height = dot(spins, other * n, mirror, 0, n)  # Zero if an earlier edge has reached it.
-                if height and accepts(BOND, costs[start + bit], noise[bit], rng):
-                    members[size], heights[size] = other, height
-                    _set_aside(spins, other, saved, size, n)
-                    size += 1
-    change = 0.0
-    for k in range(size if wolff.has_field else 0):
-        change -= 2 * heights[k] * dot(linear, members[k] * n, mirror, 0, n)
-    factor = 2.0 if change >= 0 or metropolis(change, rng)[0] else 0.0
-    for k in range(size):
-        i, shift = members[k], factor * heights[k]
-        for a in range(n):
-            spins[i * n + a] = saved[k * n + a] - shift * mirror[a]
+
+@jit
+def _choose_members(system: System, wolff: Wolff, tune: bool, rng: Stream) -> int:
+    """Grow the clusters of one mirror, and return how many sites they have. Those that stay get a height of zero."""
+    growth, sites, n = wolff.growth, wolff.resistances.size, system.width
+    members, resistances = pointer(address(growth.members), np.uint32), floats(wolff.resistances)
+    heights, mirror, linear = floats(growth.heights), floats(growth.normal), floats(system.linear)
+    density = SEEDS_PER_COPY / system.density.copy_size + SEEDS_PER_CLUSTER / wolff.mean_size
+    seeds, size, mean_size = max(1, int(min(density, MOST_SEEDS_PER_SITE) * sites)), 0, 0.0
+    spacing = sites / seeds
+    for part in range(seeds):  # One in each part of the field.
+        seed, start = min(int((part + uniform(rng)) * spacing), sites - 1), size
+        if resistances[seed] < 0:
+            continue
+        members[start], resistances[seed] = seed, -1.0
+        if growth.degree == 4:  # The commonest, for which the loop over the edges is unrolled.
+            size = _grow(system, wolff, start, 4)
+        elif growth.degree == 6:
+            size = _grow(system, wolff, start, 6)
+        else:
+            size = _grow(system, wolff, start, 0)
+        # A cluster counts for its share of the sites, over a rough probability that a seed meets it.
+        mean_size += (size - start) * max(size - start, spacing) / sites
+        if wolff.has_field:
+            change = 0.0
+            for k in range(start, size):
+                change -= 2 * heights[members[k]] * dot(linear, members[k] * n, mirror, 0, n)
+            for k in range(start, start if change >= 0 or metropolis(change, rng)[0] else size):
+                heights[members[k]] = 0.0
+    if tune:  # Averages over the latest mirrors, which soon forget the start.
+        wolff.tuned += 1
+        rate = max(1 / MEMORY, 4 / (wolff.tuned + 3))
+        wolff.mean_size += rate * (mean_size - wolff.mean_size)
+        wolff.mean_work += rate * (PASS_COST + (size + SEED_COST * seeds) / sites - wolff.mean_work)
     return size
 
 
 @inline
-def _set_aside(spins: Array, site: int, saved: Array, place: int, n: int) -> None:
-    for a in range(n):
-        saved[place * n + a], spins[site * n + a] = spins[site * n + a], 0.0
+def _grow(system: System, wolff: Wolff, start: int, degree: int) -> int:
+    """Grow a cluster breadth first from the member at `start`, and return where its members end.
 
-
-@inline
-def _likely_bonds(costs: Array, start: int, count: int, noise: Array, rng: Stream) -> int:
-    """Draw a byte for each of up to 64 edges, and set the bit of each edge whose byte does not rule out a bond."""
-    least, words, likely = floats(_LEAST_COSTS), pointer(address(noise), np.uint64), 0
-    for word in range((count + 7) >> 3):
-        bits = words[word] = random_bits(rng)
-        eight = 0
-        for k in range(8):
-            byte = (bits >> np.uint64(8 * k)) & np.uint64(255)
-            eight |= int(costs[start + 8 * word + k] > least[byte]) << k
-        likely |= eight << (8 * word)
-    return likely & ~(-2 << (count - 1))
+    Each neighbour is written after the last member, and is kept by counting it, so that no branch is mispredicted.
+    """
+    first, others, couplings, _, _ = neighbourhood(system)
+    members, heights = pointer(address(wolff.growth.members), np.uint32), floats(wolff.growth.heights)
+    resistances, stride = floats(wolff.resistances), wolff.growth.stride
+    done, size, common = start, start + 1, couplings[0]
+    while done < size:
+        i = np.int64(members[done])
+        entry, stop = (i * degree, i * degree + degree) if degree else (first[i], first[i + 1])
+        own, done = 2 * heights[i], done + 1
+        for k in range(degree or stop - entry):
+            other = others[entry + k]
+            cost = (common if degree else couplings[(entry + k) * stride]) * own * heights[other]
+            cost, resistance = cost if cost > 0 else 0.0, resistances[other]
+            members[size], resistances[other] = other, resistance - cost
+            # As unsigned integers, positive floats keep their order, and a member's negative one exceeds them all.
+            size += int(np.float64(resistance).view(np.uint64) < np.float64(cost).view(np.uint64))
+    return size
