@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from scipy.linalg import block_diag
 
-from ppl.engine.sites import Seen, fit_site
+from ppl.engine.sites import Seen, fit_site, regress
 from ppl.lowering.replica import Replica
+from ppl.modeling.rewrites.coordinates import Coordinates
 from ppl.modeling.rewrites.crossed import Leader
 from ppl.native.memory import Array
 
@@ -22,7 +23,7 @@ FLAT = 1e-8
 def fit_crossed(
     replica: Replica, points: Array, seen: Mapping[str, Seen], look: Callable[[Array], Mapping[str, Seen]]
 ) -> float:
-    """Set the sites of the leaders and their follower. Returns how far off the old ones were, as `Fit.distance` does.
+    """Set the sites of the leaders and their followers. Returns how far off the old ones were, as `Fit.distance` does.
 
     `points` are the pilot's copies of the replica's reals, and `seen` is what `look` finds at them.
     """
@@ -37,11 +38,11 @@ def fit_crossed(
     def axes() -> Array:
         return np.asarray(block_diag(*(arrays[own.axes.node] for own in leaders)))
 
-    # The centre stays where it is, while the leaders become non-centred and the follower stops following them.
+    # The centre stays where it is, while the leaders become non-centred and the followers stop following them.
     draws, followers = joined(seen, "effect") @ axes().T, crossed[len(leaders) :]
     mean, centre = draws.mean(0), centre_of(replica, points)
     for own in followers:
-        _, b, coupling = replica.sites()[own.name]
+        _, b, coupling, *_ = replica.sites()[own.name]
         b -= (coupling @ (mean @ axes())).reshape(b.shape)
         coupling[...] = 0
     for node, first in (item for own in leaders for item in own.parameters().items()):
@@ -69,17 +70,13 @@ def fit_crossed(
 
     steps = np.fmax(draws.std(0), 1e-6 * scales)
     steps = np.fmin(steps, np.diag(curvatures(joined(stepped(steps), "rest"), steps)) ** -0.5)
-    for own in followers:
-        (h, b, coupling), (effect, rest, usable) = replica.sites()[own.name], seen[own.name]
+    for own in reversed(followers):
         left, singular = principal(found := stepped(steps))
-        felt = left[:, singular > FLAT]  # The follower must not follow a move that changes no prediction.
-        coupling[...] = (curvatures(found[own.name].rest, steps) * steps) @ felt @ felt.T / steps
-        rest = rest + ((draws - mean) @ coupling.T).reshape(rest.shape)
-        fit = fit_site(effect, rest, usable, h.shape != b.shape)
-        distance = max(distance, fit.distance(h, b))
-        h[...], b[...] = fit.h, fit.b + (coupling @ mean).reshape(b.shape)
+        felt = left[:, singular > FLAT]  # A follower must not follow a move that changes no prediction.
+        coupling = (curvatures(found[own.name].rest, steps) * steps) @ felt @ felt.T / steps
+        distance = max(distance, _follow(replica, own, seen, coupling, draws))
         centre[replica.slices[own.name]] = 0
-    # The follower now follows, so these gradients are those with it integrated out.
+    # The followers now follow, so these gradients are those with them integrated out.
     left, singular = principal(found := stepped(steps))
     precision, gradient = (left * singular) @ left.T / np.outer(steps, steps), joined(found, "rest")[0]
     if not np.isfinite(precision + gradient).all():
@@ -88,6 +85,26 @@ def fit_crossed(
     for own in crossed[1:]:
         coupling = arrays[own.coupling.node]
         coupling[...] = coupling @ axes()[: coupling.shape[1], : coupling.shape[1]]
+    return distance
+
+
+def _follow(
+    replica: Replica, own: Coordinates, seen: Mapping[str, Seen], coupling: Array, leaders: Array
+) -> float:
+    """Set a follower's site, from what is left of its gradients when the draws of the `leaders` are allowed for."""
+    (h, b, own_coupling, *slopes), (effect, rest, usable) = replica.sites()[own.name], seen[own.name]
+    own_coupling[...], mean = coupling, leaders.mean(0)
+    rest = rest + ((leaders - mean) @ coupling.T).reshape(rest.shape)
+    shift = (coupling @ mean).reshape(b.shape)
+    if own.partners:
+        partners = [seen[other.name].effect for other in own.partners]
+        for slope, new, partner in zip(slopes, regress(rest, [*partners, effect]), partners):
+            b -= slope * partner.mean(0)
+            slope[...] = -new
+            rest, shift = rest + slope * (partner - partner.mean(0)), shift + slope * partner.mean(0)
+    fit = fit_site(effect, rest, usable, h.shape != b.shape)
+    distance = fit.distance(h, b)
+    h[...], b[...] = fit.h, fit.b + shift
     return distance
 
 

@@ -4,6 +4,7 @@ h is sd(g) / sd(x), for draws x and gradients g. The slope of g on x would be to
 for a change in x, as they do on a ridge.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -72,6 +73,17 @@ def fit_site(x: Array, g: Array, usable: Array, blocks: bool) -> Fit:
     return Fit(
         h, mean_g + _times(h, mean_x), mean_x, sd, is_exact, bool(switched_off.any() and not known.any())
     )
+
+
+@np.errstate(all="ignore")
+def regress(y: Array, predictors: Sequence[Array]) -> Array:
+    """Each element's least-squares slope on each predictor, from draws along the first axis. 0 where there is none."""
+    x = np.stack(predictors, -1)
+    sd = x.std(0)
+    x = np.nan_to_num((x - x.mean(0)) / sd, posinf=0, neginf=0)
+    gram = np.einsum("d...i,d...j->...ij", x, x) + 1e-6 * np.eye(len(predictors))
+    slopes = np.linalg.solve(gram, np.einsum("d...i,d...->...i", x, y)[..., None])[..., 0] / sd
+    return np.moveaxis(np.where(np.isfinite(slopes), slopes, 0), -1, 0)
 
 
 def fit_bend(logs: Array, falls: Array) -> tuple[Array, Array]:

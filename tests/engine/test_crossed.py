@@ -57,6 +57,10 @@ CROSSED = {
     "one": (lambda: regression() + effect("a", ROW), ["a", "beta"]),
     "by hand": (lambda: by_hand("b", COLUMN) - by_hand("a", ROW) + intercept(), ["a", "b", "mu"]),
     "latent mean": (lambda: effect("a", ROW, mean=intercept()) + effect("b", COLUMN), ["b", "mu", "a"]),
+    "same groups": (
+        lambda: regression() + effect("s", SUBJECT) + effect("t", SUBJECT) * X[:, 1],
+        ["beta", "t", "s"],
+    ),
     "slopes": (lambda: regression() + slopes() + effect("a", ROW), ["a", "beta", "slopes"]),
 }
 PLAIN = {
@@ -117,7 +121,7 @@ def test_any_sites_give_a_change_of_variables(name):
     assert target.unconstrain(values) == pytest.approx(point)
 
 
-@pytest.mark.parametrize("name", quick("latent mean"))
+@pytest.mark.parametrize("name", quick("same groups"))
 def test_the_effects_are_nearly_independent_and_standard_in_learnt_coordinates(name):
     """At typical scales. In declared or non-centred coordinates, these curvatures span a factor of 1,000 or more."""
     model = observed(CROSSED[name][0])

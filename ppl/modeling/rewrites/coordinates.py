@@ -64,6 +64,8 @@ class Coordinates:
     """The last step from u to the effect."""
     leaders: tuple["Coordinates", ...] = field(default=(), kw_only=True)
     """Crossed effects that this one makes up for: b is linear in them."""
+    partners: tuple["Coordinates", ...] = field(default=(), kw_only=True)
+    """Other effects of the same groups: each element of b is linear in their same element."""
 
     @property
     def first_site(self) -> tuple[float, float]:
@@ -84,7 +86,8 @@ class Coordinates:
         if not self.leaders:
             return self.intercept
         pull = self.coupling @ concatenate([own.effect for own in self.leaders])
-        return self.intercept - pull.reshape(self.intercept.shape)
+        pulls = (self.slope(own) * own.effect for own in self.partners)
+        return self.intercept - functools.reduce(fn.add, pulls, pull.reshape(self.intercept.shape))
 
     @property
     def intercept(self) -> Tensor:
@@ -94,6 +97,9 @@ class Coordinates:
     def coupling(self) -> Tensor:
         shape = self.effect.size, sum(own.effect.size for own in self.leaders)
         return Tensor(placeholder(f"/{self.name}/coupling", shape))
+
+    def slope(self, partner: "Coordinates") -> Tensor:
+        return Tensor(placeholder(f"/{self.name}/slope/{partner.name}", self.shape))
 
     @property
     def effect(self) -> Tensor:
@@ -106,8 +112,11 @@ class Coordinates:
 
     def parameters(self) -> dict[Node, Array]:
         """The Inputs that are learnt, each with its value until then. The first two are h and b's intercept."""
-        learnt = [self.h, self.intercept, self.coupling] if self.leaders else [self.h, self.intercept]
-        return {own.node: np.full(own.shape, first) for own, first in zip(learnt, (*self.first_site, 0.0))}
+        firsts = {
+            own.node: np.full(own.shape, x) for own, x in zip((self.h, self.intercept), self.first_site)
+        }
+        zeros = [self.coupling, *map(self.slope, self.partners)] if self.leaders else []
+        return firsts | {own.node: np.zeros(own.shape) for own in zeros}
 
     def scales(self) -> list[Tensor]:
         """What multiplies u on the way to the effect."""

@@ -3,7 +3,8 @@
 The data fix only the sum, so there are ridges, and they bend as the effects' scales change. The small priors become
 *leaders*, in a fixed order. Each has a site with a full precision matrix, in which the later ones are integrated out,
 and whose b is linear in the earlier ones. This is a block Cholesky factorisation of a Gaussian approximation, in which
-each block's own scale stays variable. The largest other effect follows the leaders. The method is our own.
+each block's own scale stays variable. The largest other effect follows the leaders, and so do any of the same groups.
+The method is our own.
 """
 
 import functools
@@ -99,11 +100,15 @@ def addends(model: Model, names: Collection[str], effects: set[str]) -> set[str]
 
 
 def cross(
-    effects: Mapping[str, Coordinates], fixed: Mapping[str, Coordinates], uses: Uses
+    effects: Mapping[str, Coordinates],
+    fixed: Mapping[str, Coordinates],
+    groups: Mapping[str, object],
+    uses: Uses,
 ) -> list[Coordinates]:
-    """The coordinates of the leaders, in order, and then of any follower. Empty if there is nothing to cross.
+    """The coordinates of the leaders, in order, and then of any followers. Empty if there is nothing to cross.
 
     `effects` have latent scales, and `fixed` are the predictor's other coefficients. Parents come before children.
+    Effects with equal `groups` are indexed alike, as varying intercepts and slopes are.
     """
     scales = {name: uses.sources(*own.scales()) for name, own in effects.items()}
     in_scales = uses.lineage({name for own in scales.values() for name in own})
@@ -126,14 +131,18 @@ def cross(
         return (2, 0) if has_parent else (1, 0) if name in fixed else (0, found[name].h.size)
 
     ordered = [found[name] for name in sorted(found, key=rank)]
-    before = uses.lineage({*found}) | in_scales
+    before = uses.lineage({*found}).union(in_scales, *(uses.lineage({name}) - {name} for name in effects))
     others = [
         own
         for name, own in effects.items()
         if name not in before and own.effect.size * size <= MOST_COUPLINGS
     ]
-    if others:
-        own = max(others, key=lambda own: own.effect.size)
-        follows_already = not uses.sources(own.outer.offset).isdisjoint(found)
-        ordered.append(replace(own, outer=Affine(scale=own.outer.scale)) if follows_already else own)
-    return [replace(own, leaders=tuple(ordered[:k])) for k, own in enumerate(ordered)]
+    largest = max(others, key=lambda own: own.effect.size).name if others else ""
+    leaders = tuple(replace(own, leaders=tuple(ordered[:k])) for k, own in enumerate(ordered))
+    followers: list[Coordinates] = []
+    for own in reversed(others):
+        if groups.get(own.name, own.name) == groups.get(largest, largest):
+            has_leaders = not uses.sources(own.outer.offset).isdisjoint(found)
+            outer = Affine(scale=own.outer.scale) if has_leaders else own.outer
+            followers.append(replace(own, outer=outer, leaders=leaders, partners=tuple(followers)))
+    return [*leaders, *followers]

@@ -31,6 +31,8 @@ class Stretch:
     """A run of elementwise steps and of indexing: `end` is `affine` of the start, with its elements rearranged."""
 
     end: Node
+    index: Array
+    """For each element of the end, the element of the start that it comes from."""
     affine: Affine = field(default_factory=Affine)
     rearranged: bool = False
     shifts: list[Node] = field(default_factory=list)
@@ -76,7 +78,7 @@ class Uses:
 
     def follow(self, name: str, start: Node, usable: Callable[[set[str], bool], bool]) -> Stretch:
         """The longest stretch from a node. `usable(names, is_scale)` says which variables it may involve."""
-        stretch, index = Stretch(start), np.arange(start.size).reshape(start.shape)
+        stretch = Stretch(start, np.arange(start.size).reshape(start.shape))
         may_shift = may_multiply = may_divide = True
         while len(users := self.users(stretch.end, name)) == 1:
             node, (user,) = stretch.end, users
@@ -84,16 +86,19 @@ class Uses:
             if isinstance(user.op, Read) and not stretch.rearranged and self.product(name, node):
                 break
             if _is_indexing(user):
-                index, stretch.rearranged = evaluate([user], {node: index})[0].astype(int), True
+                stretch.index, stretch.rearranged = (
+                    evaluate([user], {node: stretch.index})[0].astype(int),
+                    True,
+                )
             elif isinstance(user.op, Read) and isinstance(user.op.placement, Matrix):
                 # Of all that follows a product with a basis, only a common factor belongs to each coefficient.
-                index, stretch.rearranged, may_shift = np.zeros(user.shape, int), True, False
+                stretch.index, stretch.rearranged, may_shift = np.zeros(user.shape, int), True, False
             elif user.op not in _ARITHMETIC or user.shape != node.shape or len(others) != len(user.args) - 1:
                 break
             elif user.op is ops.negative:
                 stretch.affine = Affine(scale=as_tensor(-1.0)).after(stretch.affine)
             elif user.op in (ops.multiply, ops.divide):
-                factor = _aligned(others[0], index, start)
+                factor = _aligned(others[0], stretch.index, start)
                 allowed = may_multiply if user.op is ops.multiply else may_divide and user.args[0] is node
                 if factor is None or not allowed or not self._is_free(name, factor, usable, True):
                     break
@@ -104,7 +109,7 @@ class Uses:
                     stretch.affine = Affine(scale=as_tensor(-1.0)).after(stretch.affine)
                 sign = -1.0 if user.op is ops.subtract and user.args[0] is node else 1.0
                 for addend in _addends(others[0]):
-                    shift = _aligned(addend, index, start)
+                    shift = _aligned(addend, stretch.index, start)
                     if may_shift and shift is not None and self._may_shift(name, addend, usable):
                         stretch.affine = Affine(sign * _finite(shift)).after(stretch.affine)
                         stretch.shifts.append(addend)

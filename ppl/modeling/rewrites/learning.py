@@ -194,15 +194,17 @@ class _Finder:
         if names <= self.uses.lineage({largest.name, *followed}):
             return  # It takes all the others in as offsets, which is exact and cheaper.
         self._crossed = names
-        effects, fixed = {}, {}
+        effects, fixed, groups = {}, {}, {}
         for prior in (prior for prior in priors if prior.name in self._crossed):
             own = self._coordinates(prior, prior in declared) if prior in chosen else None
             if own and self.uses.sources(*own.scales()):
                 effects[prior.name] = own
+                if isinstance(own, Elementwise) and self._stretches:
+                    groups[prior.name] = own.shape, self._stretches[0].index.tobytes()
             elif _is_standard(prior.dist) or isinstance(prior.dist, Flat):
                 fixed[prior.name] = Elementwise(prior.name, prior.shape, self._prior(prior.dist), Affine())
         self._crossed = []
-        for own in cross(effects, fixed, self.uses):
+        for own in cross(effects, fixed, groups, self.uses):
             self.found[own.name] = own
             self.uses.parents[own.name] |= self.uses.sources(*own.tensors()) | {*self._crossed}
             self._crossed.append(own.name)
