@@ -1,4 +1,7 @@
-"""Lattice samplers against mcising, one chain on one core, through `ppl.sample` with the energy recorded."""
+"""Lattice samplers against mcising, one chain on one core, through `ppl.sample` with the energy recorded.
+
+Numbers on the command line pick sides, and leave out all but "gibbs" on those: `python benchmarks/ising.py 200 1001`.
+"""
 
 import resource
 import subprocess
@@ -82,15 +85,19 @@ def row(work, ours, theirs=None):
 
 def main():
     warnings.simplefilter("ignore")  # Runs this short, on lattices this large, fail the health check.
-    subprocess.run([sys.executable, __file__, "--memory"], check=True)
+    sides = [int(word) for word in sys.argv[1:]]
+    if not sides:
+        subprocess.run([sys.executable, __file__, "--memory"], check=True)
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / (
         2**20 if sys.platform == "darwin" else 2**10
     )
 
     print("| Site updates a nanosecond | ppl | mcising | Ratio |\n| --- | --- | --- | --- |")
-    for side in (32, 200, 256, 1001, 4096):
+    for side in sides or (32, 200, 256, 1001, 4096):
         ours = rate(spins(torus(side, side), BETA), "gibbs", side**2, 2e10 if side > 1024 else 4e9)
         row(f"gibbs, {side} x {side}", ours, mcising_rate(side, "metropolis", 1e8))
+    if sides:
+        return
     ours = rate(spins(torus(256, 256), BETA), "swendsen-wang", 256**2, 1e8)
     row("swendsen-wang, 256 x 256", ours, mcising_rate(256, "swendsen_wang", 3e7))
     cube, rng = torus(32, 32, 32), np.random.default_rng(0)

@@ -72,6 +72,10 @@ ENERGIES = {
         "random field": (SPINS, lambda x: -bonds(x) - (noise(*x.shape) * x).sum()),
         "gaussian glass": (SPINS, lambda x: bonds(x, couplings=noise)),
         "potts 3 glass": (range(3), lambda x: bonds(x, np.equal, noise)),
+        "gauge glass 4": (
+            range(4),
+            lambda x: bonds(x, lambda u, v: np.cos(np.pi / 2 * (u - v) - noise(u.size))),
+        ),
         "biquadratic": (THREE, lambda x: -bonds(x) + 0.7 * bonds(x, lambda u, v: (u * v) ** 2)),
         "clock 6": (range(6), lambda x: -bonds(x, lambda u, v: np.cos(np.pi / 3 * (u - v)))),
         "clock 6 by cosines and sines": (range(6), cosines_and_sines),

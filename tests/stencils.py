@@ -133,6 +133,7 @@ STENCILS = {
     ),
     "branches": (range(3), lambda x, a: bonds(x, lambda u, v: np.where(u < v, noise(u.size), 0.4)), None),
     "biased": (range(3), lambda x, a: bonds(x, lambda u, v: np.tanh(u - v + noise(u.size))), "weights"),
+    "strong field": (range(3), lambda x, a: bonds(x, np.equal, noise) + 500 * (x == 0).sum(), "weights"),
 }
 
 

@@ -169,17 +169,17 @@ def gather_bytes(table: Value, step: int, places: Value, count: int) -> list[Val
     groups = [[joined([rows[lane], rows[lane + 16]]) for lane in range(16)]]
     for kind in ("i8", "i16", "i32", "i64"):
         groups = [
-            [_interleaved(a, b, kind, half) for a, b in zip(group[::2], group[1::2])]
+            [interleaved(a, b, kind, half) for a, b in zip(group[::2], group[1::2])]
             for group in groups
             for half in (0, 1)
         ]
     return [vector for (vector,) in groups[:count]]
 
 
-def _interleaved(a: Value, b: Value, kind: str, half: int) -> Value:
-    """In each 16 bytes, numbers of some kind in turn from the first or second halves of those of two vectors."""
+def interleaved(a: Value, b: Value, kind: str, half: int) -> Value:
+    """Two vectors of bytes, merged: each 16 bytes take numbers of some kind in turn from one `half` of their 16."""
     both = joined([reinterpret(a, kind), reinterpret(b, kind)])
-    order = np.arange(both.lanes).reshape(2, 2, 2, -1)[:, :, half].transpose(1, 2, 0)
+    order = np.arange(both.lanes).reshape(2, a.lanes // 16, 2, -1)[:, :, half].transpose(1, 2, 0)
     return reinterpret(both.shuffle(order.ravel().tolist()), "i8")
 
 

@@ -11,24 +11,16 @@ from ppl.native.jit import entry
 from ppl.native.memory import Array
 
 U = np.uint64  # An unsigned index spares Numba's test for a negative one.
+_NONE, _NO_LINKS = np.zeros(0, np.int64), np.zeros((0, 0), np.uint8)
 
 
 def greedy_colouring(first: Array, others: Array) -> Array:
     """Give each site in turn the lowest colour that none of its neighbours, `others[first[i]:first[i + 1]]`, has."""
     colours = np.full(len(first) - 1, -1)
-    _colour(first.astype(np.int64), others.astype(np.int64), colours, np.full(len(first), -1))
+    _first_fit(
+        first.astype(np.int64), others.astype(np.int64), _NO_LINKS, _NONE, colours, np.full(len(first), -1)
+    )
     return colours
-
-
-@entry
-def _colour(first: Array, others: Array, colours: Array, taken_at: Array) -> None:
-    for site in range(colours.size):
-        for other in others[first[site] : first[site + 1]]:
-            taken_at[colours[other]] = site  # A site with no colour yet marks the last, spare place.
-        colour = 0
-        while taken_at[colour] == site:
-            colour += 1
-        colours[site] = colour
 
 
 def colour_sites(links: Array, offsets: Array) -> Array:
@@ -38,7 +30,7 @@ def colour_sites(links: Array, offsets: Array) -> Array:
     There may be at most 254 colours.
     """
     colours = np.full(links.shape[1], 255, np.uint8)
-    _first_fit(links, offsets, colours, np.full(256, -1))
+    _first_fit(_NONE, _NONE, links, offsets, colours, np.full(256, -1))
     return colours
 
 
@@ -58,8 +50,14 @@ def colour_by_rows(links: Array, offsets: Array, length: int) -> Array:
 
 
 @entry
-def _first_fit(links: Array, offsets: Array, colours: Array, taken_at: Array) -> None:
+def _first_fit(
+    first: Array, others: Array, links: Array, offsets: Array, colours: Array, taken_at: Array
+) -> None:
+    """The neighbours are given in either form. One with no colour yet marks the last, spare place of `taken_at`."""
     for i in range(colours.size):
+        if first.size:
+            for other in others[first[i] : first[i + 1]]:
+                taken_at[colours[other]] = i
         for k in range(len(links)):
             taken_at[colours[U(i + offsets[links[k, i]])]] = i
         colour = 0

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ppl.compiler.builder import Loop, Value
-from ppl.compiler.lanes import byte_sums, reinterpret, resized
+from ppl.compiler.lanes import byte_sums, interleaved, joined, reinterpret, resized
 from ppl.expressions.graph import movement, ops
 from ppl.expressions.graph.gradient import add_all
 from ppl.expressions.graph.movement import Read
@@ -29,7 +29,9 @@ from ppl.native.memory import Array, address_of, aligned_copy
 
 FEWEST_SITES = 256
 MOST_GENERATORS, MOST_RESULTS = 12, 64
-WORDS = BLOCK // 8
+WORDS = BLOCK // 4
+_WEIGHT_ORDER = np.arange(BLOCK).reshape(4, 2, 2, 4).transpose(3, 1, 0, 2).ravel()
+"""The order in which `_add_weighted` meets the sites of a block."""
 SCRATCH = 4 * BLOCK  # A field's first and last blocks are copied to the middle of this many bytes.
 
 
@@ -107,12 +109,13 @@ class _SumCode(BlockCode):
         self._inside: Value | None = (
             None  # Which bytes of a block are in the current row, if some may not be.
         )
-        if rows == 1:  # In each stretch the visits go by variant, so that the branch is predicted.
+        if rows == 1 and not any(layer.weights for layer in self.stencil.layers):
+            # In each stretch the visits go by variant, so that the branch is predicted. Weights are best read in order.
             starts, places = blocks.visits.T
             blocks.visits = blocks.visits[
                 np.argsort(starts // (2 * STRETCH * BLOCK) * 4 + places % 4, kind="stable")
             ]
-        else:
+        if rows > 1:
             self.arrays |= {
                 "rows": np.array([rows, self.stencil.n // rows]),
                 "lanes": np.arange(BLOCK, dtype=np.uint8),
@@ -132,7 +135,7 @@ class _SumCode(BlockCode):
             weights = value_of(first.weights)[first.elements] if first.weights else None
             count = self.stencil.n // rows if weights is None else _row_sums(weights, rows)
             self.origins.append(ops.multiply(scale, const(np.sum(found.origins) * count, "float")))
-            weights = None if weights is None else aligned_copy(in_blocks(weights))
+            weights = None if weights is None else aligned_copy(in_blocks(weights)[:, _WEIGHT_ORDER])
             for k, (generator,) in enumerate(found.generators):
                 self.generators.append((scale, float(generator)))
                 tables = [
@@ -177,18 +180,13 @@ class _SumCode(BlockCode):
         self.code = self.finish(", ".join(header), builder.constant(0, "i64"))
 
     def _add_weighted(self, total: Value, k: int, multiples: Value, weights: Array) -> Value:
-        """Byte j of each word becomes a float64 by shifts and masks, which are cheaper than moves between lanes."""
-        words, is_bit = (
-            reinterpret(multiples, "i64"),
-            sum(table.max() for _, table in self._results[k][0]) <= 1,
-        )
-        # A float64 with bit 62 alone is 2. One whose other bits are those of 2**52 exceeds that by its last byte.
-        self.arrays[k] = aligned_copy(weights.reshape(-1, WORDS, 8).swapaxes(1, 2) / (1 + is_bit))
-        for j in range(8):
-            if is_bit:
-                numbers = reinterpret((words << (62 - 8 * j)) & (1 << 62), "double")
-            else:
-                numbers = reinterpret(((words >> (8 * j)) & 255) | (0x433 << 52), "double") - 2.0**52
+        """One layer's multiples are below 32, so all but two bytes of their float64 are zero. Those are looked up."""
+        count = sum(table.max() for _, table in self._results[k][0]) + 1
+        tops = np.arange(count, dtype=float).view(np.int64) >> 48
+        low, high = (self.mapped(table, multiples) for table in (tops & 255, tops >> 8))
+        self.arrays[k], words = weights, joined([interleaved(low, high, "i8", half) for half in (0, 1)])
+        for j in range(4):
+            numbers = reinterpret((reinterpret(words, "i64") << (48 - 16 * j)) & -(2**48), "double")
             total += numbers * self.address(k).at(self.start + j * WORDS).load("double", WORDS)
         return total
 
@@ -251,7 +249,8 @@ class _SumCode(BlockCode):
                     row = ops.add(ops.multiply(row, radix), codes)
                 parts.append(movement.take(const(table), row))
             total = ops.multiply(
-                add_all(parts), const(1.0 if weights is None else weights.ravel()[: stencil.n])
+                add_all(parts),
+                const(1.0 if weights is None else weights[:, np.argsort(_WEIGHT_ORDER)].ravel()[: stencil.n]),
             )
             by_row = movement.reshape(total, (self.rows, stencil.n // self.rows))
             results.append(movement.ravel(movement.sum_over(by_row, [1])))

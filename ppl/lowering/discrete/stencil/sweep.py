@@ -30,7 +30,7 @@ from ppl.native import simd
 from ppl.native.bits import trailing_zeros
 from ppl.native.jit import inline, jit
 from ppl.native.memory import Array, address, address_of, aligned, aligned_copy, call, pointer
-from ppl.native.random import Stream, U, random_bits, uniform, xoshiro
+from ppl.native.random import Stream, U, xoshiro
 from ppl.native.record import Handle, Workspace, compile_for
 from ppl.native.team import Team, in_parallel
 
@@ -225,52 +225,55 @@ def stencil_sweep_of(
 
 
 @inline
-def _next_tie(schedule: _Schedule, scratch: int, visits: int, pending: int) -> tuple[int, Any, int]:
-    """Clear a tie. Returns its lane in the batch, its site or else -1, and a bit for each word that still has ties."""
-    ties, word = pointer(scratch + TIES, np.int64), trailing_zeros(pending)
-    lane = 64 * word + trailing_zeros(ties[word])
-    ties[word] = rest = ties[word] & (ties[word] - 1)
-    visit = pointer(visits + 8 * (lane // LANES), np.uint32)
-    within = pointer(address(schedule.patterns) + SITES + (np.int64(visit[1]) & -4), np.uint8)[lane % LANES]
-    site = -1 if within == IDLE else np.int64(visit[0]) + np.int64(within)
-    return lane, site, pending & (pending - (rest == 0))
+def _break_ties(schedule: _Schedule, part: _Part, visits: int, q: int, step: int) -> None:
+    """Decide the lanes that the vector code left open, from their random bits and further ones."""
+    scratch, codes = address(part.scratch), pointer(address(schedule.codes), np.uint8)
+    ties, rng = pointer(scratch + TIES, np.int64), pointer(scratch + TIE_STREAM, np.uint64)
+    sites, laws = address(schedule.patterns) + SITES, address(schedule.tables.cumulative)
+    a, b, c, d = rng[0], rng[1], rng[2], rng[3]
+    pending = ~simd.bits(simd.load(scratch + TIES, np.uint64, 64) == 0)  # A bit for each word of ties.
+    while pending:
+        word, pending = trailing_zeros(pending), pending & (pending - 1)
+        lanes = ties[word]
+        ties[word] = 0
+        while lanes:
+            lane, lanes = 64 * word + trailing_zeros(lanes), lanes & (lanes - 1)
+            visit = pointer(visits + 8 * (lane // LANES), np.int32)
+            within = pointer(sites + (visit[1] & -4), np.uint8)[lane % LANES]
+            if within == IDLE:
+                continue
+            bits, a, b, c, d = xoshiro(a, b, c, d)
+            site, further = visit[0] + np.int64(within), np.int64(bits >> U(64 - FURTHER_BITS)) | 1
+            cases = scratch + CASES
+            case = np.int64(pointer(cases, np.uint16)[lane] if step > 1 else pointer(cases, np.uint8)[lane])
+            if step:  # The random byte equalled the first threshold that it did not pass.
+                law = pointer(laws + 8 * q * case, np.int64)
+                codes[site] = _passed(law, q, law[codes[site] if q > 2 else 0] & -(2**FURTHER_BITS) | further)
+            else:
+                site_law(schedule.tables, site, case, part.logs, part.law)
+                noise = pointer(scratch + NOISE, np.uint16)[lane]
+                codes[site] = _passed(part.law, q, (noise + further * 2.0**-FURTHER_BITS) * 2.0**-16)
+    rng[0], rng[1], rng[2], rng[3] = a, b, c, d
 
 
 @inline
-def _break_ties(schedule: _Schedule, part: _Part, visits: int) -> None:
-    """Decide the lanes that the vector code left open, from their random bits and further ones."""
-    scratch, tables, q = address(part.scratch), schedule.tables, part.logs.size
-    codes, cumulative, step = (
-        pointer(address(schedule.codes), np.uint8),
-        address(tables.cumulative),
-        tables.step,
-    )
-    rng, cases = pointer(scratch + TIE_STREAM, np.uint64), pointer(scratch + CASES, np.uint8)
-    pending = ~simd.bits(simd.load(scratch + TIES, np.uint64, 64) == 0)
-    while pending and step:
-        lane, site, pending = _next_tie(schedule, scratch, visits, pending)
-        if site >= 0:
-            case = cases[lane] if step == 1 else pointer(scratch + CASES, np.uint16)[lane]
-            law, code = pointer(cumulative + 8 * q * np.int64(case), np.int64), np.int64(codes[site])
-            # The random byte equalled the first threshold that it did not pass.
-            point = law[code] & -(2**FURTHER_BITS) | np.int64(random_bits(rng) >> U(64 - FURTHER_BITS)) | 1
-            code = np.int64(law[0] < point)
-            for value in range(1, q - 1):
-                code += law[value] < point
-            codes[site] = code
-    while pending:
-        lane, site, pending = _next_tie(schedule, scratch, visits, pending)
-        if site >= 0:
-            site_law(tables, site, np.int64(cases[lane]), part.logs, part.law)
-            number = (pointer(scratch + NOISE, np.uint16)[lane] + uniform(rng)) * 2.0**-16
-            codes[site] = 0
-            for value in range(q - 1):
-                codes[site] += part.law[value] < number
+def _passed(cumulative: Any, q: int, point: Any) -> int:
+    count = 0
+    for value in range(q - 1):
+        count += cumulative[value] < point
+    return count
+
+
+@inline
+def _break_binary_ties(schedule: _Schedule, part: _Part, visits: int) -> None:
+    """A copy of the loop for the fastest sweeps, whose ties are a tenth of their time."""
+    _break_ties(schedule, part, visits, 2, 1)
 
 
 def _sweep_parts(job: _Job) -> int:
     """One thread's share of a stage. What it reads of another's bytes either stays the same or is not used."""
     schedule, parts = job.schedule, len(job.schedule.parts)
+    q, step = schedule.parts[0].law.size, schedule.tables.step
     for index in range(parts * job.thread // schedule.threads, parts * (job.thread + 1) // schedule.threads):
         part = schedule.parts[index]
         for batch in range(
@@ -279,7 +282,10 @@ def _sweep_parts(job: _Job) -> int:
             first, end = schedule.bounds[batch], schedule.bounds[batch + 1]
             visits = address(schedule.visits) + 8 * first
             call(schedule.code, (schedule.addresses, visits, end - first, part.scratch, first))
-            _break_ties(schedule, part, visits)
+            if step == 1 and q == 2:
+                _break_binary_ties(schedule, part, visits)
+            else:
+                _break_ties(schedule, part, visits, q, step)
     return 0
 
 

@@ -156,7 +156,7 @@ def fill_weights(tables: Tables, q: int) -> None:
     # A log-weight is a sum over the layers of products of three rounded numbers, less another such sum. An error
     # in all log-weights moves a cumulative probability by less than itself. The random number is the middle of its bin.
     error = 2 * (len(tables.layers) + 8) * 2.0**-24 * size
-    # The heat bath of two values is the logistic function, whose slope is at most a quarter.
-    slope = 0.25 if q == 2 and not tables.laziness else 1.0
+    # Under the heat bath, a cumulative probability is a logistic function, whose slope is at most a quarter.
+    slope = 1.0 if tables.laziness else 0.25
     margin = 2.0**-17 + 2 * slope * (error + EXP2_ERROR) + q * 2.0**-22
     tables.numbers[0] = margin if margin < 0.1 else 2.0

@@ -34,8 +34,6 @@ EXP2_ERROR = 1e-5
 """A bound on the relative error of `exp2`."""
 _EXP2 = (0.99999926, 0.69312181, 0.24024745, 0.05591786, 0.0095701)  # The minimax polynomial on [-1/2, 1/2].
 _ROUNDER = 1.5 * 2.0**23 + 127  # Added to x, it leaves the exponent field of 2**round(x) in the lowest bits.
-MOST_UNROLLED = 3
-"""Passes of a loop over the values."""
 DOMINANT = 60.0
 """Log-odds, in bits, beside which value 0 has no probability that a float32 could hold."""
 MOST_SELECTED = 16
@@ -101,11 +99,10 @@ class Weights(Decider):
         return narrowed(codes)
 
     def _over_values(self, count: int, step: Callable[[Value, list[Value]], list[Value]]) -> list[Value]:
-        """A loop. Each `step` gets its index and the last one's results, of which the first has none."""
-        builder, found = self.builder, list[Value]()
-        for index in range(count if count <= MOST_UNROLLED else 1):
-            found = step(builder.constant(index, "i64"), found)
-        if count > MOST_UNROLLED:
+        """A loop whose `step` gets its index, and the results of the step before if there was one."""
+        builder = self.builder
+        found = step(builder.constant(0, "i64"), [])
+        if count > 1:
             loop = Loop(builder)
             carried = [loop.carry(value) for value in found]
             found = [*map(loop.update, carried, step(loop.index + 1, carried))]
