@@ -27,6 +27,8 @@ CAUTIOUS_STEP = 0.5
 """In those radians. Seven such steps pass the U-turn, and the leapfrog stays stable in a mode a third as wide."""
 LARGE_ERROR_RATE = 0.01
 """The share of transitions that may have a large energy error, at a `target_accept` of 0.8."""
+TOLERANCE, LEAST_TOLERANCE = 12.0, 1.0
+"""An energy change over this many times the rejection rate is rare in a Gaussian, and makes a step subdivide."""
 
 
 def window_ends(length: int) -> list[int]:
@@ -118,8 +120,9 @@ def fix_steps(tunings: Sequence[Tuning], target_accept: float, most_steps: int, 
         step = min(math.exp(statistics.fmean(alike.values())), tuning.longest_step)
         step *= _caution(list(alike), target_accept)
         tuning.tree_share = quarter.tree_share(tuning.misfit) if tuning.tuned > SETTLING else 1.0
+        rejection = sum(other.rejection for other in alike) / max(1, sum(other.tuned for other in alike))
+        tuning.tolerance = max(LEAST_TOLERANCE, TOLERANCE * rejection * step**2)
         if tuning.tree_share < 1:
-            rejection = sum(other.rejection for other in alike) / sum(other.tuned for other in alike)
             tuning.quarter_steps, tuning.final_step = quarter.steps(
                 tuning, step, rejection, target_accept, step_cost
             )

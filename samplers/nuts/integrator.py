@@ -6,6 +6,7 @@ mass matrix is the inverse of `diag(scale) B B diag(scale)`.
 """
 
 import math
+from typing import TypeAlias
 
 import numba
 import numpy as np
@@ -20,6 +21,8 @@ from ppl.samplers.nuts.state import NUTSState, Tuning
 
 GRADIENT, FORCE, MIXED, FIRST_FREE = range(4)
 """The rows that the integrator uses. Rows are padded with zeros to whole vectors."""
+Point: TypeAlias = tuple[int, int, int]
+"""The rows of a position, its momentum, and the momentum half a step ahead."""
 
 
 @inline
@@ -137,29 +140,21 @@ def set_step(state: NUTSState, step_size: float, frequency: float) -> None:
 
 @jit
 def leapfrog(
-    state: NUTSState,
-    tuning: Tuning,
-    target: Target,
-    sign: float,
-    position: int,
-    ahead: int,
-    gradient: int,
-    momentum: int,
+    state: NUTSState, tuning: Tuning, target: Target, sign: float, start: Point, end: Point, gradient: int
 ) -> tuple[float, float]:
-    """Advance a position, and the momentum half a step `ahead` of it. Write the gradient and momentum there.
-
-    Returns the log-density and the energy.
-    """
+    """One step. The two points may share rows. Returns the log-density and the energy, and writes the gradient."""
     scale, drift, kick = address(tuning.scale), sign * state.drift, sign * state.kick
-    velocity = _mix(state, tuning, ahead)
+    (origin, _, midway), (position, momentum, ahead) = start, end
+    velocity = _mix(state, tuning, midway)
     for i in range(0, state.width, VECTOR_WIDTH):
-        store(position, i, load(position, i) + drift * load(scale, i) * load(velocity, i))
+        store(position, i, load(origin, i) + drift * load(scale, i) * load(velocity, i))
     log_density = evaluate_at(target, position, gradient)
     force, squares = whitened_force(state, tuning, gradient), zero_vector()
     for i in range(0, state.width, VECTOR_WIDTH):
         push = kick * load(force, i)
-        now = load(ahead, i) + push
+        now = load(midway, i) + push
         store(momentum, i, now)
         store(ahead, i, now + push)
         squares += now * now
+    state.n_steps += 1
     return log_density, sum_vector(squares) / 2 - log_density

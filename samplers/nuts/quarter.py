@@ -38,12 +38,14 @@ def steps(
 ) -> tuple[int, float]:
     """The number and size of the steps that give the most ESS for the work.
 
-    A step of size h is rejected at the rate `rejection * h**2`. None exceeds the `longest_step` that the warm-up
-    found safe, unless the posterior is so nearly Gaussian that a single step will do.
+    A step of size h is rejected at the rate `rejection * h**2`. None falls short of `target_accept`, or exceeds
+    the `longest_step` that the warm-up found safe, unless the posterior is so nearly Gaussian that one step will do.
     """
     time = math.pi / 2 * tuning.width * min(tuning.misfit, LONGEST)
     single = longest_step == tuning.longest_step and rejection * time**2 < (1 - target_accept) / 8
-    fewest = 1 if single else math.ceil(time / longest_step)
+    fewest = (
+        1 if single else math.ceil(time * max(1 / longest_step, (rejection / (1 - target_accept)) ** 0.5))
+    )
 
     def efficiency(count: int) -> float:
         cost = (count * (1 + tuning.tree_share) + WARM_UP_STEPS) * step_cost + DRAW_COST
@@ -57,19 +59,17 @@ def steps(
 def transition(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) -> None:
     """Take `tuning.quarter_steps` steps, and accept the end by Metropolis. Sets the same statistics as a tree."""
     state.energy = initial = tree.begin(state, tuning, target, rng)
-    position, ahead = row(state, tree.POSITIONS + 1), row(state, tree.AHEAD + 1)
-    gradient, momentum = row(state, tree.LEAF_GRADIENT), row(state, tree.MOMENTA + 1)
+    end, gradient = tree.end_point(state, 1), row(state, tree.LEAF_GRADIENT)
     density = energy = worst = 0.0
-    state.n_steps, state.tree_depth, state.diverging, state.reached_max_treedepth = 0, 0, False, False
+    state.tree_depth, state.diverging, state.reached_max_treedepth = 0, False, False
     while state.n_steps < tuning.quarter_steps and not state.diverging:
-        density, energy = integrator.leapfrog(state, tuning, target, 1.0, position, ahead, gradient, momentum)
+        density, energy = integrator.leapfrog(state, tuning, target, 1.0, end, end, gradient)
         worst = tree.larger_error(worst, energy - initial)
         state.diverging = tree.diverged(target, energy - initial)
-        state.n_steps += 1
         state.tree_depth += state.n_steps & (state.n_steps + 1) == 0  # That of a tree with as many steps.
     state.acceptance_rate = 0.0 if state.diverging else math.exp(min(initial - energy, 0.0))
     if plugin.uniform(rng) < state.acceptance_rate:
-        copy_bytes(address(state.position), position, 8 * target.dim)
+        copy_bytes(address(state.position), end[0], 8 * target.dim)
         copy_row(state, row(state, GRADIENT), gradient)
         state.log_density, state.energy = density, energy
     state.energy_error, state.max_energy_error = state.energy - initial, worst

@@ -21,6 +21,8 @@ class Tuning(Region):
     mean_log_step: float
     final_step: float
     """The step size after warm-up."""
+    tolerance: float = math.inf
+    """After warm-up, a step of a tree that changes the energy by more than this is subdivided."""
     from_pathfinder: bool = False
     """Whether the metric is still that of a close approximation by Pathfinder."""
     tuned: int = 0

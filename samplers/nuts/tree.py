@@ -14,8 +14,8 @@ from ppl.plugin import Stream, Target, inline, jit
 from ppl.plugin.lowlevel import VECTOR_WIDTH, address, copy_bytes, sum_vector, trailing_zeros, zero_vector
 from ppl.plugin.lowlevel import load_vector as load
 from ppl.plugin.lowlevel import store_vector as store
-from ppl.samplers.nuts import integrator
-from ppl.samplers.nuts.integrator import GRADIENT, copy_row, row
+from ppl.samplers.nuts import integrator, subdivision
+from ppl.samplers.nuts.integrator import GRADIENT, Point, copy_row, row
 from ppl.samplers.nuts.state import NUTSState, Tuning
 
 DIVERGENCE = 1000.0
@@ -23,8 +23,10 @@ DIVERGENCE = 1000.0
 GROWING, TURNING, DIVERGING = range(3)
 
 # Each end of the trajectory has a position, a momentum, and the momentum half a step further on.
-POSITIONS, MOMENTA, AHEAD = (integrator.FIRST_FREE + 2 * k for k in range(3))
-TOTAL, LEAF_GRADIENT, CANDIDATE, CANDIDATE_GRADIENT, LEVELS = range(AHEAD + 2, AHEAD + 7)
+POSITIONS, MOMENTA, AHEAD = (subdivision.FIRST_FREE + 2 * k for k in range(3))
+# Steps alternate between an end's rows and the spare ones, so that the last can be made again.
+SPARE_POSITION, SPARE_AHEAD = AHEAD + 2, AHEAD + 3
+TOTAL, LEAF_GRADIENT, CANDIDATE, CANDIDATE_GRADIENT, LEVELS = range(AHEAD + 4, AHEAD + 9)
 # Each level of the waiting subtrees has a first momentum, a last one, and their sum over all leaves.
 FIRST, LAST, SUM = range(3)
 
@@ -43,6 +45,11 @@ def _momentum_row(state: NUTSState, leaf: int, depth: int) -> int:
     """An even leaf begins subtrees, and an odd one ends them. Its level is that of the largest."""
     odd = leaf & 1
     return _level_row(state, trailing_zeros((leaf + odd) | (1 << depth)), odd)
+
+
+@inline
+def end_point(state: NUTSState, side: int) -> Point:
+    return row(state, POSITIONS + side), row(state, MOMENTA + side), row(state, AHEAD + side)
 
 
 @inline
@@ -91,7 +98,7 @@ def diverged(target: Target, error: float) -> bool:
 @jit
 def begin(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) -> float:
     """Make the trajectory of one point. Returns its energy."""
-    total = row(state, TOTAL)
+    total, state.n_steps = row(state, TOTAL), 0
     energy = integrator.draw_momentum(state, target, rng, total) - state.log_density
     force = integrator.whitened_force(state, tuning, row(state, GRADIENT))
     for side in range(2):
@@ -138,27 +145,35 @@ def transition(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) ->
     )
     limit = state.tuning_depth if target.tune else state.max_treedepth
     sides = np.int64(plugin.random_bits(rng))
-    weight, acceptance, worst, steps, depth, outcome = 1.0, 0.0, 0.0, 0, 0, GROWING
+    weight, acceptance, worst, leaves, depth, outcome = 1.0, 0.0, 0.0, 0, 0, GROWING
+    left_energy = right_energy = initial
     while outcome == GROWING and depth < limit:
         side = int(sides >> depth) & 1
-        position, ahead = row(state, POSITIONS + side), row(state, AHEAD + side)
+        sign, here, energy = 2.0 * side - 1, end_point(state, side), right_energy if side else left_energy
+        position, ahead = row(state, SPARE_POSITION), row(state, SPARE_AHEAD)
         new_weight = candidate_density = candidate_energy = 0.0
-        momentum = 0
         for leaf in range(1 << depth):
-            momentum = _momentum_row(state, leaf, depth)
-            density, energy = integrator.leapfrog(
-                state, tuning, target, 2.0 * side - 1, position, ahead, gradient, momentum
-            )
+            last, last_energy, reversible = here, energy, True
+            here = position, _momentum_row(state, leaf, depth), ahead
+            position, _, ahead = last
+            density, energy = integrator.leapfrog(state, tuning, target, sign, last, here, gradient)
+            if subdivision.is_too_coarse(tuning, energy - last_energy) and not target.tune:
+                density, energy, reversible = subdivision.subdivided(
+                    state, tuning, target, sign, last, here, gradient, last_energy
+                )
             error = energy - initial
-            steps, worst = steps + 1, larger_error(worst, error)
+            leaves, worst = leaves + 1, larger_error(worst, error)
             if diverged(target, error):
                 outcome = DIVERGING
+                break
+            if not reversible:
+                outcome = TURNING
                 break
             own = math.exp(min(-error, 600.0))
             acceptance += min(own, 1.0)
             new_weight += own
             if plugin.uniform(rng) * new_weight <= own:
-                copy_row(state, candidate, position)
+                copy_row(state, candidate, here[0])
                 copy_row(state, candidate_gradient, gradient)
                 candidate_density, candidate_energy = density, energy
             if leaf & 1 and _close_subtrees(state, tuning, leaf, depth):
@@ -170,7 +185,11 @@ def transition(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) ->
             copy_bytes(address(state.position), candidate, 8 * target.dim)
             copy_row(state, row(state, GRADIENT), candidate_gradient)
             state.log_density, state.energy = candidate_density, candidate_energy
-        weight += new_weight
+        weight, momentum = weight + new_weight, here[1]
+        left_energy, right_energy = (left_energy, energy) if side else (energy, right_energy)
+        if depth == 0:  # Only a single step ends in the spare rows.
+            copy_row(state, position, here[0])
+            copy_row(state, ahead, here[2])
         near, total = row(state, MOMENTA + side), row(state, TOTAL)
         half = (
             _level_row(state, depth, FIRST),
@@ -188,5 +207,5 @@ def transition(state: NUTSState, tuning: Tuning, target: Target, rng: Stream) ->
         copy_row(state, near, momentum)
         depth += 1
     state.diverging, state.reached_max_treedepth = outcome == DIVERGING, outcome == GROWING
-    state.tree_depth, state.n_steps, state.acceptance_rate = depth, steps, acceptance / steps
+    state.tree_depth, state.acceptance_rate = depth, acceptance / leaves
     state.energy_error, state.max_energy_error = state.energy - initial, worst

@@ -1,6 +1,7 @@
 """What warm-up learns, what it freezes, and the settings and statistics of the continuous samplers."""
 
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -99,17 +100,21 @@ def test_nuts_reports_saturated_trees():
     assert stats["reached_max_treedepth"].mean() > 0.5
 
 
-def test_nuts_diverges_in_a_funnel_and_hardly_otherwise():
-    centred, noncentred = (
-        np.mean([run(schools(form), seed=seed)["sample_stats"]["diverging"].any() for seed in range(10)])
-        for form in (False, True)
-    )
+def test_a_centred_funnel_draws_a_warning_and_the_other_form_hardly_ever():
+    def warns(form, seed):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            run(schools(form), seed=seed)
+        return any(own.category is ppl.SamplingWarning for own in caught)
+
+    centred, noncentred = (np.mean([warns(form, seed) for seed in range(10)]) for form in (False, True))
     assert centred > 0.7 and noncentred < 0.3
 
 
 def test_higher_target_accept_takes_shorter_steps():
     low, high = (run(schools(True), NUTS(target_accept=rate))["sample_stats"] for rate in (0.6, 0.99))
-    assert 0.55 < low["acceptance_rate"].mean() < 0.9 and high["acceptance_rate"].mean() > 0.98
+    assert low["acceptance_rate"].mean() > 0.55 and high["acceptance_rate"].mean() > 0.98
+    assert low["step_size"].mean() > high["step_size"].mean()
 
 
 @pytest.mark.parametrize("sampler", ["nuts", "slice", "random-walk"])
