@@ -169,7 +169,8 @@ def _set_given(replica: Replica, name: str, value: Array) -> None:
     if name in space.levels:
         replica[name][...] = space.model.discrete_fields[name].support.encode(value)
         return
-    support = space.model.priors[name].dist.support
+    declared, working = space.model.priors[name], space.working.priors[name]
+    support = (working if working.node is declared.node else declared).dist.support  # The data may narrow it.
     if (bad := support.violations(value)).any():
         raise ValueError(f"init gives {name!r} the value {first(bad, value)}, but it must be {support}.")
     inside = support.contains(Tensor(const(value))).node

@@ -24,6 +24,7 @@ from ppl.modeling.joint import Model
 from ppl.modeling.rewrites import rewrite
 from ppl.modeling.rewrites.coordinates import Bent
 from ppl.modeling.rewrites.learning import Learnable, learnable
+from ppl.modeling.rewrites.walls import within_walls
 from ppl.native.failure import Control
 from ppl.native.memory import Array
 from ppl.native.pool import in_threads
@@ -85,12 +86,13 @@ def _learnable(model: Model, assigned: Sequence[Assigned]) -> Learnable | None:
             name for name, prior in model.priors.items() if prior.noncentered is None and name not in fixed
         )
         preferring = {name for name in left_open if model.priors[name].dist.prefers_noncentred}
-        rewritten = rewrite(plain.model, plain.untransformed | preferring)
+        declared = rewrite(plain.model, plain.untransformed | preferring)
+        rewritten = declared if tempered else declared.then(within_walls(declared.model, fixed))
         forced = (
             n for prior in model.priors.values() if prior.noncentered for n in prior.dist.parameter_nodes()
         )
         found = learnable(rewritten.model, fixed, model.depends_on(forced), see_through=not tempered)
-        if (found.rewritten.model is rewritten.model and not found.coordinates) or not _has_gradient(model):
+        if (found.rewritten.model is declared.model and not found.coordinates) or not _has_gradient(model):
             return None
         return found._replace(rewritten=rewritten.then(found.rewritten))
 
@@ -139,7 +141,18 @@ def _trial_limits(model: Model, found: Learnable) -> dict[str, float]:
     It is worth it where the data may fix every element, or where there are many sites to save. But it would fail for
     a prior that is non-centred by hand, or that forms a ridge with an intercept.
     """
-    sizes, children, sources = {}, Counter[str](), found.rewritten.model.depends_on
+    working = found.rewritten.model
+    unused = (
+        n
+        for n in model.priors.keys() - found.coordinates
+        if working.priors[n].node is not model.priors[n].node
+    )
+    # A trial would see neither a wall, nor the funnel of a prior that nothing depends on.
+    if within_walls(model, ()).model is not model or any(
+        not model.priors[name].noncentered for name in unused
+    ):
+        return {}
+    sizes, children, sources = {}, Counter[str](), working.depends_on
     for name, own in found.coordinates.items():
         scales = {*sources(scale.node for scale in own.scales())}
         if isinstance(own, Bent) or (own.is_crossed and not scales):

@@ -12,7 +12,7 @@ def test_a_wall_is_named_when_most_transitions_diverge():
     @ppl.model
     def highest(lower):
         top = ppl.prior("top", ppl.Truncated(ppl.Pareto(2, 1), lower))
-        ppl.likelihood("y", ppl.Uniform(0, top), np.linspace(0, 7, 30))
+        ppl.likelihood("y", ppl.Uniform(0, top**2), np.linspace(0, 49, 15))
 
     with pytest.warns(ppl.SamplingWarning) as caught:
         ppl.sample(highest(None), seed=1, progress=False)

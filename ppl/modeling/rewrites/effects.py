@@ -85,7 +85,7 @@ class Uses:
             others = [arg for arg in user.args if arg is not node]
             if isinstance(user.op, Read) and not stretch.rearranged and self.product(name, node):
                 break
-            if _is_indexing(user):
+            if is_indexing(user):
                 stretch.index, stretch.rearranged = (
                     evaluate([user], {node: stretch.index})[0].astype(int),
                     True,
@@ -199,7 +199,7 @@ class Uses:
         return total, stack(columns, -1), axis
 
 
-def _is_indexing(node: Node) -> bool:
+def is_indexing(node: Node) -> bool:
     constant_key = all(key.constant for key in node.args[1:])
     return isinstance(node.op, Read) and not isinstance(node.op.placement, Matrix) and constant_key
 
