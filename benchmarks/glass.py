@@ -17,7 +17,7 @@ import numpy as np
 
 import ppl
 from ppl.samplers import Tempering
-from ppl.samplers.discrete.field import CHEAP_SWEEPS, LADDER_SWEEPS
+from ppl.samplers.discrete.field import GLASS_SWEEPS
 
 SIDE, SAMPLES, CORES = 8, 32, 2
 TEMPERATURES = np.linspace(0.9, 2.0, 16)
@@ -43,7 +43,7 @@ def glass(couplings):
 def with_ppl(kind, sampler, sweeps):
     """The seconds of a first, short call, and the updates a nanosecond in a call on a new model."""
     options = dict(chains=CORES, cores=CORES, warmup=100, keep=["H", "q"], seed=1, progress=False)
-    sweeps_a_draw = 1 if sampler else CHEAP_SWEEPS if kind == "bimodal" else LADDER_SWEEPS
+    sweeps_a_draw = 1 if sampler else GLASS_SWEEPS
     times, draws = [], sweeps // sweeps_a_draw
     for count in (10, draws):
         couplings = np.random.default_rng(count).normal(size=(SAMPLES, 3 * SIDE**3))

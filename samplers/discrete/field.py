@@ -17,8 +17,8 @@ from ppl.samplers.discrete.swendsen_wang import cluster_sweep
 
 CHEAP_SWEEPS = 12
 """Sweeps by one threshold that go with each of the other moves, which cost as much as dozens. q values have q - 1."""
-LADDER_SWEEPS = 3
-"""The same for sweeps by real weights on a rung of a ladder, where energies and swaps cost as much as one of them."""
+GLASS_SWEEPS = 4
+"""The same for a tempered glass, which mixes by its swaps. Those and their energies cost about as much as a sweep."""
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,18 @@ class FieldSampler(MoveSampler):
         local = local_sweep(block, HEAT_BATH)
         least_size = 1.0
         if isinstance(local.state, Stencil) and self.cluster is not False:
-            target, others = block.target, int(block.target.parts[0].bounds[1])
+            sweeps = 1
             if local.name == "stencil thresholds":
-                local.state.repeats = max(CHEAP_SWEEPS // others, 1)
-                least_size = min(max(block.position.size / block.copies / 1024, 1), 32)
-            elif local.name == "stencil weights" and target.takes_swaps and target.is_whole:
-                local.state.repeats = max(LADDER_SWEEPS // others, 1)
+                sweeps, least_size = CHEAP_SWEEPS, min(max(block.position.size / block.copies / 1024, 1), 32)
+            sweeps = GLASS_SWEEPS if _is_tempered_glass(block) else sweeps
+            local.state.repeats = max(sweeps // int(block.target.parts[0].bounds[1]), 1)
         if self.cluster is False or obstacle_to_clusters(block) or not len(block.form.tables):
             return [local, permutation(block)]
         return [local, cluster_sweep(block, 0 if self.cluster else least_size), permutation(block)]
+
+
+def _is_tempered_glass(block: Structure) -> bool:
+    """Whether it is all of a rung of a ladder, and has couplings of both signs."""
+    if not (block.target.takes_swaps and block.target.is_whole and block.is_pairwise):
+        return False
+    return any(weights.min(initial=0) < 0 < weights.max(initial=0) for weights in block.form.weights)

@@ -112,9 +112,9 @@ def test_the_helicity_modulus_meets_the_universal_jump_above_the_transition(run)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::ppl.SamplingWarning")  # The hardest samples need longer runs.
+@pytest.mark.filterwarnings("error::ppl.SamplingWarning")
 def test_the_overlap_of_a_cold_glass_is_large_and_falls_slowly_with_size(run):
-    _, _, squares, errors = table(r"\n *# +# +# ± #", run("spin_glass", draws=300, share=0.2))
+    _, _, squares, errors = table(r"\n *# +# +# ± #", run("spin_glass", share=0.2))
     assert len(squares) == 3 and (squares > 0.2).all() and (np.diff(squares) < 3 * errors[1:]).all()
 
 
