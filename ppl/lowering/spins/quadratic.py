@@ -80,7 +80,7 @@ class Polynomials:
         if term.scale in self._moving:
             raise Irregular
         pending: dict[Node, dict[Node, Array]] = defaultdict(dict)
-        scale, number = _times(ONE, term.scale)
+        scale, number = _without_numbers(term.scale)
         pending[term.values][scale] = np.full(term.values.size, number)
         found: Scaled = {}
         for node in (node for node in reversed(order) if node in pending):
@@ -106,7 +106,7 @@ class Polynomials:
                 rows = (sparse.diags_array(weights) @ left).T.tocsr()
                 if product_entries(rows, right) > MOST_FILL * (left.nnz + right.nnz):
                     raise Irregular
-                _add(found, scale, _times(first, second)[0], rows @ right)
+                _add(found, scale, ops.multiply(first, second), rows @ right)
 
     def _linear_parts(self, node: Node) -> Iterator[tuple[Node, Sparse, Node]]:
         """The node as a sum of scalar * matrix @ argument."""
@@ -164,13 +164,21 @@ def _weighted(node: Node, factor: Node, arg: Node) -> tuple[Node, Sparse, Node]:
     return factor, spread(arg, node), arg
 
 
-def _times(scale: Node, factor: Node) -> tuple[Node, float]:
-    """A scale times a scalar, as a scale and a number."""
-    return (scale, float(value_of(factor))) if factor.constant else (ops.multiply(scale, factor), 1.0)
+def _without_numbers(scalar: Node) -> tuple[Node, float]:
+    """A scalar as a scale times a number. Terms in beta and in -beta then share a scale, and can prove isotropic."""
+    if scalar.constant:
+        return ONE, float(value_of(scalar))
+    if scalar.op is ops.negative:
+        scale, number = _without_numbers(scalar.args[0])
+        return scale, -number
+    if scalar.op is ops.multiply:
+        (left, a), (right, b) = map(_without_numbers, scalar.args)
+        return ops.multiply(left, right), a * b
+    return scalar, 1.0
 
 
 def _add(total: dict[Node, Any], scale: Node, factor: Node, part: Any) -> None:
-    key = _times(scale, factor)[0]
+    key = ops.multiply(scale, factor)
     total[key] = total[key] + part if key in total else part
     if len(total) > MOST_SCALES:
         raise Irregular

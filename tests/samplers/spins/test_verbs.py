@@ -188,3 +188,14 @@ def test_bad_declarations_are_refused(options, message):
 def test_a_discrete_sampler_is_refused_with_advice():
     with pytest.raises(ValueError, match=r"continuous field\. Use 'spins'"):
         ppl.sample(chain("XY", 1.0), "wolff")
+
+
+def test_a_latent_temperature_leaves_the_couplings_isotropic():
+    @ppl.model
+    def model():
+        u, v = ppl.field("x", ppl.Lattice(SITES, periodic=False), values=ppl.Circle()).pairs()
+        ppl.factor("bonds", ppl.prior("beta", ppl.Uniform(0.5, 1)) * np.cos(u - v).sum())
+
+    with warnings.catch_warnings(action="ignore", category=ppl.SamplingWarning):
+        idata = ppl.sample(model(), chains=1, draws=10, warmup=10, cores=1, seed=1)
+    assert "Wolff" in str(idata.attrs)
