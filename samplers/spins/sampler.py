@@ -29,6 +29,7 @@ class SpinState(Record):
     system: System
     clusters: Clusters
     wolff: Wolff
+    resistances: Array  # Wolff's random numbers, which are kept until they are used.
     single_clusters: bool
     all_clusters: bool
     overrelaxations: int
@@ -53,6 +54,7 @@ class Spins(Sampler):
     handles = frozenset({"spin"})
     needs = frozenset[str]()
     provides = frozenset({"valid_position"})
+    carries = frozenset({"resistances"})
     joint = False
 
     def __post_init__(self) -> None:
@@ -71,11 +73,13 @@ class Spins(Sampler):
         if count is None:
             count = (FEW_OVERRELAXATIONS if density.write_elements else OVERRELAXATIONS) * form.has_couplings
         single = bool(self.cluster) and form.is_plain
+        resistances = rng.exponential(size=form.count * single)
         return SpinState(
             position=position,
             system=system_of(density),
             clusters=clusters_of(density),
-            wolff=wolff_of(form, rng),
+            wolff=wolff_of(form, resistances),
+            resistances=resistances,
             single_clusters=single,
             all_clusters=bool(self.cluster) and not form.is_plain,
             overrelaxations=count,

@@ -36,6 +36,7 @@ JITTER = 0.3  # Of the turns, in radians.
 
 class _Growth(Workspace):
     members: Array
+    resistances: Array  # Negative for a member. The sampler's state holds them too, so checkpoints keep them.
     heights: Array  # Of all sites, along the mirror's normal.
     fresh: Array  # The members' next resistances.
     normal: Array
@@ -48,7 +49,6 @@ class Wolff(Record):
     """Warm-up fixes the number of mirrors. To stop when they have covered the field would favour large clusters."""
 
     growth: _Growth
-    resistances: Array  # Negative for a member.
     has_field: bool
     mean_size: float  # Of the cluster that a random site lies in.
     mean_work: float = 1.0  # Of a mirror, in sweeps.
@@ -56,11 +56,12 @@ class Wolff(Record):
     axis: int = 0  # The next normal.
 
 
-def wolff_of(form: SpinForm, rng: np.random.Generator) -> Wolff:
+def wolff_of(form: SpinForm, resistances: Array) -> Wolff:
     couplings, degrees = form.layers[:, : len(form.others)], np.diff(form.first)
     is_uniform = (couplings == couplings[:, :1]).all()
     growth = _Growth(
         members=np.zeros(form.count + 1, np.uint32),
+        resistances=resistances,
         heights=np.zeros(form.count),
         fresh=exponential_buffer(form.count),
         normal=np.zeros(form.width),
@@ -68,12 +69,7 @@ def wolff_of(form: SpinForm, rng: np.random.Generator) -> Wolff:
         degree=degrees[0] if is_uniform and (degrees == degrees[0]).all() else 0,
         stride=not is_uniform,
     )
-    return Wolff(
-        growth=growth,
-        resistances=rng.exponential(size=form.count),
-        has_field=form.has_field,
-        mean_size=float(form.count),
-    )
+    return Wolff(growth=growth, has_field=form.has_field, mean_size=float(form.count))
 
 
 @inline
@@ -94,7 +90,7 @@ def _next_axis(system: System, wolff: Wolff, n: int, rng: Stream) -> None:
     for a in range(n - 1 if wolff.axis == 0 else 0):
         angle = math.pi / 2 * (below(rng, 4) + 0.5) + JITTER * (2 * uniform(rng) - 1)
         turns[2 * a], turns[2 * a + 1] = math.cos(angle), math.sin(angle)
-    for i in range(wolff.resistances.size if wolff.axis == 0 else 0):
+    for i in range(system.changes.size if wolff.axis == 0 else 0):
         x = spins[i * n]
         for a in range(n - 1):
             cosine, sine, y = turns[2 * a], turns[2 * a + 1], spins[i * n + a + 1]
@@ -110,9 +106,9 @@ def flip_clusters(
     system: System, wolff: Wolff, axes: Array, n: int, lead: bool, tune: bool, rng: Stream
 ) -> None:
     """Use one mirror or more. If the clusters `lead`, every rotation must be a symmetry of the energy."""
-    growth, sites, count = wolff.growth, wolff.resistances.size, 0
+    growth, sites, count = wolff.growth, system.changes.size, 0
     spins, mirror, heights = floats(system.density.spins), floats(growth.normal), floats(growth.heights)
-    members, resistances = pointer(address(growth.members), np.uint32), floats(wolff.resistances)
+    members, resistances = pointer(address(growth.members), np.uint32), floats(growth.resistances)
     cover = LEADING_COVER + OVERHEAD / sites if lead else COVER
     while count == 0 or (count + 0.5) * wolff.mean_work < cover:
         if lead:
@@ -134,8 +130,8 @@ def flip_clusters(
 @jit
 def _choose_members(system: System, wolff: Wolff, tune: bool, rng: Stream) -> int:
     """Grow the clusters of one mirror, and return how many sites they have. Those that stay get a height of zero."""
-    growth, sites, n = wolff.growth, wolff.resistances.size, system.width
-    members, resistances = pointer(address(growth.members), np.uint32), floats(wolff.resistances)
+    growth, sites, n = wolff.growth, system.changes.size, system.width
+    members, resistances = pointer(address(growth.members), np.uint32), floats(growth.resistances)
     heights, mirror, linear = floats(growth.heights), floats(growth.normal), floats(system.linear)
     density = SEEDS_PER_COPY / system.density.copy_size + SEEDS_PER_CLUSTER / wolff.mean_size
     seeds, size, mean_size = max(1, int(min(density, MOST_SEEDS_PER_SITE) * sites)), 0, 0.0
@@ -175,7 +171,7 @@ def _grow(system: System, wolff: Wolff, start: int, degree: int) -> int:
     """
     first, others, couplings, _, _ = neighbourhood(system)
     members, heights = pointer(address(wolff.growth.members), np.uint32), floats(wolff.growth.heights)
-    resistances, stride = floats(wolff.resistances), wolff.growth.stride
+    resistances, stride = floats(wolff.growth.resistances), wolff.growth.stride
     done, size, common = start, start + 1, couplings[0]
     while done < size:
         i = np.int64(members[done])
