@@ -214,7 +214,7 @@ def next_step(log_ratios: Array, share: float, most: float) -> float:
     if enough(most):
         return most
     low, high = -700.0, math.log(most)
-    for _ in range(20):
+    for _ in range(40):
         middle = (low + high) / 2
         low, high = (middle, high) if enough(math.exp(middle)) else (low, middle)
     return math.exp(low)
