@@ -81,7 +81,13 @@ def diverged(sweep: Sweep) -> bool:
 
 
 def _windows(target: Target, length: int) -> set[int]:
-    return {0, length, *(done for done in target.sampler.windows(target, length) if 0 < done < length)}
+    if length not in target.windows:
+        target.windows[length] = {
+            0,
+            length,
+            *(k for k in target.sampler.windows(target, length) if 0 < k < length),
+        }
+    return target.windows[length]
 
 
 def _across(sweeps: Sequence[Sweep]) -> Iterator[tuple[Sampler, list[Target], list[State]]]:

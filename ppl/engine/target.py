@@ -76,6 +76,8 @@ class Target(Record):
         """Whether the block holds every latent variable."""
         super().__init__(dim=self.position.size, threads=threads, control=replica.control)
         self._functions: dict[tuple[Density, bool], Context | ShardedContext] = {}
+        self.windows: dict[int, set[int]] = {}
+        """For each length of warm-up that has been asked for, the iterations at which its sampler adapts."""
         self._forks: dict[tuple[int, ...], tuple[Any, Sweep]] = {}
 
     @functools.cached_property
