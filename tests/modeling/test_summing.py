@@ -261,6 +261,22 @@ def test_what_has_no_cheap_sum_is_left_alone(declare):
     assert worth_summing(model, discrete(model)) == []
 
 
+@pytest.mark.parametrize("level, jump", [(0, 1), (1e7, 1), (0, 1e7)])
+def test_a_change_in_a_normal_mean_keeps_its_digits(level, jump):
+    t = np.arange(60)
+    y = np.random.default_rng(0).normal(level + jump * (t >= 25))
+
+    @ppl.model
+    def shifted():
+        before = t < ppl.prior("tau", ppl.DiscreteUniform(0, 59))
+        mu, sd = ppl.prior("mu", ppl.Flat(), shape=2), ppl.prior("sd", ppl.HalfFlat(), shape=2)
+        ppl.likelihood("y", ppl.Normal(np.where(before, mu[0], mu[1]), np.where(before, sd[0], sd[1])), y)
+
+    model, point = shifted(), {"mu": [level + 0.1, level + jump], "sd": [0.9, 1.2]}
+    truth = np.logaddexp.reduce([model.log_density(point | {"tau": tau}) for tau in t])
+    assert summed_out(model, ["tau"]).model.log_density(point) == pytest.approx(truth, abs=1e-7)
+
+
 def test_a_change_point_takes_linear_time():
     @ppl.model
     def series(n):

@@ -10,13 +10,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from ppl.expressions.graph import movement, ops
-from ppl.expressions.graph.node import Node, const, evaluate, inputs_of, placeholder, substitute, walk
+from ppl.expressions.graph.node import (
+    Node,
+    const,
+    evaluate,
+    inputs_of,
+    placeholder,
+    substitute,
+    value_of,
+    walk,
+)
 from ppl.expressions.graph.routines import CumulativeSum
+from ppl.expressions.numpy_api.tensor import Tensor
 from ppl.modeling.rewrites.summing.scopes import scopes
 from ppl.modeling.rewrites.summing.tables import Rows, given, totals, with_values
 from ppl.native.memory import Array
 
 _MONOTONE = (ops.add, ops.subtract, ops.negative, ops.multiply, ops.to_float, ops.less, ops.less_equal)
+WIDEST = 1e3
+"""The range of the data over their noise, beyond which multiplying a square out would lose too many digits."""
 
 
 def stepped_totals(terms: Sequence[Node], variable: Node, values: Array) -> tuple[Node, list[Node]]:
@@ -39,8 +51,29 @@ def stepped_totals(terms: Sequence[Node], variable: Node, values: Array) -> tupl
     sides = []
     for is_passed in (False, True):
         known = given([rows.values for rows in stepped], passed, int(is_passed))
+        known = substitute(known, {}, _multiplied_out)
         sides.append(_cumulative(totals(with_values(stepped, known), count + 1), ahead=not is_passed))
     return movement.reshape(ops.add(*sides), (count, 1)), others
+
+
+def _multiplied_out(node: Node) -> Node:
+    """The square of a residual from a scalar mean, as data times scalars: those need no sum in each gradient."""
+    if node.op is not ops.square or not node.shape:
+        return node
+    residual, factor = node.args[0], const(1.0)
+    if residual.op is ops.multiply:
+        factor, residual = sorted(residual.args, key=lambda arg: arg.size)
+    if residual.op is not ops.subtract or factor.shape:
+        return node
+    mean, data = sorted(residual.args, key=lambda arg: arg.size)
+    if mean.shape or not data.constant or data.size < 2:
+        return node
+    values = value_of(data)
+    noise = np.median(abs(np.diff(values.ravel())))
+    if not np.ptp(values) < WIDEST * noise:
+        return node
+    centred, shift = (values - values.mean()) / noise, (Tensor(mean) - values.mean()) / noise
+    return ((shift * (-2 * centred) + centred**2 + shift * shift) * (Tensor(factor) * noise) ** 2).node
 
 
 def _cumulative(steps: Node, ahead: bool) -> Node:
