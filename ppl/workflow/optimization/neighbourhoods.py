@@ -15,10 +15,10 @@ from ppl.native.record import Handle, Workspace
 
 SITES = 16
 """Each of this many random sites keeps its value or takes one other."""
-PATIENCE, OPERATIONS = 64, 6e7
+PATIENCE, OPERATIONS = 64, 6e8
 """A search ends when this many neighbourhoods in a row have failed, or as many as cost this much."""
-TRIAL = 8
-"""Until a chain's first success, it has this many times less patience."""
+TRIAL_SHARE = 0.25
+"""A chain gives up for good if this share of its patience brings no success at all."""
 MOST_NEIGHBOURHOODS = 1024
 GLANCE = 4
 """A neighbourhood is given up unless most pairs among this many of its sites interact."""
@@ -108,7 +108,9 @@ def improve(search: Neighbourhoods, rng: Stream) -> None:
     """The quadratic is exact for a pairwise energy. For any other it is a guess, which the score then checks."""
     sites, failures, before = search.sites, 0, invoke(search.score, 0, 0)
     for _ in range(MOST_NEIGHBOURHOODS):
-        if failures == (search.patience if search.has_helped else search.patience // TRIAL):
+        if not search.has_helped and failures >= TRIAL_SHARE * search.patience:
+            search.patience = 0
+        if failures >= search.patience:
             return
         for k in range(search.others.size):
             chosen = k + below(rng, sites.size - k)
