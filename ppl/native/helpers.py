@@ -5,6 +5,7 @@ into their own. That was a quarter of a sampler's first compile.
 """
 
 import functools
+import weakref
 from types import FunctionType
 from typing import Any
 
@@ -30,19 +31,24 @@ class Helper(registry.CPUDispatcher):  # type: ignore[misc]
 
 class _ForLinking(compiler.Compiler):  # type: ignore[misc]
     def compile_extra(self, function: FunctionType) -> Any:
-        self.state.library = _Library(self.state.targetctx.codegen(), function.__qualname__)
+        self.state.library = library = _Library(self.state.targetctx.codegen(), function.__qualname__)
+        library.state = weakref.proxy(self.state)
         return super().compile_extra(function)
 
 
 class _Library(codegen.JITCodeLibrary):  # type: ignore[misc]
+    state: Any
+    _final_module: Any
+
     def _finalize_final_module(self) -> None:
         """Set the IR aside for callers. The engine gets only the variable in which Numba keeps the environment."""
-        variables = list(self._final_module.global_variables)  # type: ignore[has-type]
-        # Helpers that call each other in a cycle do so by the address of their machine code.
-        if not any(variable.name.startswith(codegen.RuntimeLinker.PREFIX) for variable in variables):
+        variables = list(self._final_module.global_variables)
+        # A recursive call may go by the address of machine code: from this helper, or from one that it calls.
+        recursive = any(isinstance(kind, numba.types.RecursiveCall) for kind in self.state.typemap.values())
+        if not (recursive or any(own.name.startswith(codegen.RuntimeLinker.PREFIX) for own in variables)):
             self._finalized = True
             self._get_module_for_linking()
             header = str(self._codegen._create_empty_module(self.name))
-            own = (str(variable) for variable in variables if variable.name.startswith("_ZN08NumbaEnv"))
-            self._final_module = binding.parse_assembly("\n".join([header, *own]))
+            environments = (str(own) for own in variables if own.name.startswith("_ZN08NumbaEnv"))
+            self._final_module = binding.parse_assembly("\n".join([header, *environments]))
         super()._finalize_final_module()

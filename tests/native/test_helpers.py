@@ -36,6 +36,11 @@ def is_odd(k):
     return is_even(k - 1)
 
 
+@jit
+def factorial(k):
+    return 1 if k < 2 else k * factorial(k - 1)
+
+
 def test_python_can_call_a_helper_and_pickle_it():
     assert scaled(1.5) == 3 and scaled(1.5, factor=4.0) == 6
     assert pickle.loads(pickle.dumps(scaled))(2.0) == 4
@@ -51,3 +56,4 @@ def test_a_helper_can_print_and_raise(capsys):
 def test_helpers_can_call_each_other_in_a_cycle():
     caller = numba.njit(lambda k: is_even(k))
     assert [caller(k) for k in range(4)] == [True, False, True, False]
+    assert numba.njit(lambda: factorial(4))() == 24  # The version for a literal calls the general one.
