@@ -49,6 +49,9 @@ class Cache(caching.NullCache):  # type: ignore[misc]
     def save_overload(self, signature: Any, result: Any) -> None:
         if result.lifted or result.library.has_dynamic_globals:  # It holds addresses of this process.
             return
+        variables = result.library._final_module.global_variables
+        if any(own.name.startswith(codegen.RuntimeLinker.PREFIX) for own in variables):
+            return  # It calls a recursive helper by address, and a later process would have no such helper.
         with contextlib.suppress(Exception):
             path = self._path(signature, result.codegen)
             path.parent.mkdir(parents=True, exist_ok=True)

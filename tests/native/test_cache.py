@@ -63,6 +63,15 @@ def test_helpers_of_one_name_from_two_processes_stay_apart(tmp_path):
     assert both == ["1.0", "2.0"]
 
 
+def test_a_recursive_helper_works_in_a_later_process(tmp_path):
+    (tmp_path / "recursive.py").write_text(
+        "import numba\n@numba.njit\ndef factorial(k): return 1 if k < 2 else k * factorial(k - 1)\n"
+        "def f(x): return x * factorial(4)"
+    )
+    for _ in range(2):
+        assert in_new_process(tmp_path, "import recursive; print(call(recursive.f))") == ["24.0"]
+
+
 HELPERS = {
     "constant in the code": "@numba.njit\ndef helper(x): return {} * x",
     "global": "SCALE = {}\n@numba.njit\ndef helper(x): return SCALE * x",
