@@ -17,7 +17,7 @@ SITES = 16
 """Each of this many random sites keeps its value or takes one other."""
 PATIENCE, OPERATIONS = 64, 6e8
 """A search ends when this many neighbourhoods in a row have failed, or as many as cost this much."""
-TRIAL_SHARE = 0.25
+TRIAL_SHARE = 0.1
 """A chain gives up for good if this share of its patience brings no success at all."""
 MOST_NEIGHBOURHOODS = 1024
 GLANCE = 4
