@@ -4,11 +4,13 @@
     python benchmarks/releases.py /tmp/earlier [data folder] [words that select cases]
 
 The two run in processes of their own, and take turns seed by seed. A figure is the median over the seeds.
+On a busy machine, read the ratio of processor time, which counts all threads.
 """
 
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
@@ -20,6 +22,9 @@ from least_ess import least_ess
 import ppl
 
 SECONDS_A_CASE, MOST_SEEDS = 1.5, 15
+SCRIPT = (
+    "import cases, ppl; ppl.sample(cases.MODELS['line'](cases.load('line', '.')), seed=1, progress=False)"
+)
 
 
 @ppl.model
@@ -42,6 +47,18 @@ def calls(folder):
         data = cases.load(name, folder)
         return cases.MODELS[name](data)
 
+    def script(cache):
+        """A new process, with an empty compile cache unless `cache` is set."""
+
+        def run(seed):
+            with tempfile.TemporaryDirectory() as empty:
+                environment = os.environ | ({} if cache else {"NUMBA_CACHE_DIR": empty})
+                if cache or seed:  # Seed 0 only serves to fill the cache.
+                    command = [sys.executable, "-c", SCRIPT]
+                    subprocess.run(command, cwd=Path(__file__).parent, env=environment, check=True)
+
+        return lambda: run
+
     found = {f"nuts {name}": fit(lambda name=name: bayesian(name)) for name in cases.available(folder, ())}
     found["edited line"] = fit(lambda: bayesian("line"), fresh=True)
     for sampler in ("random-walk", "slice", "tempering", "smc"):
@@ -54,20 +71,26 @@ def calls(folder):
         found[f"{sampler} 64"] = fit(lambda: lattice(64), sampler, keep=["H"], warmup=200)
     found["anneal 64"] = lambda: lambda seed: ppl.anneal(lattice(64), seed=seed)
     found["simulate 32"] = lambda: lambda seed: ppl.simulate(lattice(32), draws=100, seed=seed)
-    return found
+    return found | {"whole script": script(cache=True), "first compile": script(cache=False)}
+
+
+def clocks():
+    """Seconds on the wall, and of processor time, with that of the child processes that have ended."""
+    times = os.times()
+    return np.array([time.perf_counter(), time.process_time() + times.children_user + times.children_system])
 
 
 def serve(folder):
-    """Reads lines of "seed name", and prints the seconds and the least ESS (NaN if not NUTS) of each."""
+    """Reads lines of "seed name", and prints the two `clocks`' seconds and the least ESS (NaN if not NUTS) of each."""
     warnings.simplefilter("ignore")
     known, prepared = calls(folder), {}
     for line in sys.stdin:
         seed, name = line.strip().split(" ", 1)
         run = prepared.get(name) or prepared.setdefault(name, known[name]())
-        started = time.perf_counter()
+        started = clocks()
         result = run(int(seed))
-        seconds = time.perf_counter() - started
-        print(seconds, least_ess(result["posterior"]) if name.startswith("nuts") else "nan", flush=True)
+        seconds = clocks() - started
+        print(*seconds, least_ess(result["posterior"]) if name.startswith("nuts") else "nan", flush=True)
 
 
 def main(earlier, folder="../shared", *words):
@@ -84,18 +107,18 @@ def main(earlier, folder="../shared", *words):
             print(seed, name, file=worker.stdin, flush=True)
             yield [*map(float, worker.stdout.readline().split())]
 
-    print(
-        "| Case | Earlier | Now | Now over earlier | Least ESS earlier | Now | A second, now over earlier |"
-    )
-    print("| --- " * 7 + "|")
+    print("| Case | Earlier | Now | Now over earlier | In processor time ", end="")
+    print("| Least ESS earlier | Now | A second, now over earlier |")
+    print("| --- " * 8 + "|")
     for name in (name for name in calls(folder) if not words or any(word in name for word in words)):
         list(turn(name, 0))  # This compiles it.
         runs = np.array([list(turn(name, 1))])
         while len(runs) < MOST_SEEDS and runs[..., 0].sum() < 2 * SECONDS_A_CASE:
             runs = np.array([*runs, list(turn(name, len(runs) + 1))])
-        (before, old), (after, new) = np.median(runs, axis=0)
+        (before, old_work, old), (after, work, new) = np.median(runs, axis=0)
         sizes = "| |" if np.isnan(old) else f"{old:,.0f} | {new:,.0f} | {new / after / (old / before):.2f}"
-        print(f"| {name} | {before:.3g} | {after:.3g} | {after / before:.2f} | {sizes} |", flush=True)
+        ratios = f"{after / before:.2f} | {work / old_work:.2f}"
+        print(f"| {name} | {before:.3g} | {after:.3g} | {ratios} | {sizes} |", flush=True)
 
 
 if __name__ == "__main__":
