@@ -8,7 +8,6 @@ from ppl.engine.sampler import KINDS, NEEDS, PROVIDES, Assigned, Sampler, Sample
 from ppl.lowering.density import density_of
 from ppl.lowering.jumps import jumping
 from ppl.lowering.space import Space, kind_of, space_of
-from ppl.lowering.spins.form import spin_form
 from ppl.modeling.joint import Model
 from ppl.modeling.rewrites.summing.marginal import worth_summing
 
@@ -135,6 +134,8 @@ def _defaults(space: Space, kinds: Mapping[str, str]) -> list[Assigned]:
 
 def _suits_local_moves(space: Space, name: str) -> bool:
     """False if a term in all sites would be evaluated anew for each site, and a gradient can move them all at once."""
+    from ppl.lowering.spins.form import spin_form  # It imports scipy.sparse, which would delay every script.
+
     density = density_of(space)
     return (
         spin_form(density, name).remainder.is_local

@@ -56,6 +56,8 @@ class Digest:
             _compiled_from[helper] = self._known[id(helper)]
 
     def _of(self, item: Any) -> str:
+        if type(item) in (str, int, bytes, float):  # Most items are, so they come first.
+            return repr(item)
         if isinstance(item, np.ndarray):
             return _hash([str(item.dtype), str(item.shape), hashlib.sha256(item.tobytes()).hexdigest()])
         if isinstance(item, tuple | list):
