@@ -5,6 +5,7 @@ The forms by hand use only the API of release 0.1, so that `hard.py` can run the
 
 import functools
 import importlib.util
+import json
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -142,6 +143,15 @@ def election(data, **form):
     ppl.likelihood("y", ppl.Bernoulli(logit_p=logits), data["y"])
 
 
+def seasonal_level(data, **form):
+    sigma, y = ppl.prior("sigma", ppl.Ordered(ppl.HalfStudentT(4, 1)), shape=3), np.array(data["y"])
+    walk = ppl.GaussianRandomWalk(0, sigma[1], init_dist=ppl.Normal(y.mean(), 1))
+    pattern = ppl.AR(-np.ones(11), sigma[0], init_dist=ppl.Normal(0, 1))
+    mean = ppl.prior("level", walk, shape=len(y)) + ppl.prior("seasonal", pattern, shape=len(y), **form)
+    slopes = ppl.prior("slopes", ppl.Flat(), shape=2)
+    ppl.likelihood("y", ppl.Normal(mean + np.column_stack([data["x"], data["w"]]) @ slopes, sigma[2]), y)
+
+
 def declared_or_summed(model):
     """A model that declares its discrete variables, unless it is told to sum them out by hand."""
     build = ppl.model(model)
@@ -273,4 +283,6 @@ def stored(folder):
         spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
         build = functools.partial(module.load, path.stem)
         found[path.stem] = Case(build, [build])
+        if path.stem == "state_space":  # Its Stan program writes the level as a factor.
+            found["seasonal_level"] = centred_or_not(seasonal_level, json.loads(path.read_text()))
     return found

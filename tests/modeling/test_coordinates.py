@@ -47,6 +47,10 @@ GAUSSIAN = {
         Autoregressive,
         declared(lambda mu, tau: ppl.AR([1, 0.5, mu, -0.3], tau, constant=True), 9),
     ),
+    "weekly": (
+        Autoregressive,
+        declared(lambda mu, tau: ppl.AR(-np.ones(6), tau, init_dist=ppl.Normal(mu, 1)), 15),
+    ),
     "walk by hand": (Autoregressive, lambda mu, tau: mu + np.cumsum(0.1 + tau * standard(9))),
     "summed steps": (Autoregressive, lambda mu, tau: np.cumsum(ppl.prior("x", ppl.Normal(mu, tau), shape=9))),
 }

@@ -34,8 +34,9 @@ from ppl.native.blas import one_blas_thread
 
 LONGEST_CHAIN = 32
 """A longer one is a series from a Python loop. Its coordinates would take time in the square of its length."""
-MOST_LAGS = 4
-"""The filter's cost grows as their square."""
+MOST_LAGS, MOST_SEASONAL_LAGS = 4, 12
+"""The filter's cost grows as their square. The second is for known weights, as of a seasonal pattern, whose noise is
+often near zero."""
 MOST_SPECTRAL = 400
 """Sites of an ICAR prior, beyond which a dense product in each gradient costs more than it saves."""
 MOST_BENT = 8
@@ -143,7 +144,8 @@ def _is_hierarchical(model: Model, prior: Prior, fixed: Collection[str]) -> bool
     if not _is_affine(dist):
         return dist.free_location_and_scale() is not None
     if isinstance(dist, AR):
-        return dist.order <= MOST_LAGS and (not bounded or type(dist.init_dist.support) is Interval)
+        most = MOST_SEASONAL_LAGS if all(weight.node.constant for weight in dist.weights) else MOST_LAGS
+        return dist.order <= most and (not bounded or type(dist.init_dist.support) is Interval)
     return not isinstance(dist, Elliptical) or _is_affordable(model, dist.factor, prior.shape)
 
 
