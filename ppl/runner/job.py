@@ -57,8 +57,9 @@ class Job:
         """The latent variables that are in no block: they are summed out, and drawn afresh for each kept draw."""
         return frozenset(self.model.latents).difference(*(names for names, _ in self.assigned))
 
-    @functools.cached_property
+    @property
     def marginal(self) -> Marginal:
+        """The model caches it. The job must not, since it is pickled for executors."""
         return summed_out(self.model, self.summed)
 
     @property
