@@ -46,12 +46,25 @@ def ashkin_teller(x):
     return -(s + t + 0.4 * s * t).sum() / 2
 
 
+def cross(x):
+    return x + shifted(x, 1, 0) + shifted(x, -1, 0) + shifted(x, 0, 1) + shifted(x, 0, -1)
+
+
+def blocks(x):
+    return x.reshape(len(x) // 2, 2, -1, 2).sum((1, 3))
+
+
+def gauge_theory(x):
+    planes = [(0, 1), (0, 2), (1, 2)]
+    return -sum((x[a] * np.roll(x[b], -1, a) * np.roll(x[a], -1, b) * x[b]).sum() for a, b in planes)
+
+
 def multicanonical(x):
     counts = np.arange(2 * x.size + 1)
     return ppl.constant(3.55 * counts + (counts - x.size) ** 2 / x.size)[bonds(x, np.not_equal)]
 
 
-# For each target, as a multiple of plain Ising's time: name: (values, energy)
+# For each target, as a multiple of plain Ising's time: name: (values, energy[, the shape that has about side² sites])
 ENERGIES = {
     1: {"ising": (SPINS, lambda x: -bonds(x))},
     5: {
@@ -64,6 +77,9 @@ ENERGIES = {
         "fixed boundary": (SPINS, walls),
         "±j glass": (SPINS, lambda x: bonds(x, couplings=lambda n: np.sign(noise(n)))),
         "ashkin-teller": (SPINS, ashkin_teller),
+        "cubic": (SPINS, lambda x: -bonds(x), lambda side: (2 * round(side ** (2 / 3) / 2),) * 3),
+        "z2 gauge theory": (SPINS, gauge_theory, lambda side: (3, *(2 * round(side ** (2 / 3) / 3),) * 3)),
+        "block sums": (SPINS, lambda x: -bonds(x) + 0.2 * abs(blocks(x)).sum()),
         "blume-capel": (THREE, lambda x: -bonds(x) + 0.5 * (x**2).sum()),
         "potts 3": (range(3), lambda x: 2.5 * bonds(x, np.not_equal)),
         "potts 4": (range(4), lambda x: 2.5 * bonds(x, np.not_equal)),
@@ -76,6 +92,9 @@ ENERGIES = {
             range(4),
             lambda x: bonds(x, lambda u, v: np.cos(np.pi / 2 * (u - v) - noise(u.size))),
         ),
+        "random-bond potts 8": (range(8), lambda x: -bonds(x, np.equal, lambda n: 1 + 2 * (noise(n) > 0))),
+        "segmentation": (range(4), lambda x: 2 * bonds(x, np.not_equal) + ((noise(*x.shape) - x) ** 2).sum()),
+        "noise inside tanh": (SPINS, lambda x: -np.tanh(cross(x) + noise(*x.shape)).sum()),
         "biquadratic": (THREE, lambda x: -bonds(x) + 0.7 * bonds(x, lambda u, v: (u * v) ** 2)),
         "clock 6": (range(6), lambda x: -bonds(x, lambda u, v: np.cos(np.pi / 3 * (u - v)))),
         "clock 6 by cosines and sines": (range(6), cosines_and_sines),
@@ -85,6 +104,7 @@ ENERGIES = {
     30: {
         "squared total": (SPINS, lambda x: -bonds(x) + x.sum() ** 2 / x.size),
         "two totals": (SPINS, lambda x: -bonds(x) + (x.sum() ** 2 + (stagger(x) * x).sum() ** 2) / x.size),
+        "row totals": (SPINS, lambda x: -bonds(x) + (x.sum(1) ** 2).sum() / len(x)),
         "umbrella": (SPINS, lambda x: -bonds(x) + (bonds(x) - x.size) ** 2 / x.size),
         "multicanonical potts 10": (range(10), multicanonical),
     },
@@ -92,8 +112,8 @@ ENERGIES = {
 
 
 @ppl.model
-def declared(side, values, energy):
-    ppl.energy("H", energy(ppl.field("x", ppl.Lattice((side, side), periodic=True), values=values)), beta=0.4)
+def declared(side, values, energy, shape=lambda side: (side, side)):
+    ppl.energy("H", energy(ppl.field("x", ppl.Lattice(shape(side), periodic=True), values=values)), beta=0.4)
 
 
 def measure(model):

@@ -6,6 +6,7 @@ from spellings import noise
 import ppl
 
 SPINS, THREE = (-1, 1), (-1, 0, 1)
+CROSS = [(0, 0), (0, 1), (0, -1), (1, 0), (-1, 0)]
 
 
 def shifted(x, *steps):
@@ -44,6 +45,23 @@ def diluted(x, a):
 def tabulated(x, a):
     count = bonds(x, np.not_equal)
     return ppl.constant(np.sin(np.arange(x.graph.n_edges + 1.0)))[count] * a
+
+
+def by_columns(x, function, couplings=np.ones):
+    """A term for the even columns and one for the odd, as an energy is written for several sublattices."""
+    right, below = shifted(x, 0, -1), shifted(x, -1)
+    parts = [function(x[:, k::2], right[:, k::2], below[:, k::2]) for k in (0, 1)]
+    return sum(((-1) ** k * couplings(part.shape) * part).sum() for k, part in enumerate(parts))
+
+
+def hexagons(x):
+    """For each site, the sum over it and six neighbours, from a table of sites."""
+    sites = np.arange(x.size).reshape(x.shape)
+    return x.ravel()[np.stack([shifted(sites, *step) for step in [*CROSS, (1, 1), (-1, -1)]], -1)].sum(-1)
+
+
+def banded(n):
+    return 0.7 * np.eye(n, k=1) - np.eye(n, k=-1)
 
 
 # name: (values, the energy from the field and a latent scalar, the path)
@@ -134,6 +152,45 @@ STENCILS = {
     "branches": (range(3), lambda x, a: bonds(x, lambda u, v: np.where(u < v, noise(u.size), 0.4)), None),
     "biased": (range(3), lambda x, a: bonds(x, lambda u, v: np.tanh(u - v + noise(u.size))), "weights"),
     "strong field": (range(3), lambda x, a: bonds(x, np.equal, noise) + 500 * (x == 0).sum(), "weights"),
+    "sublattices": (SPINS, lambda x, a: by_columns(x, lambda u, v, w: u * v * w), "thresholds"),
+    "short sums": (SPINS, lambda x, a: abs(hexagons(x) - 0.4).sum(), None),
+    "disordered sublattices": (
+        THREE,
+        lambda x, a: by_columns(x, lambda u, v, w: u * (v == w), lambda shape: a * noise(*shape)),
+        "weights",
+    ),
+    "banded matrix": (SPINS, lambda x, a: (x * np.tanh(x @ banded(x.shape[1]) + 0.3)).sum(), None),
+    "rows and columns": (
+        SPINS,
+        lambda x, a: (
+            -bonds(x) + a * abs(x.sum(1) - noise(len(x))).sum() + np.cos(x.sum(0)).sum() + abs(x.sum())
+        ),
+        "in sequence",
+    ),
+    "two totals of each row": (
+        THREE,
+        lambda x, a: (
+            bonds(x) + np.hypot((x * shifted(x, 0, 1)).sum(1), (noise(*x.shape) * x).sum(1) + a).sum()
+        ),
+        "in sequence",
+    ),
+    "noisy sums": (
+        SPINS,
+        lambda x, a: np.tanh(sum(shifted(x, *step) for step in CROSS) + noise(*x.shape)).sum(),
+        "weights",
+    ),
+    "five noisy sites": (
+        THREE,
+        lambda x, a: np.sin(sum(shifted(x, *step) for step in CROSS) + noise(*x.shape)).sum(),
+        "weights",
+    ),
+    "heights in a field": (
+        range(18),
+        lambda x, a: (
+            (bonds(x, lambda u, v: abs(u - v)) + bonds(x, np.equal) + (noise(*x.shape) * x).sum()) / 3
+        ),
+        "weights",
+    ),
 }
 
 

@@ -15,6 +15,7 @@ from ppl.expressions.graph.sums import WeightedTerm
 from ppl.lowering.discrete.mismatches import Mismatches, Pairs
 from ppl.lowering.discrete.products import Expansion, Product
 from ppl.lowering.discrete.stencil.sums import stencil_sum
+from ppl.lowering.discrete.stencil.totals import with_short_sums_unrolled
 from ppl.lowering.discrete.terms import Reader, Slot, Term, levels_of
 from ppl.lowering.space import Space
 from ppl.modeling.graphs import Graph, Lattice
@@ -24,6 +25,8 @@ MOST_COUNTED = 8
 """Values of a field, past which a pass for each is slower than arithmetic on all the sites."""
 MOST_COUPLINGS = 3
 """Different couplings, such as +J and -J, whose edges are counted apart."""
+FEWEST_UNROLLED = 2048
+"""Short sums, from which unrolling them repays the time that it takes to compile."""
 
 
 def with_counts(space: Space, nodes: Sequence[Node]) -> list[Node]:
@@ -80,7 +83,7 @@ class _Counter:
     def _cheaper(self, values: Node) -> Node | None:
         if not values.shape or not self.reader.moves(values):
             return None
-        if found := self.space.model.cached(("stencil sum", values), lambda: stencil_sum(self.space, values)):
+        if found := self._by_stencil(values):
             return found
         constants: list[Node] = []
         products = self.expansion.products(WeightedTerm(const(1), values), constants) or []
@@ -89,7 +92,13 @@ class _Counter:
         counted = [self._counted(product) for product in products] if cheap else []
         if counted and all(counted):
             return add_all([*filter(None, counted), sums.total(sums.weighted_terms(constants))])
-        return self._by_slices(self.reader.term(values))
+        if (found := self._by_slices(self.reader.term(values))) or values.size < FEWEST_UNROLLED:
+            return found
+        unrolled = with_short_sums_unrolled(self.reader, values)
+        return None if unrolled is values else self._by_stencil(unrolled)
+
+    def _by_stencil(self, values: Node) -> Node | None:
+        return self.space.model.cached(("stencil sum", values), lambda: stencil_sum(self.space, values))
 
     def _counted(self, product: Product) -> Node | None:
         term = product.term

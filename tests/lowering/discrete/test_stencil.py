@@ -14,7 +14,8 @@ import ppl
 from ppl.compiler import lanes, machine
 from ppl.compiler.builder import Builder, Value
 from ppl.expressions.graph.node import evaluate
-from ppl.lowering.discrete.stencil import batches, blocks, deciding, weights
+from ppl.expressions.numpy_api import reductions
+from ppl.lowering.discrete.stencil import batches, blocks, deciding, reading, totals, weights
 from ppl.native.jit import entry
 from ppl.native.random import new_stream
 from ppl.plugin.discrete import pairwise, stencil, sweep_stencil
@@ -49,7 +50,7 @@ def log_densities(target, states):
 def check_against_enumeration(name, periodic, metropolis):
     q = len(STENCILS[name][0])
     lattice = ppl.Lattice({2: (3, 4), 3: (3, 3), 4: (2, 3)}.get(q, (2, 2)), periodic=periodic)
-    target, _, rows = swept(name, lattice, metropolis, 100_000)
+    target, sweep, rows = swept(name, lattice, metropolis, 100_000)
     states, exact = enumerated(target)
     law, rows = special.softmax(exact), rows[1000:]
     visited = rows @ q ** np.arange(lattice.n)[::-1]
@@ -58,6 +59,7 @@ def check_against_enumeration(name, periodic, metropolis):
     for function in [np.where(law > 0, exact, 0), *np.cos(rng.normal(size=(4, lattice.n)) @ states.T / 2)]:
         means = function[visited].reshape(50, -1).mean(1)
         assert abs(means.mean() - law @ function) < 5 * stats.sem(means)
+    return sweep
 
 
 def check_one_site_laws(name, lattice, metropolis, sweeps=60):
@@ -95,6 +97,62 @@ def sites_of(sweep):
 def test_against_enumeration(name):
     index = list(STENCILS).index(name)
     check_against_enumeration(name, periodic=index % 4 == 0, metropolis=index % 3 == 0)
+
+
+@pytest.mark.parametrize("metropolis", [False, True])
+@pytest.mark.parametrize(
+    "name", ["short sums", "banded matrix", "rows and columns", "two totals of each row"]
+)
+def test_many_totals_against_enumeration(name, metropolis, monkeypatch):
+    """A lattice that can be enumerated has so few totals that they would be kept one by one."""
+    monkeypatch.setattr(reading, "MOST_UNROLLED", 1)
+    monkeypatch.setattr(reductions, "SHORT_AXIS", 0)
+    if by_region := "row" in name:
+        monkeypatch.setattr(totals, "LONGEST_SHORT_SUM", 0)
+    sweep = check_against_enumeration(name, by_region, metropolis)
+    assert (sweep.path == "stencil in sequence") == by_region
+
+
+def test_a_site_in_two_regions_is_no_stencil():
+    @ppl.model
+    def model():
+        x = ppl.field("x", ppl.Lattice((20, 40), periodic=True))
+        ppl.energy("H", np.cos((x * np.roll(x, 1, 0)).sum(1)).sum())
+
+    assert stencil(target_of(model()), False, 7 / 8) is None
+
+
+def test_copies_with_a_term_in_their_own_total():
+    ring, fields = ppl.Lattice(30, periodic=True), np.linspace(-0.3, 0.3, 20)
+
+    @ppl.model
+    def model():
+        x = ppl.field("x", ring, values=(0, 1), copies=len(fields))
+        count = ppl.derived("count", x.sum(-1))
+        ppl.energy("H", abs(count - 12) / 2 + fields * count)
+
+    idata = ppl.sample(
+        model(), "gibbs", keep=["count"], draws=4000, chains=2, cores=1, seed=1, progress=False
+    )
+    counts, found = np.arange(31), ppl.expectation(idata, "count")
+    law = special.softmax(
+        np.log(special.comb(30, counts)) - abs(counts - 12) / 2 - np.outer(fields, counts), 1
+    )
+    assert idata.attrs["path"] == "stencil in sequence"
+    assert (abs(found.mean - law @ counts) < 4.5 * found.mcse).all()
+
+
+def test_a_gauge_theory_fills_its_layers_and_lanes():
+    @ppl.model
+    def model():
+        x = ppl.field("x", ppl.Lattice((3, 8, 8, 8), periodic=True))
+        loops = (
+            x[a] * np.roll(x[b], -1, a) * np.roll(x[a], -1, b) * x[b] for a in range(3) for b in range(a)
+        )
+        ppl.energy("H", -sum(loop.sum() for loop in loops))
+
+    sweep = stencil(target_of(model()), False, 7 / 8)
+    assert len(sweep.schedule.tables.layers) == 4 and (sites_of(sweep) >= 0).all()
 
 
 LATTICES = [
@@ -203,7 +261,7 @@ def test_the_generator_is_numpys_sfc64():
     np.testing.assert_array_equal(np.array(found).view(np.uint64), generator.random_raw(100))
 
 
-EACH_LOOK_UP = ["potts 4", "clock", "potts glass", "potts 6 glass", "tabulated energy"]
+EACH_LOOK_UP = ["potts 4", "clock", "potts glass", "potts 6 glass", "tabulated energy", "heights in a field"]
 
 
 @pytest.mark.slow
@@ -240,6 +298,16 @@ def test_the_bound_on_the_error_of_exp2():
     for coefficient in np.float32(weights._EXP2[::-1]):
         power = power * fraction + coefficient
     assert abs(power / np.exp2(fraction.astype(float)) - 1).max() < weights.EXP2_ERROR / 2
+
+
+def test_a_small_tour_is_left_to_the_graph():
+    @ppl.model
+    def tour():
+        x = ppl.field("x", ppl.Lattice((8, 8), periodic=False), values=(0, 1))
+        penalty = ((x.sum(0) - 1) ** 2).sum() + ((x.sum(1) - 1) ** 2).sum()
+        ppl.energy("H", ((x @ noise(8, 8)) * np.roll(x, 1, 0)).sum() + penalty)
+
+    assert stencil(target_of(tour()), False, 7 / 8) is None
 
 
 def test_a_product_with_a_matrix_is_pairwise():

@@ -120,10 +120,11 @@ class Decider(BlockCode):
     def lane_elements(self, layer: Layer) -> Array:
         """Each lane's element of a layer, as (visit, lane). An idle lane has some element."""
         assert layer.elements is not None
-        return layer.elements.take(self._lane_sites, mode="clip")
+        return layer.elements.take(self.lane_sites, mode="clip")
 
     @functools.cached_property
-    def _lane_sites(self) -> Array:
+    def lane_sites(self) -> Array:
+        """As (visit, lane). That of an idle lane means nothing, and may lie beyond the field."""
         (starts, places), patterns = self.blocks.visits.T, self.blocks.patterns
         sites: Array = starts[:, None] + patterns[:, SITES : SITES + LANES][places // patterns.shape[1]]
         return sites

@@ -7,7 +7,7 @@ running totals. Everything is in float64.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -23,20 +23,31 @@ from ppl.lowering.discrete.stencil.cases import coordinates_of
 from ppl.lowering.discrete.stencil.deciding import TIE_STREAM, Decider, sfc64
 from ppl.lowering.discrete.stencil.layers import Layer
 from ppl.lowering.discrete.stencil.pieces import Irregular
+from ppl.lowering.discrete.stencil.totals import Regions
 from ppl.lowering.discrete.stencil.weights import exp2
 
 
 class InSequence(Decider):
-    """The log-density has the further term `function`, of the scalar Inputs `totals`, which the array "totals" holds.
+    """The log-density has the further term `function`, of scalar Inputs, and the terms in `regions`.
 
+    `totals` has each Input's place in the array "totals". That of a region is followed by the other regions'.
     Each site proposes one other value. With two values and no laziness, Barker's rule makes that the heat bath.
     """
 
     name = "stencil in sequence"
 
-    def __init__(self, blocks: Batches, laziness: float, function: Node, totals: Sequence[Node]) -> None:
+    def __init__(
+        self,
+        blocks: Batches,
+        laziness: float,
+        function: Node,
+        totals: Mapping[Node, int],
+        regions: Sequence[Regions],
+    ) -> None:
         super().__init__(blocks, laziness)
-        self.function, self.totals = function, totals
+        self.function, self.places, self.regions = function, totals, regions
+        self.totals = [total for total in totals if not any(total in own.totals for own in regions)]
+        """Those over the whole field, which stay in registers."""
         with np.errstate(divide="ignore"):  # The changes at which the probability reaches 0, 1/256, ..., 1.
             u = np.arange(257) / 256
             self.arrays["quantiles"] = (
@@ -50,19 +61,25 @@ class InSequence(Decider):
         new = self._proposal(old)
         local, *amounts = self._changes(neighbours, old, new)
         active = self.compact(self.pattern.at(ACTIVE, "i8").load("i8", BLOCK)) < 0
-        accepted = self._accept([active.choose(local, -math.inf), *amounts], self.random_bytes())
+        self._amounts = {total: self.work(8 * LANES) for total in self.places}
+        for place, amount in zip(self._amounts.values(), amounts):
+            place.store(amount)
+        accepted = self._accept(active.choose(local, -math.inf), self.random_bytes())
         return accepted.choose(new, old)
 
-    def _accept(self, changes: list[Value], noise: Value) -> Value:
+    def _accept(self, local: Value, noise: Value) -> Value:
         """Each decision is guessed first, and the loop over the lanes branches only where a guess proves wrong.
 
         So the processor runs ahead, and no lane waits for the last one's function. Guesses never alter a decision.
         """
-        builder, cells = self.builder, [self.address("totals").at(k) for k in range(len(self.totals))]
+        builder, cells = (
+            self.builder,
+            [self.address("totals").at(self.places[total]) for total in self.totals],
+        )
         first = [cell.load() for cell in cells]
-        guesses = self._guesses(first, changes, noise)
+        guesses = self._guesses(first, local, noise)
         # A guess of yes must pass the upper quantile of its byte, and a guess of no must fail the lower one.
-        vectors = [resized(noise, "i16") + guesses.cast("zext", "i16"), guesses.choose(1.0, -1.0), *changes]
+        vectors = [resized(noise, "i16") + guesses.cast("zext", "i16"), guesses.choose(1.0, -1.0), local]
         stored = [self.work(8 * LANES) for _ in vectors]
         for place, vector in zip(stored, vectors):
             place.store(vector)
@@ -70,10 +87,14 @@ class InSequence(Decider):
 
         loop = Loop(builder)
         *kept, accepted = carried = [loop.carry(value) for value in first]
-        rank, sign, local, *amounts = (p.at(loop.index, v.kind).load(v.kind) for p, v in zip(stored, vectors))
-        moved = [total + amount for total, amount in zip(kept, amounts)]
+        rank, sign, local = (p.at(loop.index, v.kind).load(v.kind) for p, v in zip(stored, vectors))
+        moved = [
+            value + self._amounts[total].at(loop.index).load() for total, value in zip(self.totals, kept)
+        ]
         moved.append(self._evaluated(moved))
+        local, touched = self._in_regions(local, loop.index)
         change, rank = moved[-1] + (local - kept[-1]), resized(rank, "i64")
+        kept, moved = [*kept, *(old for _, old, _ in touched)], [*moved, *(new for _, _, new in touched)]
 
         def as_guessed() -> list[Value]:
             # In the first lanes of vectors, since LLVM turns a choice between scalars into a branch.
@@ -87,7 +108,10 @@ class InSequence(Decider):
             return [*(accept.choose(a, b) for a, b in zip(moved, kept)), accepted ^ wrong]
 
         right = (change - self.address("quantiles").at(rank).load()) * sign > 0.0
-        last = first_of([(right, as_guessed), (None, exactly)], builder)
+        *last, accepted = first_of([(right, as_guessed), (None, exactly)], builder)
+        for cell, _, _ in reversed(touched):
+            cell.store(last.pop())
+        last.append(accepted)
         for before, value in zip(carried, last):
             loop.update(before, value)
         loop.close(builder.constant(LANES, "i64"))
@@ -95,12 +119,38 @@ class InSequence(Decider):
             cell.store(total)
         return reinterpret(last[-1], "i1")
 
-    def _guesses(self, totals: list[Value], changes: list[Value], noise: Value) -> Value:
-        """The decisions if the function were linear. Its slopes are those of the last visit, so as not to wait."""
-        change = changes[0]
-        for k, amounts in enumerate(changes[1:]):
+    def _in_regions(self, change: Value, lane: Value) -> tuple[Value, list[tuple[Value, Value, Value]]]:
+        """A lane's change plus that of its regions' terms; and each of their totals' cell, old value and new."""
+        touched: list[tuple[Value, Value, Value]] = []
+        for k, own in enumerate(self.regions):
+            self.arrays["regions", k] = own.of_sites.take(self.lane_sites, mode="clip")
+            region = resized(self.by_visit(("regions", k), LANES, "i32").at(lane, "i32").load("i32"), "i64")
+            cells = [self.address("totals").at(self.places[total]).at(region) for total in own.totals]
+            old = [cell.load() for cell in cells]
+            new = [value + self._amounts[total].at(lane).load() for total, value in zip(own.totals, old)]
+            inputs, number = [own.region, *own.totals], region.cast("sitofp", "double")
+            after, before = (
+                self._scalar(own.function, dict(zip(inputs, [number, *at]))) for at in (new, old)
+            )
+            change += after - before
+            touched += zip(cells, old, new)
+        return change, touched
+
+    def _guesses(self, totals: list[Value], change: Value, noise: Value) -> Value:
+        """The decisions if the function were linear, and no two lanes shared a region.
+
+        The function's slopes are those of the last visit, so as not to wait.
+        """
+        if self.regions:
+            (changes := self.work(8 * LANES)).store(change)
+            loop = Loop(self.builder)
+            changes.at(loop.index).store(self._in_regions(changes.at(loop.index).load(), loop.index)[0])
+            loop.close(self.builder.constant(LANES, "i64"))
+            change = changes.load("double", LANES)
+        for k, total in enumerate(self.totals):
+            number, amounts = 1 + list(self.places).index(total), self._amounts[total].load("double", LANES)
             tables = [
-                layer.table for layer in self.stencil.layers if layer.total == k + 1 and layer.table.constant
+                layer.table for layer in self.stencil.layers if layer.total == number and layer.table.constant
             ]
             self.arrays["step", k] = np.array([sum(np.ptp(value_of(table)) for table in tables) / 2 or 1.0])
             step = self.address(("step", k)).load()
@@ -134,7 +184,7 @@ class InSequence(Decider):
             groups[
                 layer.total, layer.scale, -1 if layer.elements is None and layer.table.constant else k
             ].append(layer)
-        parts: list[list[Value]] = [[] for _ in range(1 + len(self.totals))]
+        parts: list[list[Value]] = [[] for _ in range(1 + len(self.places))]
         for (total, scale, k), layers in groups.items():
             if layers[0].elements is not None:
                 self.arrays["elements", k] = self.lane_elements(layers[0])
@@ -209,9 +259,12 @@ class InSequence(Decider):
         return uniform * (vector_math.exp(-change) + 1.0) < 1.0
 
     def _evaluated(self, totals: Sequence[Value]) -> Value:
-        """The function, in scalar code."""
-        order, found = walk([self.function]), dict(zip(self.totals, totals))
-        moving = dependents(order, self.totals)
+        return self._scalar(self.function, dict(zip(self.totals, totals)))
+
+    def _scalar(self, function: Node, found: dict[Node, Value]) -> Value:
+        """A function in scalar code. `found` has the values of its Inputs."""
+        order = walk([function])
+        moving = dependents(order, list(found))
 
         def number(node: Node) -> Value:
             if node not in moving:
@@ -242,7 +295,7 @@ class InSequence(Decider):
                 found[node] = self.value(args[0]).at(place.intrinsic("umin", args[0].size - 1)).load()
             else:
                 raise Irregular
-        return number(self.function)
+        return number(function)
 
     def _applied(self, op: ops.Elementwise, values: list[Value]) -> Value:
         if op.scalar is None:

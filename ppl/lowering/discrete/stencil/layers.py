@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ppl.expressions.graph import movement, ops
-from ppl.expressions.graph.node import Node, const
+from ppl.expressions.graph.node import Node, const, value_of
+from ppl.lowering.discrete.stencil.cases import LONGEST_TABLE
 from ppl.lowering.discrete.stencil.pieces import Irregular, Piece
 from ppl.lowering.discrete.terms import levels_of
 from ppl.modeling.graphs import Lattice
@@ -48,6 +49,30 @@ class Layer:
     def size(self) -> int:
         """How many rows of the table's last axis a site's class and case choose among."""
         return self.table.shape[1] * (1 if self.by_element else self.table.shape[0])
+
+    @functools.cached_property
+    def distinct_cases(self) -> tuple[Array, Array]:
+        """An example of each kind of case, and each case's kind. A function of a sum of neighbours has few kinds.
+
+        Cases are alike if their log-odds agree in every element, to far more digits than a float32 has.
+        """
+        kinds, examples = np.arange(self.table.shape[1]), list[int]()
+        if not (self.by_element and self.table.constant and 2 < len(kinds) <= LONGEST_TABLE):
+            return kinds, kinds
+        if not np.isfinite(table := value_of(self.table)).all():
+            return kinds, kinds
+        odds = np.ascontiguousarray((table[..., 1:] - table[..., :1]).swapaxes(0, 1))
+        tolerance = 2.0**-40 * np.abs(odds).max()
+
+        def alike(a: int, b: int) -> bool:
+            sample_then_all = (slice(None, None, len(table) // 31 + 1), slice(None))
+            return all(np.abs(odds[a, rows] - odds[b, rows]).max() <= tolerance for rows in sample_then_all)
+
+        for case in range(len(kinds)):
+            kinds[case] = next((k for k, other in enumerate(examples) if alike(case, other)), len(examples))
+            if kinds[case] == len(examples):
+                examples.append(case)
+        return np.array(examples), kinds
 
 
 class _Plane(NamedTuple):
@@ -140,9 +165,13 @@ class Stencil:
         known += [
             offset for offset in dict.fromkeys(o for _, o in offsets) if offset not in (*known[1:], _NONE)
         ]
-        if len(known) > 255:
+        if len(known) > 254:  # Links are bytes, and the colouring adds two offsets.
             raise Irregular
         links = self._filled([(p, known.index(o, 1)) for p, o in offsets if o != _NONE], 0, np.uint8)
+        return self.neighbour_number(field, links)
+
+    def neighbour_number(self, field: Node, links: Array) -> int:
+        """Its place in `neighbours`, to which it is added if it is new."""
         for k, other in enumerate(self.neighbours):
             if other.field is field and _equal(other.links, links):
                 return k
@@ -168,14 +197,15 @@ class Stencil:
                 classes -= members * np.uint8(row - len(used))
                 used.append(row)
         layer = replace(layer, table=movement.gather(_with_zeros(table), lambda places: places[used]))
-        if len(used) == 1:
-            return layer
-        if (
-            found := next((k for k, other in enumerate(self.classes) if _equal(other, classes)), None)
-        ) is None:
-            found = len(self.classes)
-            self.classes.append(classes)
-        return replace(layer, classes=found)
+        return layer if len(used) == 1 else replace(layer, classes=self.classes_number(classes))
+
+    def classes_number(self, classes: Array) -> int:
+        """Their place in `classes`, to which they are added if they are new."""
+        for k, other in enumerate(self.classes):
+            if _equal(other, classes):
+                return k
+        self.classes.append(classes)
+        return len(self.classes) - 1
 
     def _merge(self, new: Layer) -> None:
         def outline(layer: Layer) -> tuple[Any, ...]:

@@ -136,8 +136,10 @@ class _Compiled:
             if used and layer.elements is not None
             else np.zeros(0, np.int32)
         )
-        odds = (self.decider.q - 1) * layer.size * (lanes.size if layer.by_element else used)
+        cases = layer.distinct_cases[0] if used else np.zeros(0, np.int64)
+        odds = (self.decider.q - 1) * len(cases) * (lanes.size if layer.by_element else layer.table.shape[0])
         return {
+            "cases": cases,
             "lane_elements": lanes,
             "odds": aligned(odds + 16, np.float32),
             "lane_weights": aligned(lanes.size if layer.weights else 0, np.float32),
@@ -180,7 +182,7 @@ def stencil_sweep_of(
     if not (compiled := replica.density.cached(("stencil", name, metropolis, laziness), build)):
         return None
     energy, decider, blocks = compiled.energy, compiled.decider, compiled.energy.blocks
-    values, totals = aligned(sum(node.size for node in compiled.changing)), aligned(len(energy.totals))
+    values, totals = aligned(sum(node.size for node in compiled.changing)), aligned(energy.starts[-1])
     arrays: dict[Hashable, Array] = {"totals": totals}
     start = 0
     for node in compiled.changing:

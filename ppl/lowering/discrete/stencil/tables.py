@@ -28,6 +28,7 @@ class LayerState(Workspace):
     neighbours: Array  # Rows: the addresses of the field and of the links, and the number of values.
     changes: bool  # Whether the table or the weights follow other blocks.
     # The rest are for `Weights`.
+    cases: Array  # Those that have odds.
     lane_elements: Array
     odds: Array
     lane_weights: Array
@@ -121,7 +122,8 @@ def _single(number: float) -> Any:
 @jit
 def _round_layer(layer: LayerState) -> None:
     table, odds, lanes = layer.table, layer.odds, layer.lane_elements
-    (rows, cases, q), largest, heaviest = table.shape, np.float32(0), np.float32(layer.weights.size == 0)
+    rows, cases, q = len(table), len(layer.cases), table.shape[2]
+    largest, heaviest = np.float32(0), np.float32(layer.weights.size == 0)
     # The odds are (visit, value, case, lane) if the table is by element, and otherwise (value, row, case).
     for row in range(lanes.size if layer.by_element else rows):
         source = lanes[row] if layer.by_element else row
@@ -129,7 +131,9 @@ def _round_layer(layer: LayerState) -> None:
         by_value, by_case = (cases * LANES, LANES) if layer.by_element else (rows * cases, 1)
         for case in range(cases):
             for value in range(1, q):
-                single = _single(table[source, case, value] - table[source, case, 0])
+                single = _single(
+                    table[source, layer.cases[case], value] - table[source, layer.cases[case], 0]
+                )
                 odds[first + (value - 1) * by_value + case * by_case] = single
                 largest = abs(single) if abs(single) > largest else largest
     for lane in range(layer.lane_weights.size):

@@ -8,7 +8,7 @@ one. The rest, some in 100,000, are ties, which `sweep` decides in float64 from 
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from ppl.compiler.lanes import (
     WIDENED,
     gather,
     joined,
+    look_up_bytes,
     look_up_floats,
     narrowed,
     reinterpret,
@@ -24,11 +25,13 @@ from ppl.compiler.lanes import (
     selected,
     widened,
 )
-from ppl.expressions.graph.node import Node
+from ppl.expressions.graph.node import Node, value_of
 from ppl.lowering.discrete.stencil.batches import Batches
 from ppl.lowering.discrete.stencil.blocks import LANES
+from ppl.lowering.discrete.stencil.cases import LONGEST_TABLE
 from ppl.lowering.discrete.stencil.deciding import CASES, NOISE, Decider
 from ppl.lowering.discrete.stencil.layers import Layer
+from ppl.native.memory import Array
 
 EXP2_ERROR = 1e-5
 """A bound on the relative error of `exp2`."""
@@ -37,7 +40,7 @@ _ROUNDER = 1.5 * 2.0**23 + 127  # Added to x, it leaves the exponent field of 2*
 DOMINANT = 60.0
 """Log-odds, in bits, beside which value 0 has no probability that a float32 could hold."""
 MOST_SELECTED = 16
-"""Cases of a table by element. Each is one more vector to read."""
+"""Distinct cases of a table by element. Each is one more vector to read."""
 
 
 def exp2(x: Value) -> Value:
@@ -53,7 +56,7 @@ def exp2(x: Value) -> Value:
 class Weights(Decider):
     """It reads these float32 arrays. The log-odds of value v are against value 0, and are at index v - 1.
 
-    ("odds", k): layer k's log-odds, as (value, row), or if by element as (visit, value, case, lane).
+    ("odds", k): layer k's log-odds, as (value, row), or if by element as (visit, value, kind of case, lane).
     ("weights", k): its weights, as (visit, lane). "numbers": the margin of error, then the layers' scales / log 2.
     """
 
@@ -114,7 +117,12 @@ class Weights(Decider):
         layers = self.stencil.layers
         neighbours = self.with_neighbours(lambda blocks: [*map(self.compact, blocks)])
         groups: dict[Node, dict[int, Callable[[Value], Value]]] = defaultdict(dict)
-        for k, layer in enumerate(layers):
+        left = dict(enumerate(layers))
+        for unit, multiples in _whole_multiples(layers):
+            first = min(multiples)
+            groups[layers[first].scale][first] = self._in_bytes(unit, multiples, neighbours)
+            left = {k: layer for k, layer in left.items() if k not in multiples}
+        for k, layer in left.items():
             groups[layer.scale][k] = self._layer(k, layer, neighbours)
 
         def odds(value: Value) -> Value:
@@ -127,10 +135,36 @@ class Weights(Decider):
 
         return odds
 
+    def _in_bytes(
+        self, unit: float, multiples: dict[int, Array], neighbours: list[Value]
+    ) -> Callable[[Value], Value]:
+        """Some layers' sum, by shuffles that each serve all the lanes."""
+        cases = {}
+        for k, table in multiples.items():
+            self.arrays["multiples", k] = np.pad(table, ((0, 0), (0, -table.shape[1] % 16)))
+            cases[k] = self.number(self.lane_digits(self.stencil.layers[k], neighbours), "i8", LANES)
+        self.arrays[key := ("unit", min(multiples))] = np.array([unit * 2.0**-24], np.float32)
+
+        def looked_up(value: Value) -> Value:
+            parts = []
+            for k, case in cases.items():
+                length = self.arrays["multiples", k].shape[1]
+                row = self.address(("multiples", k)).at(value * length, "i8")
+                parts.append(
+                    look_up_bytes([row.at(j, "i8").load("i8", 16) for j in range(0, length, 16)], case)
+                )
+            signed = widened(sum(parts[1:], parts[0]), clean=False) << 24
+            return signed.cast("sitofp", "float") * self.address(key).load("float").splat(LANES)
+
+        return looked_up
+
     def _layer(self, k: int, layer: Layer, neighbours: list[Value]) -> Callable[[Value], Value]:
         size, kind = layer.size, "i8" if layer.size <= 256 else "i32"
         digits = [(resized(digit, kind), radix) for digit, radix in self.lane_digits(layer, neighbours)]
         case = self.number(digits, kind, LANES)
+        if layer.by_element:
+            examples, kinds = layer.distinct_cases
+            size, case = len(examples), self.mapped(kinds, case)
         places = self.work(4 * LANES)
         if size > 4 and not layer.by_element:
             places.store(case)
@@ -193,6 +227,33 @@ class Weights(Decider):
             return [total]
 
         return self._over_values(self.q, add)[0]
+
+
+def _whole_multiples(layers: Sequence[Layer]) -> list[tuple[float, dict[int, Array]]]:
+    """Groups of layers of one scale, whose log-odds are multiples of a unit that add up within a signed byte.
+
+    Each is the unit, and for each layer's number its multiples as (value, row).
+    """
+    groups: list[tuple[float, dict[int, Array]]] = []
+    for k, layer in enumerate(layers):
+        if layer.elements is not None or not layer.table.constant or layer.size > LONGEST_TABLE:
+            continue
+        table = value_of(layer.table).reshape(layer.size, -1).astype(float)
+        if not np.isfinite(table).all():
+            continue
+        odds = np.ascontiguousarray((table[:, 1:] - table[:, :1]).T)
+        largest, steps = np.abs(odds).max(), np.diff(np.unique(np.append(odds, 0)))
+        if not 1e-9 < largest < 1e9:
+            continue
+        alike = [group for group in groups if layers[min(group[1])].scale is layer.scale]
+        for unit, members in [*alike, (steps[steps > 1e-9 * largest].min(), {})]:
+            multiples = np.rint(odds / unit)
+            reach = sum(int(np.abs(own).max()) for own in (multiples, *members.values()))
+            if reach < 128 and np.abs(odds - unit * multiples).max() < 2.0**-40 * largest:
+                groups += [] if members else [(unit, members)]
+                members[k] = multiples.astype(np.int8)
+                break
+    return [group for group in groups if len(group[1]) > 1 or layers[min(group[1])].size > 4]
 
 
 def _is(codes: Value, value: Value) -> Value:
