@@ -9,7 +9,7 @@ from ppl.expressions import *
 from ppl.modeling import *
 from ppl.plugin import Sampler, Target
 from ppl.runner import *
-from ppl.runner.containers import version as _version
+from ppl.runner.results import version as _version
 from ppl.workflow import *
 
 __version__ = _version("ppl-mcmc")

@@ -16,15 +16,13 @@ Array = NDArray[Any]
 CACHE_LINE = 64
 Floats: TypeAlias = Annotated[Any, types.CPointer(types.float64)]
 """A pointer, in the annotations of a C function."""
-_HEADER, _word_at = object.__basicsize__, ctypes.c_int64.from_address
 
 
 def address_of(array: Array) -> int:
     """The address of an array's first element."""
-    if not isinstance(array, np.ndarray):
-        raise TypeError(f"Only a NumPy array has an address, not {type(array).__name__}.")
-    # As PyArray_DATA in NumPy's C API, which reads the word after the object's header. `.ctypes` is ten times slower.
-    return _word_at(id(array) + _HEADER).value
+    if array.size and array.flags.carray:  # Several times faster than `.ctypes`.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type, unused-ignore]
+    return int(array.ctypes.data)
 
 
 def aligned(shape: int | tuple[int, ...], dtype: DTypeLike = np.float64) -> Array:

@@ -1,9 +1,11 @@
 """Arrays into ArviZ's container: `InferenceData` under ArviZ 0.x, `xarray.DataTree` under 1.x."""
 
 import contextlib
+import functools
 import importlib
 import json
 from collections.abc import Mapping, Sequence
+from importlib import metadata
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -11,7 +13,6 @@ import numpy as np
 from ppl.expressions.graph.node import value_of
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
-from ppl.runner.containers import new_dataset, new_tree, version
 from ppl.runner.layout import STATS, Average, Track
 
 Groups: TypeAlias = dict[str, dict[str, Array]]
@@ -21,6 +22,11 @@ class Store(Protocol):
     tracks: dict[str, Track]
 
     def read(self, key: str, chains: int, width: int) -> Array: ...
+
+
+@functools.cache
+def version(distribution: str) -> str:
+    return metadata.version(distribution)
 
 
 def load_container() -> None:
@@ -48,6 +54,8 @@ def labelled(
     attrs: Mapping[str, Any],
 ) -> Any:
     """As `dataset`, with no model. An axis that has no `labels` is numbered."""
+    import xarray as xr
+
     coords = dict(leading)
     for name, array in arrays.items():
         for dim, size in zip(axes.get(name, ()), array.shape[len(leading) :]):
@@ -55,8 +63,29 @@ def labelled(
                 coords[dim] = labels[dim] if dim in labels else np.arange(size)
     # ArviZ cannot summarise a variable of truth values, though it wants them among the statistics.
     arrays = {name: x.astype(int) if x.dtype == bool and name in axes else x for name, x in arrays.items()}
-    variables = {name: ((*leading, *axes.get(name, ())), np.asarray(x)) for name, x in arrays.items()}
-    return new_dataset(variables, coords, attrs)
+    variables = {
+        name: xr.Variable((*leading, *axes.get(name, ())), np.asarray(array), fastpath=True)
+        for name, array in arrays.items()
+    }
+    indexes, ticks = {}, {}
+    for dim, own in coords.items():
+        shared = own.dtype == np.int64 and own.size <= 10_000
+        indexes[dim], ticks[dim] = _numbered(dim, own.tobytes()) if shared else _index(dim, own)
+    return xr.Dataset(variables, xr.Coordinates(ticks, indexes), dict(attrs))
+
+
+def _index(dim: str, labels: Array) -> tuple[Any, Any]:
+    """A dimension's index, and its coordinate variable."""
+    import xarray as xr
+
+    coords = xr.Coordinates({dim: labels})
+    return coords.xindexes[dim], coords.variables[dim]
+
+
+@functools.lru_cache(maxsize=64)
+def _numbered(dim: str, labels: bytes) -> tuple[Any, Any]:
+    """Building indexes is a tenth of a small run's time too. These are read-only, so results can share them."""
+    return _index(dim, np.frombuffer(labels, np.int64))
 
 
 def read_groups(store: Store, chains: int, draws: int | None = None, prefix: str = "") -> Groups:
@@ -170,11 +199,15 @@ def observed_data(model: Model) -> Any:
     return dataset(model, arrays, {})
 
 
-def inference_data(groups: Mapping[str, Any], attrs: Mapping[str, Any], copy: bool = True) -> Any:
-    """The groups that hold anything, in the installed ArviZ's container. Those made just for it need no `copy`."""
+def inference_data(groups: Mapping[str, Any], attrs: Mapping[str, Any]) -> Any:
+    """The groups that hold anything, in the container of the installed ArviZ."""
     filled = {name: group for name, group in groups.items() if len(group)}
     if version("arviz").startswith("0."):
         import arviz as az
 
         return az.InferenceData(attrs=dict(attrs), **filled)
-    return new_tree({name: group.copy() if copy else group for name, group in filled.items()}, attrs)
+    import xarray as xr
+
+    tree = xr.DataTree()  # Half the time of `from_dict`, which copies each group again.
+    tree.attrs, tree.children = dict(attrs), {name: xr.DataTree(group) for name, group in filled.items()}
+    return tree

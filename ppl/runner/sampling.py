@@ -22,7 +22,6 @@ from ppl.modeling.joint import Model
 from ppl.native.blas import one_blas_thread
 from ppl.runner import job as arguments
 from ppl.runner import results, review
-from ppl.runner.containers import version
 from ppl.runner.inputs import input_groups
 from ppl.runner.job import Job, checked_count, checked_flag
 from ppl.runner.keywords import refuse_keywords
@@ -220,7 +219,7 @@ def _settings(layout: Layout) -> dict[str, Any]:
         **({"angles": json.dumps(angles)} if angles else {}),
         **({"approximate": 1} if job.approximate else {}),
         "inference_library": "ppl",
-        "inference_library_version": version("ppl-mcmc"),
+        "inference_library_version": results.version("ppl-mcmc"),
         "model": job.model.name,
         "samplers": json.dumps(blocks),
         **results.label_attributes(job.model),
@@ -244,4 +243,4 @@ def _result(run: Run, outcome: _Outcome) -> Any:
     if job.average:
         groups["posterior_mean"] = results.mean_dataset(run.layout.averages, review.means_of(run), labels)
     groups |= outcome.tables | input_groups(job.model, review.stored_draws(outcome.groups))
-    return results.inference_data(groups, outcome.attrs, copy=False)
+    return results.inference_data(groups, outcome.attrs)

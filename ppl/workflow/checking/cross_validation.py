@@ -18,7 +18,6 @@ from ppl.engine.sampler import SamplerSpec
 from ppl.modeling.joint import Model
 from ppl.native.memory import Array
 from ppl.runner import results
-from ppl.runner.containers import version
 from ppl.runner.job import checked_model
 from ppl.workflow.checking.folds import Folds, copies
 from ppl.workflow.checking.refits import Fitter, Refits, warn_of_unhealthy
@@ -198,7 +197,7 @@ def _estimates(plan: Folds, scores: Mapping[int | None, _Scores]) -> dict[str, A
 def _elpd_data(entries: dict[str, Any]) -> Any:
     """The ELPDData of the installed ArviZ. Its `compare` in 0.x takes only the kinds "loo" and "waic"."""
     entries = entries | {"scale": "log"}
-    if version("arviz").startswith("0."):
+    if results.version("arviz").startswith("0."):
         from arviz import ELPDData
 
         own = {"elpd_loo": "elpd", "se": "se", "p_loo": "p", "loo_i": "elpd_i"}
