@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
-from scipy.linalg import block_diag
 
 from ppl.engine.sites import Seen, fit_site, regress
 from ppl.lowering.replica import Replica
@@ -27,6 +26,8 @@ def fit_crossed(
 
     `points` are the pilot's copies of the replica's reals, and `seen` is what `look` finds at them.
     """
+    from scipy.linalg import block_diag
+
     arrays, crossed = replica.arrays, [own for own in replica.space.coordinates.values() if own.is_crossed]
     leaders = [own for own in crossed if isinstance(own, Leader)]
     places = np.r_[tuple(replica.slices[own.name] for own in leaders)]
