@@ -124,6 +124,12 @@ STENCILS = {
         lambda x, a: bonds(x, np.not_equal) + ((noise(*x.shape) - a * x) ** 2).sum(),
         "weights",
     ),
+    "fixed image": (
+        range(4),
+        lambda x, a: bonds(x, np.not_equal) + abs(noise(*x.shape) - x).sum(),
+        "weights",
+    ),
+    "noisy bonds": (SPINS, lambda x, a: bonds(x, lambda u, v: np.tanh(u - 2 * v + noise(u.size))), "weights"),
     "latent couplings": (SPINS, lambda x, a: bonds(x, couplings=lambda n: np.tanh(a + noise(n))), "weights"),
     "squared total": (SPINS, lambda x, a: -bonds(x) + a * x.sum() ** 2 / x.size, "in sequence"),
     "two totals": (

@@ -5,6 +5,7 @@ weight, and the graph multiplies those sums by the numbers.
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ from ppl.native.memory import Array, address_of, aligned_copy
 
 FEWEST_SITES = 256
 MOST_GENERATORS, MOST_RESULTS = 12, 64
+MOST_ENTRIES = 4
+"""Of a table for each element. Each is a weight to read for every site."""
 WORDS = BLOCK // 4
 _WEIGHT_ORDER = np.arange(BLOCK).reshape(4, 2, 2, 4).transpose(3, 1, 0, 2).ravel()
 """The order in which `_add_weighted` meets the sites of a block."""
@@ -49,7 +52,8 @@ def stencil_sum(space: Space, values: Node, rows: int = 1) -> Node | None:
     if 2 * term.size > MOST_LAYERS * fields[0].size:  # As on a dense graph, which is slow to rule out.
         return None
     try:
-        stencil, pieces = Stencil(fields[0]), pieces_of(const(1.0), term)
+        stencil = Stencil(fields[0])
+        pieces = [part for piece in pieces_of(const(1.0), term) for part in _with_weights(piece)]
         for piece in pieces:
             if piece.by_element or not all(node.constant for node in (piece.table, piece.weights) if node):
                 return None
@@ -68,6 +72,21 @@ def stencil_sum(space: Space, values: Node, rows: int = 1) -> Node | None:
         own = movement.read(sums, movement.contiguous(shape, k * rows), shape)
         parts.append(ops.multiply(ops.multiply(scale, generator), own))
     return add_all([*parts, *code.origins])
+
+
+def _with_weights(piece: Piece) -> list[Piece]:
+    """A short table for each element, as of a likelihood, as its first entry plus weights on the other entries."""
+    count = math.prod(shape := piece.table.shape[1:])
+    if not piece.by_element or piece.weights or not piece.table.constant or count > MOST_ENTRIES:
+        return [piece]
+    first, *others = value_of(piece.table).reshape(-1, count).T.astype(float)
+    if not np.abs([first, *others]).max() < 1e4:  # A penalty that no site pays would cost the sum its digits.
+        return [piece]
+    parts = [(np.ones(count), first), *zip(np.eye(count)[1:], (entries - first for entries in others))]
+    return [
+        replace(piece, table=const(table.reshape(1, *shape)), by_element=False, weights=const(weights))
+        for table, weights in parts
+    ]
 
 
 def _keeps_to_rows(piece: Piece, sites: int, rows: int) -> bool:
