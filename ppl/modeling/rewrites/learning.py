@@ -99,10 +99,11 @@ def learnable(
 
 
 def _bent(prior: Prior) -> Bent | None:
-    """Coordinates for a scale whose prior is flat near zero. A random start of a uniform one is near 1, or below."""
+    """Coordinates for a scale whose prior is flat near zero. A random start of a uniform one is near 1."""
     dist = prior.dist
     if isinstance(dist, Uniform) and is_number(dist.lower.node, 0) and dist.upper.node.constant:
-        return Bent(prior.name, prior.shape, Affine(-fn.log1p(dist.upper)), Affine(), 0.0)
+        is_wide = (value_of(dist.upper.node) > 1).all()  # Or it is more likely a correlation or a share.
+        return Bent(prior.name, prior.shape, Affine(-fn.log(dist.upper)), Affine(), 0.0) if is_wide else None
     if not isinstance(dist, Folded):
         return None
     first = float(np.log(value_of(dist.scale.node)).mean()) if dist.scale.node.constant else 0.0
