@@ -39,8 +39,28 @@ def test_a_lower_limit_and_an_init():
         ppl.likelihood("y", ppl.Pareto(2, ppl.prior("m", ppl.Uniform(0, 10))), [3.0, 5, 4, 8])
 
     assert_mean(ppl.sample(least(), init={"m": 1}, **QUIET)["posterior"]["m"].values, 3 * 9 / 10)
+    assert_mean(ppl.sample(least(), init={"m": 3}, **QUIET)["posterior"]["m"].values, 3 * 9 / 10)
     with pytest.raises(ValueError, match="at most 3"):
         ppl.sample(least(), init={"m": 4}, **QUIET)
+
+
+@pytest.mark.parametrize("noncentered", [None, True])
+def test_limits_that_are_shifted_and_scaled(noncentered):
+    """Each row confines its group's c to an interval, whichever the sign of its slope. One row has no slope."""
+    group, slope = np.array([0, 0, 1, 1, 1]), np.array([1.0, 1, -2, 4, 0])
+
+    @ppl.model
+    def rounded():
+        c = ppl.prior("c", ppl.Normal(1, 2), shape=2, noncentered=noncentered)
+        centre = (3 - c / 2)[group] * slope
+        ppl.likelihood("y", ppl.Uniform(centre - 1, 1 + centre), [2.0, 2.5, -4, 9.5, 0.5])
+
+    draws = ppl.sample(rounded(), **QUIET)["posterior"]["c"].values
+    for k, (low, high) in enumerate([(0, 3), (1, 1.75)]):
+        law = stats.truncnorm((low - 1) / 2, (high - 1) / 2, 1, 2)
+        assert_mean(draws[..., k], law.mean())
+        assert_mean(draws[..., k] < law.ppf(0.05), 0.05)
+        assert_mean(draws[..., k] > law.ppf(0.95), 0.05)
 
 
 def test_a_hierarchy_of_limits_keeps_its_prior():
