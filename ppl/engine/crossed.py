@@ -16,6 +16,8 @@ from ppl.native.memory import Array
 
 FLAT = 1e-8
 """A curvature that is this small, over steps of about one sd, is rounding."""
+LOOSE = 30.0
+"""Draws with this many times the variance that their curvature allows lie on a ridge with some other variable."""
 
 
 @np.errstate(all="ignore")
@@ -71,22 +73,37 @@ def fit_crossed(
 
     steps = np.fmax(draws.std(0), 1e-6 * scales)
     steps = np.fmin(steps, np.diag(curvatures(joined(stepped(steps), "rest"), steps)) ** -0.5)
+    couplings = {}
     for own in reversed(followers):
         left, singular = principal(found := stepped(steps))
         felt = left[:, singular > FLAT]  # A follower must not follow a move that changes no prediction.
-        coupling = (curvatures(found[own.name].rest, steps) * steps) @ felt @ felt.T / steps
-        distance = max(distance, _follow(replica, own, seen, coupling, draws))
+        couplings[own] = (curvatures(found[own.name].rest, steps) * steps) @ felt @ felt.T / steps
+        distance = max(distance, _follow(replica, own, seen, couplings[own], draws))
         centre[replica.slices[own.name]] = 0
     # The followers now follow, so these gradients are those with them integrated out.
     left, singular = principal(found := stepped(steps))
     precision, gradient = (left * singular) @ left.T / np.outer(steps, steps), joined(found, "rest")[0]
     if not np.isfinite(precision + gradient).all():
         return np.inf
+    # Nor must a follower follow a move that some other variable cancels, as cutpoints cancel that of an intercept.
+    if (cancelled := _cancelled(draws - mean, (left * np.sqrt(singular)) / steps[:, None])).any():
+        for own, coupling in couplings.items():
+            _follow(replica, own, seen, coupling - coupling @ cancelled, draws)
     _eliminate(replica, leaders, precision, gradient + precision @ mean, scales)
     for own in crossed[1:]:
         coupling = arrays[own.coupling.node]
         coupling[...] = coupling @ axes()[: coupling.shape[1], : coupling.shape[1]]
     return distance
+
+
+def _cancelled(moves: Array, root: Array) -> Array:
+    """The projection on the directions in which the leaders' draws spread much further than their precision allows.
+
+    `moves` are the draws less their mean, and the precision is `root @ root.T`.
+    """
+    scores, spreads, directions = np.linalg.svd(moves @ root, full_matrices=False)
+    loose = spreads**2 > LOOSE * len(moves)
+    return np.asarray(moves.T @ scores[:, loose] @ (directions[loose] / spreads[loose, None]) @ root.T)
 
 
 def _follow(

@@ -57,6 +57,10 @@ CROSSED = {
     "one": (lambda: regression() + effect("a", ROW), ["a", "beta"]),
     "by hand": (lambda: by_hand("b", COLUMN) - by_hand("a", ROW) + intercept(), ["a", "b", "mu"]),
     "latent mean": (lambda: effect("a", ROW, mean=intercept()) + effect("b", COLUMN), ["b", "mu", "a"]),
+    "uniform intercept": (
+        lambda: ppl.prior("mu", ppl.Uniform(-100, 100)) + effect("a", ROW) + effect("s", SUBJECT),
+        ["a", "mu", "s"],
+    ),
     "same groups": (
         lambda: regression() + effect("s", SUBJECT) + effect("t", SUBJECT) * X[:, 1],
         ["beta", "t", "s"],
@@ -165,6 +169,28 @@ def test_few_levels_under_wide_uniform_priors_agree_with_quadrature():
     below = stats.norm(1 + means[:, 0], np.linalg.inv(precisions)[:, 0, 0] ** 0.5).cdf(-1)
     check(idata["posterior"]["beta"].values[..., 0] < -1, weights @ below)
     check(idata["posterior"]["beta"].values[..., 1], weights @ means[:, 1])
+
+
+@pytest.mark.filterwarnings("error::ppl.diagnostics.SamplingWarning")
+def test_an_effect_does_not_follow_an_intercept_that_cutpoints_cancel():
+    """Following it makes a funnel. An effective draw of the scale then takes 70 to 400 gradients, not 10 to 25."""
+    rng = np.random.default_rng(1)
+    subject, row = rng.integers(40, size=400), rng.integers(6, size=400)
+    latent = rng.normal(0, 0.5, 40)[subject] + rng.normal(size=6)[row] + rng.logistic(size=400)
+
+    @ppl.model
+    def ratings():
+        cutpoints = ppl.prior("cutpoints", ppl.Ordered(ppl.Normal(0, 5)), shape=3)
+        law = ppl.OrderedLogistic(intercept() + effect("a", row) + effect("s", subject), cutpoints)
+        ppl.likelihood("y", law, np.digitize(latent, [-1, 0, 1.5]))
+
+    idata = ppl.sample(ratings(), **QUIET)
+    posterior, gradients = idata["posterior"], idata["sample_stats"]["n_steps"].values.sum()
+    assert gradients / ppl.diagnostics.ess(posterior["sd_s"].values, "tail") < 40
+    # A common shift of the intercept and the cutpoints changes no prediction, so only the priors constrain it.
+    pull = posterior["mu"].values / 3**2 + posterior["cutpoints"].values.sum(-1) / 5**2
+    assert abs(pull.mean()) < 4 * mcse(pull)
+    assert abs((pull**2).mean() - (1 / 3**2 + 3 / 5**2)) < 4 * mcse(pull**2)
 
 
 @pytest.mark.filterwarnings("ignore::ppl.diagnostics.SamplingWarning")

@@ -128,6 +128,13 @@ def _is_standard(dist: Distribution) -> bool:
     return known and isinstance(dist, LocationScale) and dist.support is real
 
 
+def _is_flat(dist: Distribution) -> bool:
+    """A uniform prior around zero counts: it is usually so wide that its transform is linear over the posterior."""
+    if isinstance(dist, Uniform) and all(node.constant for node in dist.parameter_nodes()):
+        return bool((value_of(dist.lower.node) < 0).all() and (value_of(dist.upper.node) > 0).all())
+    return isinstance(dist, Flat)
+
+
 def _is_affine(dist: Distribution) -> bool:
     """Whether to non-centre it first. A user's subclass might have a density that its `standardized` does not know."""
     families = isinstance(dist, LogNormal | Elliptical | AR | Scaled)
@@ -188,7 +195,9 @@ class _Finder:
     def add_crossed(self, priors: list[Prior], declared: Collection[Prior], chosen: list[Prior]) -> None:
         """Those of the `priors` that add up in a linear predictor, if some of them have latent scales."""
         real_valued = [
-            p.name for p in priors if p.dist.support is real or (p.dist.event_ndim and p in chosen)
+            p.name
+            for p in priors
+            if p.dist.support is real or _is_flat(p.dist) or (p.dist.event_ndim and p in chosen)
         ]
         if not (names := addends(self.model, real_valued, {prior.name for prior in chosen})):
             return
@@ -204,7 +213,7 @@ class _Finder:
                 effects[prior.name] = own
                 if isinstance(own, Elementwise) and self._stretches:
                     groups[prior.name] = own.shape, self._stretches[0].index.tobytes()
-            elif _is_standard(prior.dist) or isinstance(prior.dist, Flat):
+            elif _is_standard(prior.dist) or _is_flat(prior.dist):
                 fixed[prior.name] = Elementwise(prior.name, prior.shape, self._prior(prior.dist), Affine())
         self._crossed = []
         for own in cross(effects, fixed, groups, self.uses):
