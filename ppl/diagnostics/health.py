@@ -259,7 +259,7 @@ def _suspects(
         chi_squared_limit(mixing.halves - 1, _FALSE_ALARMS / (count * variables)) for count in counts
     ]
     floor, quantile = np.array([floors, quantiles]).repeat(counts, axis=1)
-    # So does the least of many autocorrelation times, which would make R-hat's limit too strict.
+    # The least of many estimated autocorrelation times is too small too, and would make R-hat's limit too strict.
     time = np.maximum(mixing.time_within, 1) * wanted / floor
     time = np.minimum(time, max(1, mixing.halves * mixing.length / wanted))
     limits = np.maximum(quantile * time / mixing.length, 1.01**2 - 1)

@@ -1,6 +1,7 @@
 """The sites of crossed effects, from the curvature at the centre of a pilot chain's draws.
 
 The ridges have too many directions to be measured from so few draws, so differences of gradients are used.
+`ppl.modeling.rewrites.crossed` explains leaders and followers.
 """
 
 import itertools
@@ -15,7 +16,7 @@ from ppl.modeling.rewrites.crossed import Leader
 from ppl.native.memory import Array
 
 FLAT = 1e-8
-"""A curvature that is this small, over steps of about one sd, is rounding."""
+"""A curvature below this, in units of steps of about one sd, is taken to be rounding error."""
 LOOSE = 30.0
 """Draws with this many times the variance that their curvature allows lie on a ridge with some other variable."""
 
@@ -41,7 +42,8 @@ def fit_crossed(
     def axes() -> Array:
         return np.asarray(block_diag(*(arrays[own.axes.node] for own in leaders)))
 
-    # The centre stays where it is, while the leaders become non-centred and the followers stop following them.
+    # Make the leaders non-centred and uncouple the followers, so that one coordinate moves one element of an effect.
+    # `centre` is re-expressed so that it stays the same point.
     draws, followers = joined(seen, "effect") @ axes().T, crossed[len(leaders) :]
     mean, centre = draws.mean(0), centre_of(replica, points)
     for own in followers:
@@ -67,7 +69,8 @@ def fit_crossed(
     def principal(found: Mapping[str, Seen]) -> tuple[Array, Array]:
         """The leaders' axes, as columns in units of steps, and their curvatures.
 
-        A finite step errs, but it still changes no gradient along a ridge. So the left singular vectors are used.
+        Finite differences are inexact, so the matrix is not symmetric. But the gradient along a ridge is zero after
+        any step, so the left singular vectors, which belong to the gradients, still find the ridges exactly.
         """
         return np.linalg.svd(curvatures(joined(found, "rest"), steps) * np.outer(steps, steps))[:2]
 

@@ -33,7 +33,7 @@ from ppl.native.random import generators
 ROUNDS = (40, 120, 120, 240)
 """The iterations of each round of the pilot, if it is needed. The sites are fitted to the later three quarters."""
 FEW_SITES = 256
-"""With no more, a chain soon leaves a poor start even in centred coordinates."""
+"""With at most this many sites, a chain soon leaves a poor start even in centred coordinates."""
 APPROACH = 14
 """The iterations of `approach`: too few for a metric to be fitted, which would take longer than they do."""
 SETTLED = 0.3
@@ -43,11 +43,11 @@ ROUNDING = 1e-9
 ROWS_A_SITE = 8
 """With this many observations for each element of the hierarchical priors, the data may well fix them all."""
 LEAST_GAUSSIANITY = 0.75
-"""Below this, learnt coordinates gain more in ESS than they cost."""
+"""Where an element's `gaussianity` in the trial is below this, learnt coordinates gain more ESS than they cost."""
 FEWEST_CHILDREN = 6
-"""The scale of fewer elements is far from Gaussian, however well they are known."""
+"""A scale that fewer elements share has a far from Gaussian posterior, however well the data fix them."""
 TRIAL_DEPTH = 4
-"""Nearly independent Gaussians need no longer trajectories, and other posteriors are not worth them."""
+"""The trial's deepest tree. A posterior that needs deeper ones would fail the trial anyway."""
 EASY = 2.0
 """The largest misfit with which the pilot counts towards the warm-up."""
 MOST_HELD, FEWEST_HELD = 2**22, 16
@@ -147,7 +147,7 @@ def _trial_limits(model: Model, found: Learnable) -> dict[str, float]:
         for n in model.priors.keys() - found.coordinates
         if working.priors[n].node is not model.priors[n].node
     )
-    # A trial would see neither a wall, nor the funnel of a prior that nothing depends on.
+    # A trial could pass where the declared form is poor: at a wall, or in the funnel of a prior that nothing uses.
     if within_walls(model, ()).model is not model or any(
         not model.priors[name].noncentered for name in unused
     ):
@@ -165,7 +165,7 @@ def _trial_limits(model: Model, found: Learnable) -> dict[str, float]:
         children.update(dict.fromkeys(parents, own.b.size))
     count, rows = sum(sizes.values()), 0.0
     for observed in model.likelihoods.values():
-        if observed.data is not None:  # A count says about as much as that many rows.
+        if observed.data is not None:  # A count of n is about as informative as n rows.
             data = value_of(observed.data)
             rows += np.fmax(data, 1).sum() if observed.dist.support.discrete else data.size
     promising = count > FEW_SITES or rows >= ROWS_A_SITE * count
@@ -242,7 +242,7 @@ def _falls(replica: Replica, target: Target, name: str) -> Array:
     (_, b), here = replica.sites()[name], target.log_density_and_gradient(target.position)[0]
     falls = np.empty(b.shape)
     for element in np.ndindex(b.shape):
-        b[element] -= FAR_BELOW  # Which shifts the log-scale, and changes no Jacobian.
+        b[element] -= FAR_BELOW  # This shifts the log-scale, and leaves the Jacobian as it is.
         falls[element] = here - target.log_density_and_gradient(target.position)[0]
         b[element] += FAR_BELOW
     return falls

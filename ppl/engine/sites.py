@@ -15,7 +15,7 @@ FEWEST_DRAWS = 4
 EXACT = 0.999
 """Where x and g are this correlated, the site is the density itself."""
 FAR_BELOW, NEGLIGIBLE = 4.0, 20.0
-"""A scale is not near zero if its log-density falls by the second when its log falls by the first."""
+"""A scale cannot be near zero if lowering its log by FAR_BELOW lowers the log-density by more than NEGLIGIBLE."""
 
 
 class Seen(NamedTuple):
@@ -89,7 +89,8 @@ def regress(y: Array, predictors: Sequence[Array]) -> Array:
 def fit_bend(logs: Array, falls: Array) -> tuple[Array, Array]:
     """The h and b of `Bent` coordinates, from draws of a log-scale. The bend is where the scale is one sd from 0.
 
-    Where the log-density `falls` steeply to the left, a bend would make that wall steeper, and is put far below.
+    `falls` is how much the log-density drops towards zero scale. A bend would make a steep drop steeper, so there it
+    is put far below the draws.
     """
     low, middle, high = np.quantile(logs, [0.15, 0.5, 0.85], axis=0)
     spread = np.maximum(np.exp(high - middle) - np.exp(low - middle), 1e-3) / 2

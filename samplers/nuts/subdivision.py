@@ -17,12 +17,12 @@ from ppl.samplers.nuts.state import NUTSState, Tuning
 
 MOST_HALVINGS = 6
 BACK, BACK_MOMENTUM, BACK_AHEAD, BACK_GRADIENT, FIRST_FREE = (integrator.FIRST_FREE + k for k in range(5))
-"""The rows of the step back."""
+"""Rows of the state's workspace, for the reverse step that checks reversibility."""
 
 
 @inline
 def is_too_coarse(tuning: Tuning, change: float) -> bool:
-    """Not at a wall or where a solver fails, which smaller steps would only meet again."""
+    """Whether a change of energy calls for smaller steps. An infinite one, as at a wall, would only recur."""
     return tuning.tolerance < abs(change) < math.inf
 
 
@@ -46,7 +46,10 @@ def _in_parts(
     end: Point,
     gradient: int,
 ) -> tuple[float, float]:
-    """As a leapfrog step. With a `turn` of -1, it goes against the `sign` with which the start was reached."""
+    """One leapfrog step, made in 2**halvings parts. Returns the log-density and the energy at its end.
+
+    `sign` is the direction in time in which `start` was reached. A `turn` of 1 goes on, and -1 goes back.
+    """
     step_size, kick = state.step_size, state.kick
     integrator.set_step(state, step_size / (1 << halvings), tuning.frequency)
     _scale_kick(state, start, end[2], turn * state.kick / kick)

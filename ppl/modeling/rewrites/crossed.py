@@ -3,8 +3,8 @@
 The data fix only the sum, so there are ridges, and they bend as the effects' scales change. The small priors become
 *leaders*, in a fixed order. Each has a site with a full precision matrix, in which the later ones are integrated out,
 and whose b is linear in the earlier ones. This is a block Cholesky factorisation of a Gaussian approximation, in which
-each block's own scale stays variable. The largest other effect follows the leaders, and so do any of the same groups.
-The method is our own.
+each block's own scale stays variable. The largest other effect, and any that is indexed like it, is a *follower*: its
+b is linear in all the leaders, so it moves to make up for them. The method is our own.
 """
 
 import functools
@@ -32,14 +32,17 @@ LARGEST_LEADER = 32
 MOST_LEADING = 160
 """The elements of all leaders. A gradient's cost grows as their square."""
 MOST_PRIORS = 48
-"""More come from a Python loop. The time to compile grows as the square of the number of leaders."""
+"""A model with more has them from a Python loop, and gets no leaders. Compile time grows as their square."""
 MOST_COUPLINGS = 2**19
-"""The elements of the leaders times those of the effect that follows them."""
+"""The most entries of a follower's `coupling`, which has one for each of its elements and each of the leaders'."""
 
 
 @dataclass(frozen=True, eq=False)
 class Leader(Coordinates):
-    """The effect is `outer` of the standardised u, flattened, along learnt orthonormal `axes`, which are columns."""
+    """A site with a full precision matrix, stored as its eigenvalues h and its eigenvectors, the columns of `axes`.
+
+    The effect is the standardised u, flattened, turned onto those axes and scaled by `outer`.
+    """
 
     @property
     def site_shapes(self) -> tuple[Shape, Shape]:
@@ -81,8 +84,8 @@ class Leader(Coordinates):
 def addends(model: Model, names: Collection[str], effects: set[str]) -> set[str]:
     """Those of the named priors that add up in a linear predictor with one of the `effects`.
 
-    One effect and an intercept are left out, since the effect takes that in as an offset. So is a sum that a latent
-    array multiplies, whose curvature changes with that array.
+    A sum of just one effect and an intercept is left out, since the effect's own site already covers that sum. So is
+    a sum that a latent array multiplies, whose curvature changes with that array.
     """
     linear, multiplied = {model.priors[name].node: frozenset([name]) for name in names}, set[str]()
     for node in walk(model.terms.values()):

@@ -99,7 +99,7 @@ def learnable(
 
 
 def _bent(prior: Prior) -> Bent | None:
-    """Coordinates for a scale whose prior is flat near zero. A random start of a uniform one is near 1."""
+    """Coordinates for a scale whose prior is flat near zero. Under a uniform prior, chains start at scales near 1."""
     dist = prior.dist
     if isinstance(dist, Uniform) and is_number(dist.lower.node, 0) and dist.upper.node.constant:
         is_wide = (value_of(dist.upper.node) > 1).all()  # Or it is more likely a correlation or a share.
@@ -190,7 +190,7 @@ class _Finder:
         self._stretches: list[Stretch] = []
         """Those that were followed for the latest prior."""
         self._crossed: Collection[str] = ()
-        """Crossed effects make up for each other, so no other prior takes them in as offsets."""
+        """The crossed effects. They already make up for each other, so no other prior's site includes them."""
 
     def add_crossed(self, priors: list[Prior], declared: Collection[Prior], chosen: list[Prior]) -> None:
         """Those of the `priors` that add up in a linear predictor, if some of them have latent scales."""
