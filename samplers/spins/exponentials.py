@@ -1,4 +1,4 @@
-"""Many exponential variates at once. The logarithm is written out, since the C library's takes no vectors."""
+"""Many exponential variates at once. The logarithm is written out, since the C library's is not vectorised."""
 
 import math
 
@@ -11,7 +11,8 @@ LANES = 4
 U = np.uint64
 _ONE, _ROOT_HALF, _TWO_TO_52 = np.array([1.0, math.sqrt(0.5), 2.0**52]).view(U)
 _SERIES = tuple(2 / k for k in range(19, 0, -2))
-"""Of log((1 + s) / (1 - s)) / s, in powers of s^2 from the highest. It is right to rounding for |s| up to 0.18."""
+"""The coefficients of log((1 + s) / (1 - s)) / s in s^2, highest first. The error is below rounding for |s| up to
+0.18."""
 
 
 def exponential_buffer(count: int) -> Array:
@@ -20,7 +21,7 @@ def exponential_buffer(count: int) -> Array:
 
 @jit
 def write_exponentials(buffer: Array, count: int, rng: Stream) -> Array:
-    """Write this many, of mean 1, to the first row of an `exponential_buffer`, and point to them.
+    """Write `count` variates of mean 1 to the first row of an `exponential_buffer`, and return a pointer to them.
 
     Three short loops are faster than one long one, whose steps would wait for each other.
     """

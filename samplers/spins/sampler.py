@@ -16,9 +16,12 @@ from ppl.samplers.spins.wolff import Wolff, flip_clusters, wolff_of
 
 OVERRELAXATIONS, FEW_OVERRELAXATIONS = 6, 2
 """Fewer are made where a remainder makes each a costly Metropolis proposal."""
-PERCOLATING, RARELY = 0.7, 32
-"""Wolff's clusters lead if they turn unit spins, meet no field and hold less than this share of the sites. They then
-decorrelate the spins faster than local moves do, and those are made in only one iteration out of so many."""
+PERCOLATING, STIFF = 0.7, 5.0
+"""Wolff's clusters lead if the spins are unit vectors in no external field, and are not ordered. They count as
+ordered if a typical cluster holds the share PERCOLATING of the sites, or if their stiffness is above STIFF, as in a
+cold diluted magnet. Clusters then have few borders, and so hardly change the energy."""
+RARELY = 32
+"""Where clusters lead, local moves are made in only one iteration out of this many."""
 FIRST_STEP = 2.4
 SLOWEST_LEARNING = 0.1
 """The steps go on adapting at this rate, so that they can follow the temperature of an annealing run."""
@@ -134,7 +137,8 @@ def _kernel(width: int) -> Kernel:
         if state.all_clusters:
             sweep_clusters(system, state.clusters, state.axes, n, rng)
             evaluate_remainder(system)
-        lead = state.may_lead and wolff.mean_size < PERCOLATING * system.density.copy_size
+        is_ordered = wolff.mean_size >= PERCOLATING * system.density.copy_size or wolff.stiffness > STIFF
+        lead = state.may_lead and not is_ordered
         count = min(state.overrelaxations, FEW_OVERRELAXATIONS) if lead else state.overrelaxations
         is_local = not lead or below(rng, RARELY) == 0
         for sweep in range(1 + count if is_local else 0):

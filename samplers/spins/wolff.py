@@ -1,7 +1,9 @@
 """Wolff's clusters (Phys. Rev. Lett. 62, 361, 1989), for an isotropic quadratic form.
 
 Clusters grow from random sites, so the large ones, which matter near a critical point, are chosen most often.
-An external field decides whether each one moves. Three things are our own:
+In an external field, the Metropolis rule decides whether each one moves. A spin's height is its component along the
+mirror's normal. An edge's cost is the fall in log-density if only one of its ends is mirrored. Clusters "lead" where
+they do most of the work and local moves are rare. Three things are our own:
 
 - A mirror has several seeds, and each cluster that they meet is mirrored once. That is Swendsen and Wang's move on
   some of the clusters. It is exact because the choice among them depends on the bonds, but not on the spins.
@@ -23,15 +25,23 @@ from ppl.samplers.spins.exponentials import exponential_buffer, write_exponentia
 from ppl.samplers.spins.system import System, dot, floats, neighbourhood
 
 SEEDS_PER_COPY, SEEDS_PER_CLUSTER, MOST_SEEDS_PER_SITE = 2.5, 0.3, 1 / 3
-"""Enough to meet the largest clusters, and about half of the others. To mirror all would change nothing."""
+"""Enough seeds to meet the largest clusters, and about half of the others. To mirror every cluster would only mirror
+the whole field."""
+LARGE = 0.75
+"""A cluster is large if its size exceeds this share of the seeds' spacing, so that a seed is nearly sure to meet it. If
+all large clusters moved, two ordered copies or domains would always turn together, and a real field's sign would
+alternate. So a large cluster moves only half the time. Where clusters lead, the first in each copy always moves."""
 SEED_COST, PASS_COST = 3, 0.05
-"""The time that it takes to start a cluster, and to find a site's height, over that of adding a site to a cluster."""
-MEMORY = 50  # Mirrors. It is bounded so that the tuning can follow an annealing run.
+"""The times to start a cluster and to find a site's height, in units of the time to add a site to a cluster."""
+MEMORY = 50
+"""Tuning averages over about this many of the latest mirrors, so that it can follow an annealing run."""
+PROBES = 4
 COVER, LEADING_COVER = 0.5, 2.0
 """The work of an iteration's clusters, in sweeps: beside local moves, and where they lead."""
 OVERHEAD = 100
-"""Where they lead, they do this many sites' work more, so that the fixed cost of an iteration stays a small part."""
-JITTER = 0.3  # Of the turns, in radians.
+"""Leading clusters do the work of this many more sites, so that an iteration's fixed cost matters little in a small
+field."""
+JITTER = 0.3  # The most by which a turn differs from an odd multiple of 45 degrees, in radians.
 
 
 class _Growth(Workspace):
@@ -41,7 +51,7 @@ class _Growth(Workspace):
     fresh: Array  # The members' next resistances.
     normal: Array
     turns: Array  # A cosine and a sine for each axis and the next.
-    degree: int  # If all sites have the same, and all edges one coupling. Otherwise zero.
+    degree: int  # Zero, unless all sites have this degree and all edges have one coupling.
     stride: int  # Of the couplings. It is zero if all are equal, so that a large lattice stays in the cache.
 
 
@@ -52,6 +62,7 @@ class Wolff(Record):
     has_field: bool
     mean_size: float  # Of the cluster that a random site lies in.
     mean_work: float = 1.0  # Of a mirror, in sweeps.
+    stiffness: float = 0.0  # Minus the edges' energy over the temperature, for each site and component.
     tuned: int = 0
     axis: int = 0  # The next normal.
 
@@ -85,7 +96,7 @@ def choose_mirror(mirror: Array, axes: Array, n: int, rng: Stream) -> None:
 
 @inline
 def _next_axis(system: System, wolff: Wolff, n: int, rng: Stream) -> None:
-    """Write it as the normal. Before the first, turn all spins in the plane of each axis and the next."""
+    """Make the next axis the mirror's normal. Before axis 0, turn all spins in the plane of each axis and the next."""
     spins, turns = floats(system.density.spins), floats(wolff.growth.turns)
     for a in range(n - 1 if wolff.axis == 0 else 0):
         angle = math.pi / 2 * (below(rng, 4) + 0.5) + JITTER * (2 * uniform(rng) - 1)
@@ -117,7 +128,7 @@ def flip_clusters(
             choose_mirror(mirror, axes, n, rng)
         for i in range(sites):
             heights[i] = dot(spins, i * n, mirror, 0, n)
-        size = _choose_members(system, wolff, tune, rng)
+        size = _choose_members(system, wolff, lead, tune, rng)
         fresh = write_exponentials(growth.fresh, size, rng)
         for k in range(size):
             i = members[k]
@@ -128,14 +139,15 @@ def flip_clusters(
 
 
 @jit
-def _choose_members(system: System, wolff: Wolff, tune: bool, rng: Stream) -> int:
+def _choose_members(system: System, wolff: Wolff, lead: bool, tune: bool, rng: Stream) -> int:
     """Grow the clusters of one mirror, and return how many sites they have. Those that stay get a height of zero."""
     growth, sites, n = wolff.growth, system.changes.size, system.width
     members, resistances = pointer(address(growth.members), np.uint32), floats(growth.resistances)
     heights, mirror, linear = floats(growth.heights), floats(growth.normal), floats(system.linear)
     density = SEEDS_PER_COPY / system.density.copy_size + SEEDS_PER_CLUSTER / wolff.mean_size
     seeds, size, mean_size = max(1, int(min(density, MOST_SEEDS_PER_SITE) * sites)), 0, 0.0
-    spacing = sites / seeds
+    spacing, last_copy = sites / seeds, -1
+    stiffness = _stiffness(system, heights, rng) if tune else 0.0
     for part in range(seeds):  # One in each part of the field.
         seed, start = min(int((part + uniform(rng)) * spacing), sites - 1), size
         if resistances[seed] < 0:
@@ -147,20 +159,39 @@ def _choose_members(system: System, wolff: Wolff, tune: bool, rng: Stream) -> in
             size = _grow(system, wolff, start, 6)
         else:
             size = _grow(system, wolff, start, 0)
-        # A cluster counts for its share of the sites, over a rough probability that a seed meets it.
+        # Weight its size by its share of the sites, divided by the rough probability that a seed meets it.
         mean_size += (size - start) * max(size - start, spacing) / sites
-        if wolff.has_field:
+        moves = True
+        if size - start > LARGE * spacing:
+            copy = seed // system.density.copy_size
+            moves, last_copy = (lead and copy != last_copy) or below(rng, 2) == 0, copy
+        if moves and wolff.has_field:
             change = 0.0
             for k in range(start, size):
                 change -= 2 * heights[members[k]] * dot(linear, members[k] * n, mirror, 0, n)
-            for k in range(start, start if change >= 0 or metropolis(change, rng)[0] else size):
+            moves = change >= 0 or metropolis(change, rng)[0]
+        if not moves:
+            for k in range(start, size):
                 heights[members[k]] = 0.0
     if tune:  # Averages over the latest mirrors, which soon forget the start.
         wolff.tuned += 1
         rate = max(1 / MEMORY, 4 / (wolff.tuned + 3))
         wolff.mean_size += rate * (mean_size - wolff.mean_size)
+        wolff.stiffness += rate * (stiffness - wolff.stiffness)
         wolff.mean_work += rate * (PASS_COST + (size + SEED_COST * seeds) / sites - wolff.mean_work)
     return size
+
+
+@inline
+def _stiffness(system: System, heights: Array, rng: Stream) -> float:
+    """An estimate from one component of the spins, at a few random sites."""
+    first, others, couplings, _, _ = neighbourhood(system)
+    total = 0.0
+    for _ in range(PROBES):
+        i = below(rng, system.changes.size)
+        for entry in range(first[i], first[i + 1]):
+            total += couplings[entry] * heights[i] * heights[others[entry]]
+    return total / (2 * PROBES)
 
 
 @inline

@@ -38,6 +38,42 @@ def test_the_magnetisation_of_a_complete_graph(sites, n, coupling):
     assert ppl.diagnostics.ess(squares).min() > 10_000  # The direction of M does not stick.
 
 
+@pytest.mark.parametrize(("parts", "as_copies"), [(2, True), (2, False), (3, False)])
+def test_ordered_parts_turn_independently(parts, as_copies):
+    edges = np.array(list(itertools.combinations(range(20), 2)))
+
+    @ppl.model
+    def model():
+        if as_copies:
+            x = ppl.field("x", ppl.Graph(20, edges), values=ppl.Circle(), copies=parts)
+        else:
+            graph = ppl.Graph(20 * parts, np.vstack([edges + 20 * k for k in range(parts)]))
+            x = ppl.field("x", graph, values=ppl.Circle())
+        u, v = x.pairs()
+        ppl.energy("H", -np.cos(u - v).sum(-1), beta=200)
+        angles = x.reshape(parts, 20)
+        ppl.derived("overlap", np.cos(angles[0] - angles[1]).mean())
+
+    posterior = ppl.sample(model(), keep=["overlap", "H"], cores=1, seed=1)["posterior"]
+    overlap = posterior["overlap"].values
+    assert ppl.diagnostics.ess(overlap) > 1000
+    assert np.min(ppl.diagnostics.ess(posterior["H"].values)) > 400  # Clusters alone hardly change it.
+    for draws, mean in ((overlap, 0), (overlap**2, 0.5)):
+        assert abs(draws.mean() - mean) < 4.5 * ppl.diagnostics.mcse(draws)
+
+
+def test_the_sign_of_a_stiff_real_field_does_not_alternate():
+    @ppl.model
+    def model():
+        x = ppl.field("x", ppl.Lattice((6, 6), periodic=True), values=ppl.Normal(0, 1))
+        u, v = x.pairs()
+        ppl.energy("H", ((u - v) ** 2).sum(), beta=1e6)
+        ppl.derived("m", x.mean())
+
+    idata = ppl.sample(model(), keep=["m"], chains=1, thin=2, init={"x": 0.2}, cores=1, seed=1)
+    assert abs((idata["posterior"]["m"].values > 0).mean() - 0.5) < 4.5 * 0.5 / np.sqrt(1000)
+
+
 def test_the_variates_are_exponential_and_independent():
     count = 400_001
     buffer = exponential_buffer(count)
