@@ -44,7 +44,8 @@ HOT, COLD = 3.4, 36.0
 LEVELS = 128
 """The default schedule cools in about this many steps, since each new temperature may cost as much as a sweep."""
 MOST_BRIEF_UPDATES = 10**7
-"""A model from dimod is new in each call. Up to this many updates take less time than writing vector code for it."""
+"""A model from dimod is compiled anew in each call. For up to this many updates, a stencil would not repay its
+compilation."""
 LONGEST_TRACE = 1000
 MOST_SLICED = 32
 """Up to this many continuous coordinates get the slice sampler. It can cross regions of low density that NUTS cannot,
@@ -331,7 +332,7 @@ class _Annealer:
         return HOT / typical, max(COLD / typical, 5 / small)
 
     def _changes(self, count: int) -> list[float]:
-        """Of the log-density, with some single discrete values of the rung's."""
+        """How the log-density changes when one random discrete value of the current state does, `count` times."""
         point = self.point
         point.replica.copy_from(self.rung.replica)
         names = [name for name in point.model.latents if name not in point.moving]

@@ -54,6 +54,30 @@ def test_a_knapsack_with_slack_bits(seed, as_matrix):
     assert stopped.values["H"] == pytest.approx(-optimum) and len(stopped.restarts) < 8
 
 
+@pytest.mark.parametrize("limit", ["hard", "linear penalty", "squared penalty"])
+@pytest.mark.parametrize("most", [1, 2])
+def test_a_knapsack_whose_limit_is_an_inequality(limit, most):
+    rng = np.random.default_rng(0)
+    weights = rng.integers(10, 100, 20)
+    worths, capacity = weights + rng.integers(0, 30, 20), weights.sum() // 2
+    optima = np.zeros(capacity + 1)  # For each capacity, by dynamic programming.
+    for weight, worth in zip(weights.repeat(most), worths.repeat(most)):
+        optima[weight:] = np.maximum(optima[weight:], optima[:-weight] + worth)
+
+    @ppl.model
+    def packing():
+        x = ppl.field("x", len(weights), values=range(most + 1))
+        ppl.energy("H", -(x @ worths))
+        excess = np.maximum(x @ weights - capacity, 0)
+        if limit == "hard":
+            ppl.factor("limit", np.where(excess > 0, -np.inf, 0))
+        else:
+            ppl.factor("limit", -100 * (excess if limit == "linear penalty" else excess**2))
+
+    worth = -ppl.anneal(packing(), cores=1, seed=1).values["H"]
+    assert 0.995 * optima[-1] <= worth <= optima[-1]  # Single changes alone end about 2% short.
+
+
 def test_numbers_are_shared_equally_among_three():
     parts = np.random.default_rng(0).integers(1, 1000, (3, 8))
     numbers = np.append(parts, 8000 - parts.sum(1))
