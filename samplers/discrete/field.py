@@ -16,9 +16,11 @@ from ppl.samplers.discrete.swap import Swap
 from ppl.samplers.discrete.swendsen_wang import cluster_sweep
 
 CHEAP_SWEEPS = 12
-"""Sweeps by one threshold that go with each of the other moves, which cost as much as dozens. q values have q - 1."""
+"""On the threshold path an iteration has this many sweeps, since its other moves cost as much as dozens of them.
+A sweep of q values compares q - 1 thresholds at each site, so the number is divided by q - 1."""
 GLASS_SWEEPS = 4
-"""The same for a tempered glass, which mixes by its swaps. Those and their energies cost about as much as a sweep."""
+"""The number for a tempered glass. It is lower since a glass mixes by swaps between rungs, which cost only about a
+sweep."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class FieldSampler(MoveSampler):
 
 
 def _is_tempered_glass(block: Structure) -> bool:
-    """Whether it is all of a rung of a ladder, and has couplings of both signs."""
+    """Whether the field is the only variable of a tempered model, and has pair couplings of both signs."""
     if not (block.target.takes_swaps and block.target.is_whole and block.is_pairwise):
         return False
     return any(weights.min(initial=0) < 0 < weights.max(initial=0) for weights in block.form.weights)

@@ -17,9 +17,9 @@ from ppl.samplers.discrete.union_find import gather, union
 RARELY = 16
 """Where warm-up finds that clusters add little, a sweep may run only once in this many."""
 RARELY_ON_A_LADDER = 256
-"""The same after warm-up, on a rung of a ladder. There the swaps free what single sites cannot move."""
+"""It replaces `RARELY` after warm-up under tempering, where swaps between rungs already move frozen domains."""
 FEWEST_TRIALS = 4
-"""Warm-up judges clusters after `RARELY` sweeps of one copy. Copies share these sweeps, down to this number."""
+"""Warm-up judges clusters after `RARELY` sweeps divided by the number of copies, but after no fewer than this."""
 
 
 class _Embedding(Workspace):

@@ -27,7 +27,7 @@ class LogSums(Record):
 
 @inline
 def log_add(a: float, b: float) -> float:
-    """Only its absolute error matters, so it does without `log1p`, which is slow."""
+    """log(exp(a) + exp(b)). Only the absolute error matters, so this avoids `log1p`, which is slow."""
     return a if b == -math.inf else max(a, b) + math.log(1 + math.exp(-abs(a - b)))
 
 
