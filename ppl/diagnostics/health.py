@@ -14,6 +14,8 @@ from ppl.native.memory import Array
 
 _MIN_DRAWS = 20  # Fewer are plainly a trial run, of which the estimators can say nothing.
 _NAMED = 3  # Variables that one warning names.
+_SLOWER = 0.9
+"""The quantile of a variable's autocorrelation times that stands for its slower elements."""
 _CONFIRMED = 8  # Suspects that get the exact diagnostics.
 _SATURATED_SHARE = 0.01
 _CONSTRAINT_SHARE = 0.5  # Tuning keeps a smooth density's divergences well below this.
@@ -260,7 +262,12 @@ def _suspects(
     ]
     floor, quantile = np.array([floors, quantiles]).repeat(counts, axis=1)
     # The least of many estimated autocorrelation times is too small too, and would make R-hat's limit too strict.
-    time = np.maximum(mixing.time_within, 1) * wanted / floor
+    # So each is raised towards that of its variable's slower elements, by no more than the floor is lowered.
+    time, spans = np.maximum(mixing.time_within, 1), list(pairwise(accumulate(counts, initial=0)))
+    for start, end in (span for span in spans if span[1] - span[0] > 1):
+        own = time[:, start:end]
+        slower = np.sort(own)[:, [int(_SLOWER * (end - start - 1))]]
+        own[...] = np.fmax(own, np.fmin(slower, own * wanted / floor[start]))
     time = np.minimum(time, max(1, mixing.halves * mixing.length / wanted))
     limits = np.maximum(quantile * time / mixing.length, 1.01**2 - 1)
     # Above 1 is a fault, were the screen exact. An infinite time was only too long to sum.
@@ -270,7 +277,7 @@ def _suspects(
         severity = np.fmax.reduce(np.fmax(floor / effective, mixing.between / limits))
     if not np.count_nonzero(suspect := severity > 0.75):
         return
-    for name, (start, end) in zip(draws, pairwise(accumulate(counts, initial=0))):
+    for name, (start, end) in zip(draws, spans):
         worst = start + np.flatnonzero(suspect[start:end])
         for place, k in enumerate(worst[np.argsort(-severity[worst])[:_CONFIRMED]]):
             limit = math.sqrt(1 + np.fmax.reduce(limits[:, k]))

@@ -42,6 +42,15 @@ def test_many_converged_elements_with_a_slow_part_are_seldom_said_to_disagree(au
     assert alarms <= 2
 
 
+def test_half_a_standard_deviation_between_chains_is_mostly_seen_among_many_elements(autoregression):
+    found, healthy = 0, autoregression(0.6, (4, 1000, 500))
+    for element in range(20):
+        x = healthy.copy()
+        x[1, :, element] += x.std() / 2
+        found += any(f"R-hat is high for x[{element}]" in message for message in check_health({"x": x}, {}))
+    assert found > 10
+
+
 def test_slow_mixing_asks_for_more_draws(autoregression):
     messages = check_health({"slow": autoregression(0.95, (4, 1000))}, {})
     assert "(ESS) is low for slow" in messages[-1]
