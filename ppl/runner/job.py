@@ -12,7 +12,9 @@ import numpy as np
 from ppl.engine.assignment import assign, space_for, without_summed
 from ppl.engine.chain import Chain
 from ppl.engine.initialize import start_chain
-from ppl.engine.learning import Learnt, approach, declared_suffices, learn_sites, learning_space
+from ppl.engine.learning.choice import learning_space
+from ppl.engine.learning.pilot import Learnt, approach, learn_sites
+from ppl.engine.learning.trial import declared_suffices
 from ppl.engine.sampler import Assigned, SamplerSpec
 from ppl.lowering.density import Density, density_of
 from ppl.modeling.joint import Model

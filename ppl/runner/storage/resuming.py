@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ppl.engine.learning import Learnt
+from ppl.engine.learning.pilot import Learnt
 from ppl.engine.sampler import SamplerSpec
 from ppl.modeling.joint import Model
 from ppl.modeling.variables import DiscreteField

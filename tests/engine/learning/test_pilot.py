@@ -11,8 +11,8 @@ from scipy import stats
 import ppl
 from ppl.diagnostics import mcse
 from ppl.engine.assignment import assign
-from ppl.engine.learning import learning_space
-from ppl.engine.sites import fit_site
+from ppl.engine.learning.choice import learning_space
+from ppl.engine.learning.sites import fit_site
 from ppl.lowering.space import space_of
 from ppl.runner.job import checked_job
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ppl.engine.sites import Seen, fit_site, regress
+from ppl.engine.learning.sites import Seen, fit_site, regress
 from ppl.lowering.replica import Replica
 from ppl.modeling.rewrites.coordinates import Coordinates
 from ppl.modeling.rewrites.crossed import Leader

@@ -7,7 +7,8 @@ from scipy import stats
 import ppl
 from ppl.diagnostics import mcse
 from ppl.engine.assignment import assign
-from ppl.engine.learning import learn_sites, learning_space
+from ppl.engine.learning.choice import learning_space
+from ppl.engine.learning.pilot import learn_sites
 from ppl.engine.sweep import Sweep
 from ppl.lowering.density import density_of
 from ppl.modeling.rewrites.crossed import Leader

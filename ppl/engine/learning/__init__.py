@@ -1,0 +1,1 @@
+"""Learning the coordinates of hierarchical priors before a run's chains start."""
