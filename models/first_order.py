@@ -57,7 +57,9 @@ def main() -> None:
     walk.set(xlabel="millions of sweeps", ylabel="energy per site of one walker")
     for energy in COEXISTING:
         peaks.axvline(energy, color="k", linestyle=":", linewidth=1)
-        walk.axhline(energy, color="k", linestyle=":", linewidth=1)
+        line = walk.axhline(energy, color="k", linestyle=":", linewidth=1)
+    label = "the infinite lattice's two phases"
+    walk.legend([line], [label], loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
     save(figure, "first_order")
 
 

@@ -95,10 +95,8 @@ def main() -> None:
             f"   {mean[0]:.4f} ± {error[0]:.4f}"
         )
     fine, largest = cumulants[-1]
-    near = abs(fine - CRITICAL) < 0.3 / SIDES[-1]
-    meeting = np.polynomial.Polynomial.fit(
-        fine[near], (largest - np.interp(fine, *cumulants[-2]))[near], 1
-    ).roots()[0]
+    near = abs(fine - CRITICAL) < 0.3 / SIDES[-1]  # Here the difference between the curves rises steadily.
+    meeting = np.interp(0, (largest - np.interp(fine, *cumulants[-2]))[near], fine[near])
     print(f"The two largest sizes cross at beta = {meeting:.4f}; exactly, beta_c = {CRITICAL:.4f}.")
 
     for axis in (binder, crossing, peak, heat):

@@ -86,8 +86,12 @@ def test_two_samplers_agree_on_the_ising_model(run):
 
 @pytest.mark.slow
 def test_the_specific_heat_is_exact(run):
-    mean, error, exact = table(r"# ± # +# +[\d.]+ ±", run("phase_transition"))
+    text = run("phase_transition")
+    mean, error, exact = table(r"# ± # +# +[\d.]+ ±", text)
     assert len(mean) == 4 and (abs(mean - exact) < 4 * error).all()
+    (crossing,), (critical,) = table(r"cross at beta = #;.* = #\.", text)
+    # The cumulants' difference has an error of 0.0014 and a slope of about 5.
+    assert abs(crossing - critical) < 4 * 0.0014 / 5
 
 
 @pytest.mark.slow
