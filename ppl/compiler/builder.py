@@ -161,7 +161,7 @@ class Loop:
         self._carried[carried][1] = new
         return new
 
-    def close(self, count: Value, step: int = 1) -> None:
+    def close(self, count: Value, step: Value | int = 1) -> None:
         """End the body. It is repeated while the index is below `count`."""
         builder = self.builder
         again = self.update(self.index, self.index + step) < count

@@ -15,7 +15,7 @@ from ppl.compiler import lanes, machine
 from ppl.compiler.builder import Builder, Value
 from ppl.expressions.graph.node import evaluate
 from ppl.expressions.numpy_api import reductions
-from ppl.lowering.discrete.stencil import batches, blocks, deciding, reading, totals, weights
+from ppl.lowering.discrete.stencil import batches, blocks, deciding, reading, thresholds, totals, weights
 from ppl.native.jit import entry
 from ppl.native.random import new_stream
 from ppl.plugin.discrete import pairwise, stencil, sweep_stencil
@@ -184,6 +184,19 @@ def test_sums(name):
     np.testing.assert_allclose(found, log_densities(target, states), rtol=1e-12)
     (by_numpy,) = target.replica.evaluate([density.summed(density.weighted_terms)])
     np.testing.assert_allclose(by_numpy, found[-1], rtol=1e-12)
+
+
+@pytest.mark.parametrize("metropolis", [False, True])
+def test_the_loop_for_runs_gives_the_same_draws(metropolis, monkeypatch):
+    lattice = ppl.Lattice((90, 200), periodic=True)
+    _, sweep, by_runs = swept("ising", lattice, metropolis, 20)
+    assert 0.5 < sweep._compiled.decider.blocks.runs.sum() / len(sweep.schedule.visits) < 0.9
+    monkeypatch.setattr(
+        thresholds.Thresholds, "compile", lambda self, by_runs: deciding.Decider.compile(self)
+    )
+    _, other, plainly = swept("ising", lattice, metropolis, 20)
+    assert other._compiled.decider.code is not sweep._compiled.decider.code
+    assert np.array_equal(by_runs, plainly)
 
 
 def test_threads_share_the_sums_over_a_large_field_and_change_nothing():

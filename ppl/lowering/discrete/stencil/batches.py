@@ -13,6 +13,10 @@ class Batches(Blocks):
     Part p of stage s is the batches from `stages[s, p]` to `stages[s, p + 1]`. The parts of a stage may run at once.
     In the first stage, each part updates the blocks whose neighbours all lie in it. It finishes every colour of
     a stretch of the field while that is in the cache. The other blocks follow, with a stage for each colour.
+
+    A run is the visits of a batch that have variant 0 and the same common pattern. `runs` has its length at its first
+    visit, and 0 elsewhere. `in_order` has the visits' first sites, sorted within each stretch. Prefetching follows it,
+    so that the loads from memory are spread over all colours.
     """
 
     def __init__(self, stencil: Stencil, colours: Array) -> None:
@@ -28,13 +32,19 @@ class Batches(Blocks):
         end = np.minimum((block // length + 1) * length, count)
         place = (np.cumsum(np.bincount(stage) > 0) - 1)[stage] * parts + part[block]
         batch = (place * (count + 1) + end) * 256 + colour
-        # In a batch the visits go by variant, so that the branch is predicted.
-        order = np.argsort(
-            (batch * 4 + self.visits[:, 1] % 4) * STRETCH + self._turns()[block], kind="stable"
-        )
-        batch = batch[order]
+        starts, places = self.visits.T
+        self.in_order = starts[np.lexsort((starts, batch // 256))]
+        # The runs of a batch come first. Its other visits go by variant, so that the branch is predicted.
+        patterns = places // self.patterns.shape[1]
+        in_run = (places % 4 == 0) & (8 * np.bincount(patterns)[patterns] > np.bincount(colour)[colour])
+        kind = np.where(in_run, -1 - patterns, places % 4)
+        order = np.lexsort((kind * np.int64(STRETCH) + self._turns()[block], batch))
+        batch, kind = batch[order], kind[order]
         firsts = np.flatnonzero((np.arange(len(batch)) - np.searchsorted(batch, batch)) % STRETCH == 0)
-        self.visits, self.bounds = self.visits[order], np.append(firsts, len(order))
+        self.visits = self.visits[np.append(order, 0)][:-1]  # The code reads one row past the last.
+        self.bounds, self.runs = np.append(firsts, len(order)), np.zeros(len(order), np.uint8)
+        heads = np.union1d(firsts, np.flatnonzero(np.diff(kind)) + 1)
+        self.runs[heads] = np.diff(heads, append=len(order)) * (kind[heads] < 0)
         starts = parts * np.arange(place.max() // parts + 1)[:, None] + np.arange(parts + 1)
         self.stages = np.searchsorted(place[order[firsts]], starts)
         del self.colours, self.reach

@@ -7,11 +7,12 @@ written for up to four variants, which blend more and more loads, and each patte
 
 import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from ppl.compiler.builder import Builder, Loop, Value
+from ppl.compiler.builder import Builder, Value
 from ppl.compiler.lanes import PAIRS, byte_constants, first_of, look_up_bytes
 from ppl.compiler.machine import MachineCode, machine_code
 from ppl.lowering.discrete.stencil.layers import Layer, Stencil
@@ -150,6 +151,7 @@ class BlockCode:
     def __init__(self, blocks: Blocks) -> None:
         self.blocks, self.stencil, self.builder = blocks, blocks.stencil, Builder()
         self.entry = self.builder.block
+        """The place for code that runs once, before the loop that is being written."""
         self.arrays: dict[Hashable, Array] = {
             "patterns": blocks.patterns,
             "class blocks": blocks.class_blocks,
@@ -158,44 +160,46 @@ class BlockCode:
         """The arrays that all replicas share. The rest are given to `bind`."""
         self.is_outer = False
         """Whether the variant that is being written is the last, which serves the ends of the field."""
-        self._addresses: dict[Hashable, Value] = {}
+        self.is_usual = False
+        """Whether all the visits of the loop that is being written have variant 0."""
+        self._places: dict[Hashable, int] = {}
+        self._loaded: dict[str, dict[Hashable, Value]] = defaultdict(dict)  # By each loop's `entry`.
 
     def argument(self, name: str, kind: str = "ptr") -> Value:
         return Value(self.builder, kind, 1, f"%{name}")
 
     def address(self, key: Hashable) -> Value:
         """Of an array: a field, by its node, or any other."""
-        if key not in self._addresses:
+        place, loaded = self._places.setdefault(key, len(self._places)), self._loaded[self.entry.label]
+        if key not in loaded:
             with self.builder.inside(self.entry):
-                self._addresses[key] = self.argument("addresses").at(len(self._addresses), "ptr").load("ptr")
-        return self._addresses[key]
+                loaded[key] = self.argument("addresses").at(place, "ptr").load("ptr")
+        return loaded[key]
 
     def bind(self, arrays: Mapping[Hashable, Array]) -> Array:
         """The first argument. The caller keeps the arrays alive."""
         found = {**self.arrays, **arrays}
-        return np.array([address_of(found[key]) for key in self._addresses], np.int64)
+        return np.array([address_of(found[key]) for key in self._places], np.int64)
 
-    def begin(self, first: Value | None = None) -> Loop:
-        """Open the loop over the visits, from the `first` on, and find the current one's `start` and `pattern`."""
-        loop = Loop(self.builder)
-        visit = loop.index if first is None else loop.index + first
-        start, place = (
-            self.argument("visits").at(visit * 2 + k, "i32").load("i32").cast("zext", "i64") for k in (0, 1)
-        )
+    def visit_at(self, index: Value) -> list[Value]:
+        """A row of the visits."""
+        row = self.argument("visits").at(index * 2, "i32")
+        return [row.at(k, "i32").load("i32").cast("zext", "i64") for k in (0, 1)]
+
+    def enter(self, start: Value, place: Value) -> None:
+        """Make a visit the current one."""
         self.start, self._variant = start, place & 3
         self.pattern = self.address("patterns").at(place & -4, "i8")
-        if (
-            self.stencil.n > UNCACHED
-        ):  # The processor's own prefetcher does not follow the order of the visits.
+
+    def prefetch(self, site: Callable[[], Value]) -> None:
+        """Fetch the bytes that lie a stretch past a site. The processor's own prefetcher cannot follow the visits."""
+        if self.stencil.n > UNCACHED:
             farthest = 0 if self.blocks.usual is None else self.blocks.usual.max(initial=0)
             self.arrays["ahead"] = np.array([STRETCH * BLOCK + farthest])
             with self.builder.inside(self.entry):
                 ahead = self.field(self.stencil.field).at(self.address("ahead").load("i64"), "i8")
-            settings = (
-                self.builder.constant(number, "i32") for number in (0, 3, 1)
-            )  # To read, keep, as data.
-            self.builder.call("llvm.prefetch.p0", "void", 1, ahead.at(self.start, "i8"), *settings)
-        return loop
+            read_and_keep_data = (self.builder.constant(number, "i32") for number in (0, 3, 1))
+            self.builder.call("llvm.prefetch.p0", "void", 1, ahead.at(site(), "i8"), *read_and_keep_data)
 
     def finish(self, header: str, result: Value) -> MachineCode:
         self.builder.finish(f"i64 @entry({header})", f"ret {result}")
@@ -214,6 +218,7 @@ class BlockCode:
         blocks, neighbours = self.blocks, self.stencil.neighbours
 
         def usually() -> list[Value]:
+            self.arrays["usual"] = np.asarray(blocks.usual, np.int64)
             with self.builder.inside(self.entry):
                 offsets = [self.address("usual").at(k, "i64").load("i64") for k in range(len(neighbours))]
                 firsts = [self.field(own.field).at(offset, "i8") for own, offset in zip(neighbours, offsets)]
@@ -223,9 +228,10 @@ class BlockCode:
             self.is_outer = variant == len(blocks.variants) - 1
             return reduce([self._neighbour(k, variant) for k in range(len(neighbours))])
 
+        if self.is_usual:
+            return usually()
         cases: list[tuple[Value | None, Callable[[], list[Value]]]] = []
         if blocks.usual is not None:
-            self.arrays["usual"] = blocks.usual.astype(np.int64)
             cases.append((self._variant.equals(0), usually))
         for k in range(len(blocks.variants)):
             last = k == len(blocks.variants) - 1

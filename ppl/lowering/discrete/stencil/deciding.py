@@ -10,8 +10,8 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from ppl.compiler.builder import Value
-from ppl.compiler.lanes import PAIRS, one_of_each_pair, reinterpret
+from ppl.compiler.builder import Loop, Value
+from ppl.compiler.lanes import PAIRS, first_of, one_of_each_pair, reinterpret, resized
 from ppl.compiler.machine import MachineCode
 from ppl.expressions.graph.node import Node
 from ppl.lowering.discrete.stencil.batches import Batches
@@ -42,12 +42,14 @@ class Decider(BlockCode):
     """
 
     name: str
+    blocks: Batches
     code: MachineCode
 
     def __init__(self, blocks: Batches, laziness: float) -> None:
         super().__init__(blocks)
         self.laziness, self.q = laziness, len(levels_of(blocks.stencil.field))
         self.scratch, self.scratch_size = self.argument("scratch"), WORK
+        self.arrays |= {"runs": blocks.runs, "in order": blocks.in_order}
         self.nodes: dict[Node, None] = {}
         """Whose values it reads, by `value`."""
 
@@ -58,27 +60,52 @@ class Decider(BlockCode):
     def mark(self, ties: Value) -> None:
         self.entry_of(TIES, 4).store(reinterpret(ties, "i32"))
 
-    def compile(self) -> None:
-        places = [self.scratch.at(STREAMS + 32 * k, "i8") for k in range(4)]
-        first = [place.load("i64", 4) for place in places]
-        loop = self.begin()
-        self.visit, carried = loop.index, [loop.carry(words) for words in first]
-        self._streams = carried
+    def compile(self, by_runs: bool = False) -> None:
+        """`by_runs` adds a loop for the `Batches.runs`, with their masks in registers. It repays a short `decide`."""
+        builder, count = self.builder, self.argument("count", "i64")
+        if by_runs and self.blocks.runs.any():
+            outer = Loop(builder)
+            self.visit = outer.index
+            run = resized(self.by_visit("runs", 1, "i8").load("i8"), "i64")
+            length = (run > 0).choose(run, count - outer.index)
+            loop = functools.partial(self._loop, outer.index, length)
+            first_of([(run > 0, lambda: loop(True)), (None, lambda: loop(False))], builder)
+            outer.close(count, length)
+        else:
+            self._loop(builder.constant(0, "i64"), count, False)
+        header = "ptr %addresses, ptr %visits, i64 %count, ptr %scratch, i64 %first"
+        self.code = self.finish(header, builder.constant(0, "i64"))
+
+    def _loop(self, first: Value, count: Value, is_run: bool) -> list[Value]:
+        """A loop over some visits. It reads each one iteration early, since all its other loads wait for that."""
+        self.is_usual, self.entry = is_run, self.builder.block
+        cells = [self.scratch.at(STREAMS + 32 * k, "i8") for k in range(4)]
+        initial = [*self.visit_at(first), *(cell.load("i64", 4) for cell in cells)]
+        if is_run:
+            self.enter(*initial[:2])
+            self._masks = {k: self.pattern.at(k, "i8").load("i8", BLOCK) for k in (ACTIVE, MULTIPLIERS)}
+        loop = Loop(self.builder)
+        start, place, *self._streams = carried = [*map(loop.carry, initial)]
+        self.visit = loop.index + first
+        following = self.visit_at(self.visit + 1)
+        self.enter(start, place)
+        self.prefetch(lambda: resized(self.by_visit("in order", 1, "i32").load("i32"), "i64"))
         self._store(self.decide())
-        for old, new in zip(carried, self._streams):
+        for old, new in zip(carried, [*following, *self._streams]):
             loop.update(old, new)
-        loop.close(self.argument("count", "i64"))
-        for place, words in zip(places, self._streams):
-            place.store(words)
-        self.code = self.finish(
-            "ptr %addresses, ptr %visits, i64 %count, ptr %scratch, i64 %first",
-            self.builder.constant(0, "i64"),
-        )
+        loop.close(count)
+        for cell, words in zip(cells, self._streams):
+            cell.store(words)
+        return []
+
+    def mask(self, place: int) -> Value:
+        """The current pattern's ACTIVE or MULTIPLIERS."""
+        return self._masks[place] if self.is_usual else self.pattern.at(place, "i8").load("i8", BLOCK)
 
     def _store(self, codes: Value) -> None:
         """The other bytes of the block are written too, as they were."""
         both = codes.shuffle(np.argsort(PAIRS).repeat(2).tolist())
-        active = self.pattern.at(ACTIVE, "i8").load("i8", BLOCK) < 0
+        active = self.mask(ACTIVE) < 0
         self.address(self.stencil.field).at(self.start, "i8").store(active.choose(both, self.own()))
 
     def entry_of(self, start: int, size: int) -> Value:
@@ -106,7 +133,7 @@ class Decider(BlockCode):
 
     def compact(self, block: Value) -> Value:
         """A byte for each lane, or 0 if it is idle."""
-        return one_of_each_pair(block, self.pattern.at(MULTIPLIERS, "i8").load("i8", BLOCK))
+        return one_of_each_pair(block, self.mask(MULTIPLIERS))
 
     def own(self) -> Value:
         """The block's own codes."""

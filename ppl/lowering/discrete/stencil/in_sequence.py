@@ -60,7 +60,7 @@ class InSequence(Decider):
         old = self.compact(self.own())
         new = self._proposal(old)
         local, *amounts = self._changes(neighbours, old, new)
-        active = self.compact(self.pattern.at(ACTIVE, "i8").load("i8", BLOCK)) < 0
+        active = self.compact(self.mask(ACTIVE)) < 0
         self._amounts = {total: self.work(8 * LANES) for total in self.places}
         for place, amount in zip(self._amounts.values(), amounts):
             place.store(amount)

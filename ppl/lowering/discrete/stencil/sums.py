@@ -176,7 +176,7 @@ class _SumCode(BlockCode):
             by_row = Loop(builder)
             loop, count = self._begin_row(by_row.index * length, length)
         else:
-            loop, count = self.begin(), self.argument("count", "i64")
+            loop, count = self._begin(), self.argument("count", "i64")
         kinds = [("i64", 4) if weights is None else ("double", WORDS) for _, weights in self._results]
         totals = [loop.carry(builder.constant(0, *kind)) for kind in kinds]
         for k, multiples in enumerate(self.with_neighbours(self._multiples)):
@@ -209,10 +209,17 @@ class _SumCode(BlockCode):
             total += numbers * self.address(k).at(self.start + j * WORDS).load("double", WORDS)
         return total
 
+    def _begin(self, first: Value | None = None) -> Loop:
+        """Open the loop over the visits, from the `first` on."""
+        loop = Loop(self.builder)
+        self.enter(*self.visit_at(loop.index if first is None else loop.index + first))
+        self.prefetch(lambda: self.start)
+        return loop
+
     def _begin_row(self, first: Value, length: Value) -> tuple[Loop, Value]:
         """Open the loop over the blocks that hold the sites of one row, and count them."""
         last = first + length - 1
-        count, loop = (last >> 6) - (first >> 6) + 1, self.begin(first >> 6)
+        count, loop = (last >> 6) - (first >> 6) + 1, self._begin(first >> 6)
         if self.stencil.n // self.rows % BLOCK:
             lanes = self.address("lanes").load("i8", BLOCK)
             ends = (first - self.start).intrinsic("smax", 0), (last - self.start).intrinsic("smin", BLOCK - 1)

@@ -234,12 +234,13 @@ def _break_ties(schedule: _Schedule, part: _Part, visits: int, q: int, step: int
     sites, laws = address(schedule.patterns) + SITES, address(schedule.tables.cumulative)
     a, b, c, d = rng[0], rng[1], rng[2], rng[3]
     pending = ~simd.bits(simd.load(scratch + TIES, np.uint64, 64) == 0)  # A bit for each word of ties.
-    while pending:
-        word, pending = trailing_zeros(pending), pending & (pending - 1)
-        lanes = ties[word]
-        ties[word] = 0
-        while lanes:
-            lane, lanes = 64 * word + trailing_zeros(lanes), lanes & (lanes - 1)
+    while pending:  # A round takes one tie from each word, so that no branch depends on how many a word has.
+        words, pending = pending, 0
+        while words:
+            word, words = trailing_zeros(words), words & (words - 1)
+            lanes = ties[word]
+            lane, rest = 64 * word + trailing_zeros(lanes), lanes & (lanes - 1)
+            ties[word], pending = rest, pending | np.int64(rest != 0) << word
             visit = pointer(visits + 8 * (lane // LANES), np.int32)
             within = pointer(sites + (visit[1] & -4), np.uint8)[lane % LANES]
             if within == IDLE:

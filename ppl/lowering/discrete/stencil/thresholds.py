@@ -97,7 +97,7 @@ class Thresholds(Decider):
         self.step = 1 if self.shuffles else max(2, 2 ** (q - 2).bit_length())
         self.places: Array = np.arange(q - 1) * (256 if self.shuffles else 1)
         self.table_size = 256 * (q - 1) if self.shuffles else self.step * self.cases + 16
-        self.compile()
+        self.compile(by_runs=self.shuffles)
 
     def decide(self) -> Value:
         kind = "i8" if self.shuffles else "i16"
