@@ -36,7 +36,7 @@ def main() -> None:
 
     lattice = ppl.Lattice((ROWS, COLUMNS), periodic=False)
     couplings = np.random.default_rng(1).choice([-1.0, 1.0], lattice.n_edges)
-    best = ppl.anneal(spin_glass(lattice, couplings), sweeps=100_000, restarts=16, seed=1).values
+    best = ppl.anneal(spin_glass(lattice, couplings), sweeps=100_000, restarts=64, seed=1).values
     print(f"Lowest energy found: {best['H']:.0f}\nExact ground state:  {exact_ground_energy(couplings):.0f}")
 
     broken = couplings * best["x"].ravel()[lattice.edges].prod(axis=1) < 0
