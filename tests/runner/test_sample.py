@@ -220,10 +220,11 @@ def test_many_data_sets_neither_recompile_nor_grow(count):
     fit(5)
     tracemalloc.start()
     try:
-        before, after = fit(5), fit(count)
+        before, middle, after = fit(5), fit(count // 2), fit(count // 2)
     finally:
         tracemalloc.stop()
-    assert after[:2] == before[:2] and after[2] - before[2] < 300_000
+    # A leak would show in both halves. A table that older objects fill may be resized in one.
+    assert after[:2] == before[:2] and min(middle[2] - before[2], after[2] - middle[2]) < 150_000
 
 
 class Terminal(io.StringIO):

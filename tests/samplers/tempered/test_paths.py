@@ -188,10 +188,10 @@ def test_the_error_of_a_modes_weight_is_calibrated(sampler, prior):
         narrow, wide = ppl.Normal(-8, 0.5).logp(x).sum(), ppl.Normal(8, 0.8).logp(x).sum()
         ppl.factor("modes", np.logaddexp(np.log(0.3) + narrow, np.log(0.7) + wide))
 
-    built = model()
-    found = [
-        ppl.expectation(ppl.sample(built, sampler, seed=k), lambda d: d.x[..., 0] > 0) for k in range(40)
-    ]
+    # An error bar needs an adequate ESS. With 1,000 draws, most runs of tempering warn that it is low.
+    built, draws = model(), 5000 if isinstance(sampler, Tempering) else 1000
+    fits = (ppl.sample(built, sampler, draws=draws, seed=k) for k in range(40))
+    found = [ppl.expectation(idata, lambda d: d.x[..., 0] > 0) for idata in fits]
     scores = np.array([(estimate.mean - 0.7) / estimate.mcse for estimate in found])
     assert abs(scores.mean()) < 0.7 and scores.std() < 1.6
 
