@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 import warnings
 from pathlib import Path
 
@@ -93,10 +94,24 @@ def serve(folder):
         print(*seconds, least_ess(result["posterior"]) if name.startswith("nuts") else "nan", flush=True)
 
 
+def search_path(tree, scratch):
+    """A checkout, and metadata with its own samplers' entry points, which hides that of the installed release."""
+    project = tomllib.loads(Path(tree, "pyproject.toml").read_text())["project"]
+    info = Path(tempfile.mkdtemp(dir=scratch), "ppl_mcmc-0.dist-info")
+    info.mkdir()
+    (info / "METADATA").write_text(f"Name: {project['name']}\nVersion: 0\n")
+    lines = [f"{name} = {path}" for name, path in project["entry-points"]["ppl.samplers"].items()]
+    (info / "entry_points.txt").write_text("\n".join(["[ppl.samplers]", *lines]))
+    return os.pathsep.join([str(tree), str(info.parent)])
+
+
 def main(earlier, folder="../shared", *words):
-    folder, workers = cases.find_folder(folder), []
+    folder, workers, scratch = cases.find_folder(folder), [], tempfile.TemporaryDirectory()
     for tree in (earlier, Path(__file__).parents[1]):
-        environment = os.environ | {"PYTHONPATH": str(tree), "OPENBLAS_NUM_THREADS": "1"}
+        environment = os.environ | {
+            "PYTHONPATH": search_path(tree, scratch.name),
+            "OPENBLAS_NUM_THREADS": "1",
+        }
         pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
         workers.append(
             subprocess.Popen([sys.executable, __file__, "--serve", folder], env=environment, **pipes)
