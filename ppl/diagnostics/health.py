@@ -257,10 +257,8 @@ def _suspects(
     # The least of many noisy estimates lies well below their common truth. Only the variable's own elements
     # count here, so that a large one does not lower the standard for a scalar.
     floors = [wanted * math.exp(-0.2 * math.sqrt(2 * math.log(count))) for count in counts]
-    quantiles = [
-        chi_squared_limit(mixing.halves - 1, _FALSE_ALARMS / (count * variables)) for count in counts
-    ]
-    floor, quantile = np.array([floors, quantiles]).repeat(counts, axis=1)
+    per_time = [mixing.between_limit(1.0, _FALSE_ALARMS / (count * variables)) for count in counts]
+    floor, limit_per_time = np.array([floors, per_time]).repeat(counts, axis=1)
     # The least of many estimated autocorrelation times is too small too, and would make R-hat's limit too strict.
     # So each is raised towards that of its variable's slower elements, by no more than the floor is lowered.
     time, spans = np.maximum(mixing.time_within, 1), list(pairwise(accumulate(counts, initial=0)))
@@ -269,7 +267,7 @@ def _suspects(
         slower = np.sort(own)[:, [int(_SLOWER * (end - start - 1))]]
         own[...] = np.fmax(own, np.fmin(slower, own * wanted / floor[start]))
     time = np.minimum(time, max(1, mixing.halves * mixing.length / wanted))
-    limits = np.maximum(quantile * time / mixing.length, 1.01**2 - 1)
+    limits = np.maximum(limit_per_time * time, 1.01**2 - 1)
     # Above 1 is a fault, were the screen exact. An infinite time was only too long to sum.
     with np.errstate(divide="ignore"):
         guess = np.fmin(floor, mixing.halves / mixing.between)

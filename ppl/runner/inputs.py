@@ -125,7 +125,7 @@ def _element_terms(model: Model, name: str, present: Array | None) -> tuple[Node
     if name in model.fields:
         measure = as_tensor(0.0) if dist is None else dist.term(x).sum()
         term = sum(map(Tensor, _energy_terms(model, name)), measure)
-    elif hasattr(dist, "term_by_step"):
+    elif dist.is_series:
         term = dist.term_by_step(x)
     elif present is not None and hasattr(dist, "term_with_gaps"):
         term = dist.term_with_gaps(fn.where(present, x, np.nan))
@@ -148,8 +148,7 @@ def parents(model: Model, name: str) -> list[str]:
 
 def row_shape(likelihood: Likelihood) -> Shape:
     """The axes along which its observations lie: events, the steps of a series, or the elements of a lone vector."""
-    dist = likelihood.dist
-    return likelihood.shape[: max(1, len(likelihood.shape) - dist.event_ndim + hasattr(dist, "term_by_step"))]
+    return likelihood.shape[: max(1, likelihood.row_ndim)]
 
 
 def row_effects(model: Model, likelihood: Likelihood) -> list[str]:

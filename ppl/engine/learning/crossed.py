@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from ppl.engine.learning.draws import centre_of
 from ppl.engine.learning.sites import Seen, fit_site, regress
 from ppl.lowering.replica import Replica
 from ppl.modeling.rewrites.coordinates import Coordinates
@@ -127,14 +128,6 @@ def _follow(
     distance = fit.distance(h, b)
     h[...], b[...] = fit.h, fit.b + shift
     return distance
-
-
-def centre_of(replica: Replica, points: Array) -> Array:
-    """The mean of some copies of a replica's reals, but for discrete variables, which have their last values."""
-    centre = points.mean(0)
-    for name in (name for name, raw in replica.space.raw.items() if raw.dtype != "float"):
-        centre[replica.slices[name]] = points[-1, replica.slices[name]]
-    return np.asarray(centre)
 
 
 def _eliminate(

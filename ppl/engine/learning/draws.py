@@ -78,6 +78,14 @@ def effects_at(replica: Replica, target: Target, points: Array, gradients: Array
     return seen
 
 
+def centre_of(replica: Replica, points: Array) -> Array:
+    """The mean of some copies of a replica's reals, but for discrete variables, which have their last values."""
+    centre = points.mean(0)
+    for name in (name for name, raw in replica.space.raw.items() if raw.dtype != "float"):
+        centre[replica.slices[name]] = points[-1, replica.slices[name]]
+    return np.asarray(centre)
+
+
 def raw_values(replica: Replica, points: Array) -> dict[Node, Array]:
     """Each variable's raw value in some copies of a replica's reals."""
     raws = replica.space.raw.items()

@@ -6,8 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ppl.engine.chain import Chain
-from ppl.engine.learning.crossed import centre_of, fit_crossed
-from ppl.engine.learning.draws import at_each, default_sweep, effects_at, gradients_at, late_draws, raw_values
+from ppl.engine.learning.crossed import fit_crossed
+from ppl.engine.learning.draws import (
+    at_each,
+    centre_of,
+    default_sweep,
+    effects_at,
+    gradients_at,
+    late_draws,
+    raw_values,
+)
 from ppl.engine.learning.sites import FAR_BELOW, Seen, fit_bend, fit_site, misfit
 from ppl.engine.target import Target
 from ppl.lowering.density import Density

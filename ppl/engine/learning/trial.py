@@ -85,8 +85,8 @@ def _trial_limits(model: Model, found: Learnable) -> dict[str, float]:
         shifts = {*sources([own.outer.offset.node])} - scales
         if not parents or not shifts.issubset(parents) or (own.is_crossed and scales.issuperset(parents)):
             return {}
-        sizes[name] = own.b.size
-        children.update(dict.fromkeys(parents, own.b.size))
+        sizes[name] = own.effect.size
+        children.update(dict.fromkeys(parents, own.effect.size))
     count, rows = sum(sizes.values()), 0.0
     for observed in model.likelihoods.values():
         if observed.data is not None:  # A count of n is about as informative as n rows.

@@ -86,10 +86,8 @@ class Uses:
             if isinstance(user.op, Read) and not stretch.rearranged and self.product(name, node):
                 break
             if is_indexing(user):
-                stretch.index, stretch.rearranged = (
-                    evaluate([user], {node: stretch.index})[0].astype(int),
-                    True,
-                )
+                stretch.index = evaluate([user], {node: stretch.index})[0].astype(int)
+                stretch.rearranged = True
             elif isinstance(user.op, Read) and isinstance(user.op.placement, Matrix):
                 # Of all that follows a product with a basis, only a common factor belongs to each coefficient.
                 stretch.index, stretch.rearranged, may_shift = np.zeros(user.shape, int), True, False
